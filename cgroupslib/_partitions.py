@@ -1,0 +1,119 @@
+"""What a backend must do to keep tasks in the `share` and `reserve` partitions.
+
+Every method blocks. `apply`, `audit`, `create`, `create_child` and `remove` change the tree, so
+their caller runs them one at a time; the others are safe beside them, from any thread.
+A backend remembers nothing between calls: all it needs is in the values that it is handed, so
+a new instance can carry on from saved ones. Every method is safe to repeat.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol
+
+import attrs
+
+from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
+
+Level = Literal["cpuset", "affinity"]
+
+
+class CgroupError(Exception):
+    """The kernel or systemd refused a change, or did not carry it out."""
+
+
+@attrs.frozen
+class Split:
+    """How the usable cpus are divided. Either side may be empty."""
+
+    share: CpuSet
+    reserve: CpuSet
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    cpu_mhz: int  # Becomes the task's weight among its neighbours, not a ceiling.
+    memory_mb: int
+    # As in Nomad: above 0 it is the hard limit and `memory_mb` a soft one; -1 is no hard limit.
+    memory_max_mb: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class TaskCgroup:
+    """Where one run of one task lives. It is saved, never worked out again."""
+
+    name: str
+    reserved: CpuSet = NO_CPUS  # Empty for a task in `share`.
+    # A shared task keeps to those of these that are in `share`; if none is, it has all of `share`.
+    preferred: CpuSet = NO_CPUS
+    # Below the hierarchy's root, as a container engine's cgroupfs driver takes it for a parent.
+    # Empty when there is no cgroup.
+    path: str = ""
+    slice_name: str = ""  # The same place for an engine's systemd driver, if it has such a name.
+    directories: tuple[str, ...] = ()
+    join_files: tuple[str, ...] = ()  # A process joins by writing "0" to each.
+    # With no cgroup, the task's processes are told by these variables, which they inherit.
+    marker: Mapping[str, str] = attrs.field(factory=dict)
+
+    def cpus(self, split: Split) -> CpuSet:
+        return self.reserved or (self.preferred & split.share) or split.share
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """A task's counters. Those that the host cannot give are zero."""
+
+    user_ns: int = 0
+    system_ns: int = 0
+    throttled_ns: int = 0
+    throttled_periods: int = 0
+    memory_bytes: int = 0
+    rss_bytes: int = 0
+    cache_bytes: int = 0
+    swap_bytes: int = 0
+    peak_bytes: int = 0
+
+
+class Partitions(Protocol):
+    @property
+    def backend(self) -> Literal["v1", "v2", "systemd", "affinity"]: ...
+
+    @property
+    def level(self) -> Level: ...
+
+    @property
+    def usable(self) -> CpuSet: ...
+
+    @property
+    def shortfalls(self) -> tuple[str, ...]:
+        """What is not enforced on this host and why, a sentence each."""
+
+    def apply(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
+        """Put `split` in force for `tasks` and all below them, and read it back."""
+
+    def audit(self, split: Split, tasks: Sequence[TaskCgroup]) -> list[str]:
+        """Repair whatever differs from `split`, and describe each difference."""
+
+    def plan(self, name: str, *, reserved: CpuSet, preferred: CpuSet) -> TaskCgroup:
+        """Choose a task's place without making it. `name` is of letters, digits, `_` and `.`."""
+
+    def create(self, task: TaskCgroup, limits: Limits, split: Split) -> None: ...
+
+    def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
+        """Make the cgroup that an engine is about to use, where it would race with `apply`."""
+
+    def remove(self, task: TaskCgroup) -> None:
+        """Remove an empty task cgroup and all below it."""
+
+    def existing(self) -> list[TaskCgroup]:
+        """The task cgroups that the kernel has now, with the cpus of those in `reserve`."""
+
+    def pids(self, task: TaskCgroup) -> list[int]: ...
+
+    def kill(self, task: TaskCgroup, *, timeout_s: float) -> None:
+        """Kill every process of the task, and return once they are gone."""
+
+    def oom_kills(self, task: TaskCgroup) -> int: ...
+
+    def usage(self, task: TaskCgroup) -> Usage: ...
+
+    def tear_down(self) -> None:
+        """Remove the parent, `share` and `reserve`, once every task cgroup is gone."""

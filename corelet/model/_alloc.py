@@ -1,0 +1,49 @@
+"""An allocation: one copy of a task group, placed on a node."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import attrs
+
+from corelet.cgroupslib import NO_CPUS, CpuSet
+from corelet.model._job import Job, TaskGroup
+
+DesiredStatus = Literal["run", "stop", "evict"]
+
+
+@attrs.frozen(kw_only=True)
+class AllocatedPort:
+    label: str
+    value: int
+    to: int = 0  # The port inside the task. Zero or less means the same as `value`.
+    host_ip: str
+    task: str = ""  # Set for a port from a task's own `resources.network` block.
+
+
+@attrs.frozen(kw_only=True)
+class TaskResources:
+    cpu_mhz: int  # For a task with cores, the MHz that they stand for.
+    cores: int = 0
+    cpus: CpuSet = NO_CPUS  # The placer's proposal, if any. The node makes the final choice.
+    memory_mb: int
+    memory_max_mb: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class Allocation:
+    id: str
+    job: Job
+    group_name: str
+    index: int = 0
+    resources: Mapping[str, TaskResources]  # By task name.
+    ports: tuple[AllocatedPort, ...] = ()
+    desired_status: DesiredStatus = "run"
+    skip_shutdown_delay: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.job.id}.{self.group_name}[{self.index}]"
+
+    @property
+    def group(self) -> TaskGroup:
+        return next(group for group in self.job.task_groups if group.name == self.group_name)

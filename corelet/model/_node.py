@@ -1,0 +1,40 @@
+"""A host, as placement sees it."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from corelet.cgroupslib import CpuSet
+
+
+@attrs.frozen(kw_only=True)
+class DriverInfo:
+    detected: bool
+    healthy: bool
+    description: str  # Why it is not healthy, and the fix.
+    attributes: Mapping[str, str] = attrs.field(factory=dict)
+
+
+@attrs.frozen(kw_only=True)
+class Node:
+    id: str
+    name: str
+    datacenter: str = "dc1"
+    region: str = "global"
+    node_class: str = ""
+    node_pool: str = "default"
+    attributes: Mapping[str, str] = attrs.field(factory=dict)
+    meta: Mapping[str, str] = attrs.field(factory=dict)
+    drivers: Mapping[str, DriverInfo] = attrs.field(factory=dict)
+    cpus: CpuSet  # The usable ones.
+    # The totals, before what the operator keeps for the host.
+    cpu_mhz: int
+    memory_mb: int
+    disk_mb: int
+    reserved_cpu_mhz: int = 0
+    reserved_memory_mb: int = 0
+    reserved_disk_mb: int = 0
+    reserved_ports: frozenset[int] = frozenset()
+    addresses: tuple[str, ...] = ("127.0.0.1",)  # A port is taken per address.
+    min_dynamic_port: int = 20000
+    max_dynamic_port: int = 32000

@@ -1,0 +1,67 @@
+"""What a node reports of an allocation and its tasks."""
+
+import enum
+from collections.abc import Mapping
+from typing import Literal
+
+import attrs
+
+from corelet.cgroupslib import CpuSet
+
+ClientStatus = Literal["pending", "running", "complete", "failed"]
+
+
+class EventType(enum.StrEnum):
+    """Nomad's names for what happens to a task."""
+
+    RECEIVED = "Received"
+    SETUP = "Task Setup"
+    SETUP_FAILURE = "Setup Failure"
+    FAILED_VALIDATION = "Failed Validation"
+    DRIVER = "Driver"
+    DRIVER_FAILURE = "Driver Failure"
+    STARTED = "Started"
+    TERMINATED = "Terminated"
+    RESTARTING = "Restarting"
+    NOT_RESTARTING = "Not Restarting"
+    RESTART_SIGNALED = "Restart Signaled"
+    SIGNALING = "Signaling"
+    KILLING = "Killing"
+    KILLED = "Killed"
+    SHUTDOWN_DELAY = "Waiting for shutdown delay"
+    SIBLING_FAILED = "Sibling Task Failed"
+    LEADER_DEAD = "Leader Task Dead"
+    MAIN_DEAD = "Main Tasks Dead"
+
+
+@attrs.frozen(kw_only=True)
+class TaskEvent:
+    type: EventType
+    time_ns: int  # Since the Unix epoch.
+    message: str
+    fails_task: bool = False
+    details: Mapping[str, str] = attrs.field(factory=dict)  # Nomad's keys, such as "exit_code".
+
+
+@attrs.frozen(kw_only=True)
+class TaskState:
+    state: Literal["pending", "running", "dead"] = "pending"
+    failed: bool = False
+    restarts: int = 0
+    # Since the Unix epoch; zero for never.
+    started_at_ns: int = 0
+    finished_at_ns: int = 0
+    last_restart_ns: int = 0
+    events: tuple[TaskEvent, ...] = ()  # The last ten.
+
+
+@attrs.frozen(kw_only=True)
+class AllocStatus:
+    alloc_id: str
+    client_status: ClientStatus = "pending"
+    tasks: Mapping[str, TaskState] = attrs.field(factory=dict)
+    cpus: Mapping[str, CpuSet] = attrs.field(factory=dict)  # What each task was really granted.
+
+    @property
+    def is_terminal(self) -> bool:
+        return self.client_status in ("complete", "failed")

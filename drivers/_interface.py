@@ -1,0 +1,262 @@
+"""The one interface between the runtime and every driver.
+
+A *run* is one attempt at a task; a restart is a new run. The runtime saves a run's id before it
+calls `start`, and names the run in every later call. So a driver saves nothing: it names what it
+makes after `run.id`, and finds it again by that name.
+
+For each run the calls are `prepare`, `start`, `wait` and `destroy`, with `stop` beside `wait`.
+After a restart of the agent, `recover` stands in for the first two.
+"""
+
+import abc
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from signal import Signals
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+
+import attrs
+import trio
+
+from corelet.cgroupslib import NO_CPUS, CpuSet, Limits, TaskCgroup
+from corelet.model import AllocatedPort, Problem
+
+INTERFACE_VERSION = 1
+
+TaskConfigT = TypeVar("TaskConfigT")
+PluginConfigT = TypeVar("PluginConfigT")
+
+
+class DriverError(Exception):
+    """A failure that the user should read. Only a `recoverable` one is tried again by policy."""
+
+    def __init__(self, message: str, *, recoverable: bool = False) -> None:
+        super().__init__(message)
+        self.recoverable = recoverable
+
+
+@attrs.frozen(kw_only=True)
+class Capabilities:
+    # "none": the task sees the host's paths. Otherwise it sees /alloc, /local and /secrets.
+    # With "image" it does not inherit the agent's environment either.
+    filesystem: Literal["none", "chroot", "image"] = "none"
+    stop_signal: Signals = Signals.SIGINT  # For a task that names no `kill_signal`.
+    signal: bool = False
+    exec: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Fingerprint:
+    healthy: bool
+    reason: str = ""  # Why not, and the fix.
+    detected: bool = True
+    attributes: Mapping[str, str] = attrs.field(factory=dict)  # Shown under `driver.NAME.`.
+
+
+@attrs.frozen(kw_only=True)
+class TaskDirs:
+    """A task's directories on the host. The task can write in all of them, links included."""
+
+    root: Path  # Holds `local`, `secrets` and `tmp`. Its parent is the allocation's directory.
+    alloc: Path  # Shared by the allocation's tasks.
+    local: Path
+    secrets: Path
+
+
+@attrs.frozen(kw_only=True)
+class LogSpec:
+    """Output goes to `directory/PREFIX.stdout.N` and `directory/PREFIX.stderr.N`."""
+
+    directory: Path  # Its parent is writable by tasks, so it is never opened through a link.
+    prefix: str
+    max_files: int
+    max_file_bytes: int
+    disabled: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class TaskRun(Generic[TaskConfigT]):
+    id: str  # Unique on the host; letters, digits, `_` and `.` only.
+    alloc_id: str
+    namespace: str
+    job_id: str
+    job_name: str
+    group_name: str
+    task_name: str
+    config: TaskConfigT  # With `${...}` filled in.
+    env: Mapping[str, str]
+    user: str
+    dirs: TaskDirs
+    logs: LogSpec
+    ports: tuple[AllocatedPort, ...]
+    limits: Limits  # Already set on `cgroup`.
+    node_cpu_mhz: int  # With `node_cpu_count`, turns MHz into a fraction of a cpu.
+    node_cpu_count: int
+    # The task must be born inside it. It exists from `start` on, not during `prepare`.
+    cgroup: TaskCgroup
+    cpus: CpuSet  # What to pin the task to at `start`, where `cgroup.path` is empty.
+    # An engine that puts the task in a child of `cgroup` has that child made through this first.
+    create_child_cgroup: Callable[[str], Awaitable[None]]
+    emit: Callable[[str], None]  # Adds a `Driver` event to the task.
+
+
+@attrs.frozen
+class Started:
+    pid: int | None  # As the agent sees it. None if it has ended, or is not on this kernel.
+
+
+@attrs.frozen(kw_only=True)
+class ExitResult:
+    exit_code: int | None  # 128 + N after signal N. None if nobody can tell any more.
+    signal: int = 0
+    oom_killed: bool = False
+    message: str = ""
+
+
+class ExecSession(Protocol):
+    """A further command running inside a task. With a terminal, `stderr` is empty."""
+
+    @property
+    def stdin(self) -> trio.abc.SendStream: ...
+
+    @property
+    def stdout(self) -> trio.abc.ReceiveStream: ...
+
+    @property
+    def stderr(self) -> trio.abc.ReceiveStream: ...
+
+    async def resize(self, *, rows: int, columns: int) -> None: ...
+
+    async def wait(self) -> int: ...
+
+
+@attrs.frozen(kw_only=True)
+class Sandbox:
+    """A read-only root of the task's own, in new pid, mount and IPC namespaces."""
+
+    binds: Mapping[str, str]  # Host path to path inside. Missing host paths are left out.
+    capabilities: frozenset[str] = frozenset()  # Lower case, without `cap_`.
+    host_pid: bool = False
+    host_ipc: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Program:
+    """What the keeper is to run. A bare `argv[0]` is looked up as Nomad does."""
+
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+    cwd: str
+    user: str = ""  # Empty for the agent's own.
+    oom_score_adj: int = 0
+    sandbox: Sandbox | None = None
+
+
+class Keeper(Protocol):
+    """The process that outlives the agent: it holds tasks' output and their exit statuses."""
+
+    async def launch(self, run: TaskRun[Any], program: Program) -> Started:
+        """Start `program` inside the run's cgroup, with its output logged. Once per run."""
+
+    async def capture(self, run: TaskRun[Any], stream_fd: int) -> None:
+        """Log a stream in Docker's framing to its end. The caller still closes `stream_fd`."""
+
+    async def wait(self, run: TaskRun[Any]) -> ExitResult:
+        """Wait for a launched program to end."""
+
+    async def wait_logged(self, run: TaskRun[Any]) -> None:
+        """Wait until the run's captured streams have ended and are in its logs."""
+
+    async def signal(self, run: TaskRun[Any], signal: Signals) -> None: ...
+
+    async def find(self, run: TaskRun[Any]) -> Started | None:
+        """The launched program or open captured stream of this run, if there is one."""
+
+    async def forget(self, run: TaskRun[Any]) -> None:
+        """Kill the program, log what output is left, and drop the run. Safe to repeat."""
+
+    def exec(
+        self, run: TaskRun[Any], program: Program, *, tty: bool
+    ) -> AbstractAsyncContextManager[ExecSession]:
+        """Run a further program in a launched run's cgroup and namespaces."""
+
+
+@attrs.frozen
+class NoConfig:
+    """For a driver that takes no settings."""
+
+
+@attrs.frozen(kw_only=True)
+class Host:
+    """What the agent lends to a driver."""
+
+    agent_id: str  # The same after a restart. Marks what is this agent's on a shared host.
+    keeper: Keeper
+    chroot_env: Mapping[str, str] | None = None  # Host path to path in a task's root, if set.
+
+
+class Driver(abc.ABC, Generic[TaskConfigT, PluginConfigT]):
+    interface_version: ClassVar[int]
+    task_config: ClassVar[type[Any]]  # An attrs class, for a task's `config` block.
+    plugin_config: ClassVar[type[Any]] = NoConfig  # Likewise, for the agent's `plugin` block.
+    capabilities: ClassVar[Capabilities] = Capabilities()
+
+    def __init__(self, config: PluginConfigT, host: Host) -> None:
+        self.config = config
+        self.host = host
+
+    @classmethod
+    def check(cls, config: TaskConfigT, plugin: PluginConfigT) -> Sequence[Problem]:
+        """What the operator has not allowed, with paths into `config`. Does no I/O."""
+        return ()
+
+    @classmethod
+    def preferred_cpus(cls, config: TaskConfigT) -> CpuSet:
+        """The cpus that a shared task wants to keep to, as far as they are in `share`."""
+        return NO_CPUS
+
+    async def serve(self) -> None:  # noqa: B027
+        """Background work, for as long as the agent runs."""
+
+    @abc.abstractmethod
+    async def fingerprint(self) -> Fingerprint: ...
+
+    async def prepare(self, run: TaskRun[TaskConfigT]) -> None:  # noqa: B027
+        """Slow work before `start`, such as a download. Cancelled if the task is stopped."""
+
+    @abc.abstractmethod
+    async def start(self, run: TaskRun[TaskConfigT]) -> Started: ...
+
+    @abc.abstractmethod
+    async def wait(self, run: TaskRun[TaskConfigT]) -> ExitResult:
+        """Return once the task has ended. The answer stays the same until `destroy`."""
+
+    @abc.abstractmethod
+    async def stop(self, run: TaskRun[TaskConfigT], signal: Signals) -> None:
+        """Ask the task to end, without waiting. SIGKILL follows when its time is up."""
+
+    @abc.abstractmethod
+    async def destroy(self, run: TaskRun[TaskConfigT]) -> None:
+        """End the task, see its last output logged, and remove all that was made for it.
+
+        Safe to repeat, and for a run that failed to start or never did.
+        """
+
+    @abc.abstractmethod
+    async def recover(self, run: TaskRun[TaskConfigT]) -> Started | None:
+        """Adopt a run of an earlier agent, even one that has ended. None if it never started."""
+
+    async def signal(self, run: TaskRun[TaskConfigT], signal: Signals) -> None:
+        raise DriverError("cannot signal the task: its driver does not send signals")
+
+    def exec(
+        self, run: TaskRun[TaskConfigT], argv: Sequence[str], *, tty: bool
+    ) -> AbstractAsyncContextManager[ExecSession]:
+        """Run a command inside the task, on the task's cpus. Leaving the block ends it."""
+        raise DriverError("cannot run a command in the task: its driver does not support exec")
+
+    async def pin(self, run: TaskRun[TaskConfigT], cpus: CpuSet) -> None:  # noqa: B027
+        """Move a task that has no cgroup of ours, if the agent cannot set its affinity itself."""
+
+    async def reap(self, live_run_ids: Callable[[], frozenset[str]]) -> None:  # noqa: B027
+        """Remove what this agent made for any run that is not live."""

@@ -215,13 +215,13 @@ class Driver(abc.ABC, Generic[TaskConfigT, PluginConfigT]):
         """The cpus that a shared task wants to keep to, as far as they are in `share`."""
         return NO_CPUS
 
-    async def serve(self) -> None:  # noqa: B027
+    async def serve(self) -> None:
         """Background work, for as long as the agent runs."""
 
     @abc.abstractmethod
     async def fingerprint(self) -> Fingerprint: ...
 
-    async def prepare(self, run: TaskRun[TaskConfigT]) -> None:  # noqa: B027
+    async def prepare(self, run: TaskRun[TaskConfigT]) -> None:
         """Slow work before `start`, such as a download. Cancelled if the task is stopped."""
 
     @abc.abstractmethod
@@ -255,8 +255,8 @@ class Driver(abc.ABC, Generic[TaskConfigT, PluginConfigT]):
         """Run a command inside the task, on the task's cpus. Leaving the block ends it."""
         raise DriverError("cannot run a command in the task: its driver does not support exec")
 
-    async def pin(self, run: TaskRun[TaskConfigT], cpus: CpuSet) -> None:  # noqa: B027
+    async def pin(self, run: TaskRun[TaskConfigT], cpus: CpuSet) -> None:
         """Move a task that has no cgroup of ours, if the agent cannot set its affinity itself."""
 
-    async def reap(self, live_run_ids: Callable[[], frozenset[str]]) -> None:  # noqa: B027
+    async def reap(self, live_run_ids: Callable[[], frozenset[str]]) -> None:
         """Remove what this agent made for any run that is not live."""

@@ -1,14 +1,97 @@
-"""A job, with Nomad's defaults filled in."""
+"""A job and its groups, with Nomad's defaults filled in.
+
+Fields are Nomad's wire names in snake case. Durations are nanoseconds and end in `_ns`.
+Where a default depends on the job's type, the one here is a service job's.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import attrs
+
+from corelet.model._policies import (
+    Affinity,
+    Constraint,
+    DisconnectStrategy,
+    JobUpdate,
+    MigrateStrategy,
+    ParameterizedJob,
+    Periodic,
+    ReschedulePolicy,
+    RestartPolicy,
+    ScalingPolicy,
+    Spread,
+    UpdateStrategy,
+)
+from corelet.model._resources import EphemeralDisk, Network, Volume
+from corelet.model._services import Consul, Service
+from corelet.model._task import Task
+
+JobType = Literal["service", "batch", "system", "sysbatch"]
 
 
 @attrs.frozen(kw_only=True)
 class TaskGroup:
     name: str
+    count: int = 1
+    meta: Mapping[str, str] = attrs.field(factory=dict)
+    tasks: tuple[Task, ...] = ()
+    networks: tuple[Network, ...] = ()
+    shutdown_delay_ns: int = 0
+    ephemeral_disk: EphemeralDisk = EphemeralDisk()
+    restart_policy: RestartPolicy = RestartPolicy()  # Already merged into each task's.
+    reschedule_policy: ReschedulePolicy | None = ReschedulePolicy()  # None for system types.
+    update: UpdateStrategy | None = None
+    migrate: MigrateStrategy | None = None
+    constraints: tuple[Constraint, ...] = ()
+    affinities: tuple[Affinity, ...] = ()
+    spreads: tuple[Spread, ...] = ()
+    services: tuple[Service, ...] = ()
+    volumes: Mapping[str, Volume] = attrs.field(factory=dict)
+    scaling: ScalingPolicy | None = None
+    consul: Consul | None = None
+    disconnect: DisconnectStrategy | None = None
+    # The older spellings of `disconnect`.
+    stop_after_client_disconnect_ns: int | None = None
+    max_client_disconnect_ns: int | None = None
+    prevent_reschedule_on_lost: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class UiLink:
+    label: str = ""
+    url: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class Ui:
+    description: str = ""
+    links: tuple[UiLink, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
 class Job:
     id: str
-    task_groups: tuple[TaskGroup, ...]
+    name: str = attrs.Factory(lambda job: job.id, takes_self=True)
+    type: JobType = "service"
+    namespace: str = "default"
+    region: str = "global"
+    priority: int = 50
+    parent_id: str = ""
+    datacenters: tuple[str, ...] = ("*",)
+    node_pool: str = "default"
+    all_at_once: bool = False
+    meta: Mapping[str, str] = attrs.field(factory=dict)
+    constraints: tuple[Constraint, ...] = ()
+    affinities: tuple[Affinity, ...] = ()
+    spreads: tuple[Spread, ...] = ()
+    task_groups: tuple[TaskGroup, ...] = ()
+    update: JobUpdate = JobUpdate()
+    periodic: Periodic | None = None
+    parameterized_job: ParameterizedJob | None = None
+    dispatched: bool = False
+    payload: str = ""  # In base64, as on the wire.
+    multiregion: Mapping[str, Any] | None = None  # As written: it has no meaning on one host.
+    ui: Ui | None = None
+    consul_namespace: str = ""
+    vault_namespace: str = ""

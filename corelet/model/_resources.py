@@ -1,0 +1,110 @@
+"""What a job asks of a host: cpus, memory, disk, ports, devices and volumes."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import attrs
+
+from corelet.model._policies import Affinity, Constraint
+
+
+@attrs.frozen(kw_only=True)
+class Port:
+    label: str = ""
+    value: int = 0  # Zero for a dynamic port.
+    to: int = 0
+    host_network: str = "default"
+    ignore_collision: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Dns:
+    servers: tuple[str, ...] = ()
+    searches: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Cni:
+    args: Mapping[str, str] = attrs.field(factory=dict)
+
+
+@attrs.frozen(kw_only=True)
+class Network:
+    mode: str = ""  # Blank means "host".
+    device: str = ""
+    cidr: str = ""
+    ip: str = ""
+    hostname: str = ""
+    mbits: int = 0
+    dns: Dns | None = None
+    reserved_ports: tuple[Port, ...] = ()
+    dynamic_ports: tuple[Port, ...] = ()
+    cni: Cni | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Device:
+    name: str = ""
+    count: int = 1
+    constraints: tuple[Constraint, ...] = ()
+    affinities: tuple[Affinity, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Numa:
+    affinity: Literal["none", "prefer", "require"] = "none"
+    devices: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Resources:
+    cores: int = 0
+    cpu: int = attrs.field()  # In MHz.
+    memory_mb: int = 300
+    memory_max_mb: int = 0  # Zero means `memory_mb`, and -1 no limit.
+    secrets_mb: int = 0  # Zero means 1 MB, which is not counted against the node's memory.
+    disk_mb: int = 0
+    iops: int = 0
+    networks: tuple[Network, ...] = ()
+    devices: tuple[Device, ...] = ()
+    numa: Numa | None = None
+
+    @cpu.default
+    def _default_cpu(self) -> int:
+        return 0 if self.cores else 100
+
+
+@attrs.frozen(kw_only=True)
+class EphemeralDisk:
+    sticky: bool = False
+    size_mb: int = 300
+    migrate: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class MountOptions:
+    fs_type: str = ""
+    mount_flags: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Volume:
+    name: str = ""
+    type: str = ""
+    source: str = ""
+    read_only: bool = False
+    sticky: bool = False
+    access_mode: str = ""
+    attachment_mode: str = ""
+    mount_options: MountOptions | None = None
+    per_alloc: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class VolumeMount:
+    volume: str = ""
+    destination: str = ""
+    read_only: bool = False
+    propagation_mode: str = "private"
+    selinux_label: str = ""

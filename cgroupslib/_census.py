@@ -1,0 +1,108 @@
+"""Telling from /proc which processes are whose, for tasks that have no cgroup.
+
+A process is a task's if its environment has the task's marker, or if it descends from or shares a
+session with one that is. One that sheds all three is lost, which is why this is best effort.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+
+import attrs
+
+from corelet.cgroupslib._partitions import TaskCgroup
+
+
+@attrs.frozen(kw_only=True)
+class Process:
+    pid: int
+    started: int  # In clock ticks. With the pid, it names one process for good.
+    parent: int
+    group: int
+    session: int
+    user_ticks: int  # These two include the children that it has waited for.
+    system_ticks: int
+    rss_pages: int
+
+
+def read_process(pid: int) -> Process | None:
+    """None for a process that has ended, reaped or not."""
+    fields = _read(pid, "stat").rpartition(b") ")[2].split()
+    # A leader that has ended is a zombie even while its other threads run.
+    if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return Process(
+        pid=pid,
+        started=int(fields[19]),
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        session=int(fields[3]),
+        user_ticks=int(fields[11]) + int(fields[13]),
+        system_ticks=int(fields[12]) + int(fields[14]),
+        rss_pages=int(fields[21]),
+    )
+
+
+class Census:
+    """Each `take` also keeps those found before, which the death of a parent would hide."""
+
+    def __init__(self, tasks: Sequence[TaskCgroup]) -> None:
+        self._markers: dict[bytes, list[tuple[str, set[bytes]]]] = defaultdict(list)
+        for task in tasks:
+            entries = {os.fsencode(f"{name}={value}") for name, value in task.marker.items()}
+            if entries:
+                self._markers[min(entries)].append((task.name, entries))
+        self._owners: dict[tuple[int, int], str] = {}
+        self.sessions: set[int] = set()  # Those that hold nothing but a task's processes.
+
+    def take(self) -> dict[str, list[Process]]:
+        """Every task's processes, by its name, from one pass over /proc."""
+        processes: dict[int, Process] = {}
+        queue: list[tuple[Process, str]] = []
+        pids = [int(name) for name in os.listdir("/proc") if name.isdigit() and self._markers]
+        for pid in reversed(pids):  # The newest are the likeliest to fork and go.
+            if pid != os.getpid() and (process := read_process(pid)):
+                processes[pid] = process
+                if owner := self._owners.get((pid, process.started)) or self._marked_by(pid):
+                    queue.append((process, owner))
+
+        children, sessions = defaultdict(list), defaultdict(list)
+        for process in processes.values():
+            children[process.parent].append(process)
+            sessions[process.session].append(process)
+        for foreign in 0, os.getsid(0):
+            sessions.pop(foreign, None)
+
+        found = defaultdict(list)
+        seen = set()
+        self.sessions = set()
+        for process, owner in queue:
+            if process.pid in seen:
+                continue
+            seen.add(process.pid)
+            found[owner].append(process)
+            self._owners[process.pid, process.started] = owner
+            kin = children[process.pid]
+            # A session that an outsider leads, such as the user's shell, is not the task's.
+            leads = process.session == process.pid or process.session not in processes
+            if leads and process.session in sessions:
+                self.sessions.add(process.session)
+                kin += sessions.pop(process.session)
+            queue.extend((relative, owner) for relative in kin)
+        return found
+
+    def _marked_by(self, pid: int) -> str | None:
+        environment = set(_read(pid, "environ").split(b"\0"))
+        for entry in environment & self._markers.keys():
+            for name, entries in self._markers[entry]:
+                if entries <= environment:
+                    return name
+        return None
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""

@@ -1,0 +1,126 @@
+"""Reading and writing cgroup files. A container engine may remove a cgroup at any moment."""
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from corelet.cgroupslib._cpuset import CpuSet
+from corelet.cgroupslib._partitions import CgroupError
+
+# ENODEV comes from a file that was open when its cgroup was removed.
+_GONE = (errno.ENOENT, errno.ENODEV)
+
+
+class GoneError(CgroupError):
+    """The cgroup, or this file of it, does not exist."""
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn the kernel's refusal into "cannot ACTION: REASON"."""
+    try:
+        yield
+    except OSError as error:
+        kind = GoneError if error.errno in _GONE else CgroupError
+        raise kind(f"cannot {action}: {error.strerror}") from error
+
+
+def read(path: Path) -> str:
+    with explained(f"read {path}"), open(path, "rb", buffering=0) as file:
+        return file.read().decode().strip()
+
+
+def read_if_present(path: Path) -> str:
+    try:
+        return read(path)
+    except GoneError:
+        return ""
+
+
+def read_cpus(path: Path) -> CpuSet:
+    return CpuSet.parse(read(path))
+
+
+def read_number(path: Path) -> int:
+    return int(read_if_present(path) or 0)
+
+
+def read_counters(path: Path) -> dict[str, int]:
+    lines = read_if_present(path).splitlines()
+    return {name: int(value) for name, value in map(str.split, lines)}
+
+
+def read_ids(paths: Iterable[Path]) -> list[int]:
+    """The pids or thread ids in these files. Those of another pid namespace show as 0."""
+    return sorted({int(id_) for path in paths for id_ in read_if_present(path).split()} - {0})
+
+
+def write(path: Path, value: object) -> None:
+    with explained(f"write {str(value)!r} to {path}"):
+        descriptor = os.open(path, os.O_WRONLY)
+        try:
+            # Without the newline an empty value would be a write of no bytes, and do nothing.
+            os.write(descriptor, f"{value}\n".encode())
+        finally:
+            os.close(descriptor)
+
+
+def write_if_present(path: Path, value: object) -> None:
+    with contextlib.suppress(GoneError):
+        write(path, value)
+
+
+def make(directory: Path) -> None:
+    """See that a cgroup exists and is ours to change."""
+    with explained(f"create {directory}"):
+        directory.mkdir(exist_ok=True)
+    if not os.access(directory, os.W_OK):
+        raise CgroupError(f"cannot use {directory}: it is read-only, or another user's")
+
+
+def children(directory: Path) -> list[Path]:
+    with contextlib.suppress(GoneError), explained(f"list {directory}"):
+        if directory.stat().st_nlink == 2:  # A leaf: spare the listing of its many files.
+            return []
+        with os.scandir(directory) as entries:
+            return sorted(directory / entry.name for entry in entries if entry.is_dir())
+    return []
+
+
+def subtree(directory: Path) -> list[Path]:
+    """A cgroup and all below it, each before its children. Empty if it does not exist."""
+    found = [directory] if os.path.isdir(directory) else []
+    for cgroup in found:
+        found.extend(children(cgroup))
+    return found
+
+
+def pids_below(*directories: Path) -> list[int]:
+    paths = [cgroup / "cgroup.procs" for top in directories for cgroup in subtree(top)]
+    return read_ids(path for path in paths if not _is_threaded(path.parent))
+
+
+def _is_threaded(cgroup: Path) -> bool:
+    """Such a cgroup refuses to list processes; its nearest ordinary ancestor lists them."""
+    return read_if_present(cgroup / "cgroup.type") == "threaded"
+
+
+def remove_subtree(directory: Path) -> None:
+    for cgroup in reversed(subtree(directory)):
+        with contextlib.suppress(GoneError), explained(f"remove {cgroup}"):
+            _remove_when_released(cgroup)
+
+
+def _remove_when_released(cgroup: Path) -> None:
+    # An exiting process leaves the list a moment before it lets go, and v1 has no event for that.
+    for pause_s in (0.001, 0.01, 0.1, 0.5, 1):
+        try:
+            return cgroup.rmdir()
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        time.sleep(pause_s)
+    return cgroup.rmdir()

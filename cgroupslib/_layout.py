@@ -1,0 +1,99 @@
+"""Which cgroup hierarchies are mounted, and where this process is in them."""
+
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Hierarchy:
+    top: Path  # The mount point.
+    controllers: frozenset[str]  # Empty for v2, which lists them in each cgroup.
+    own: Path | None  # This process's cgroup, unless the mount does not show it.
+
+
+@attrs.frozen
+class Layout:
+    v1: tuple[Hierarchy, ...] = ()
+    v2: Hierarchy | None = None
+
+    @property
+    def kind(self) -> Literal["v1", "hybrid", "v2", "none"]:
+        # A named hierarchy, such as systemd's, takes no controller away from v2.
+        if any(not name.startswith("name=") for one in self.v1 for name in one.controllers):
+            return "hybrid" if self.v2 else "v1"
+        return "v2" if self.v2 else "none"
+
+    @property
+    def tops(self) -> list[Path]:
+        return [hierarchy.top for hierarchy in (*self.v1, self.v2) if hierarchy]
+
+    def v1_top(self, controller: str) -> Path | None:
+        return next((one.top for one in self.v1 if controller in one.controllers), None)
+
+
+def read_layout(root: Path = Path("/")) -> Layout:
+    try:
+        mountinfo = os.fsdecode((root / "proc/self/mountinfo").read_bytes())
+        membership = os.fsdecode((root / "proc/self/cgroup").read_bytes())
+    except FileNotFoundError:  # A kernel without cgroups.
+        return Layout()
+    return parse_layout(mountinfo, membership)
+
+
+def parse_layout(mountinfo: str, membership: str) -> Layout:
+    """Join the texts of /proc/self/mountinfo and /proc/self/cgroup."""
+    mounts = _visible_mounts(mountinfo)
+    v1, v2 = [], None
+    for names, own in re.findall(r"^\d+:([^:\n]*):(.*)$", membership, re.MULTILINE):
+        controllers = frozenset(filter(None, names.split(",")))
+        kind = "cgroup" if controllers else "cgroup2"
+        matching = [one for one in mounts if one.kind == kind and controllers <= one.options]
+        if not matching:
+            continue
+        # Of several mounts of one hierarchy, the usual one; else the one that shows the most.
+        mount = min(
+            matching,
+            key=lambda one: (not one.point.is_relative_to("/sys/fs/cgroup"), len(one.root.parts)),
+        )
+        hierarchy = Hierarchy(top=mount.point, controllers=controllers, own=mount.locate(own))
+        if controllers:
+            v1.append(hierarchy)
+        else:
+            v2 = hierarchy
+    return Layout(tuple(v1), v2)
+
+
+@attrs.frozen
+class _Mount:
+    root: PurePosixPath  # The cgroup that appears at `point`.
+    point: Path
+    kind: str
+    options: frozenset[str]
+
+    def locate(self, cgroup: str) -> Path | None:
+        path = PurePosixPath(cgroup)
+        # ".." leads out of our cgroup namespace.
+        if not path.is_relative_to(self.root) or ".." in path.parts + self.root.parts:
+            return None
+        return self.point / path.relative_to(self.root)
+
+
+def _visible_mounts(mountinfo: str) -> list[_Mount]:
+    """The cgroup mounts that no later mount on the same point hides."""
+    by_point = {}
+    for line in filter(None, mountinfo.split("\n")):
+        before, _, after = line.partition(" - ")
+        root, point = map(_unescape, before.split(" ")[3:5])
+        kind, *_, options = after.split(" ")
+        by_point[point] = _Mount(
+            PurePosixPath(root), Path(point), kind, frozenset(options.split(","))
+        )
+    return [mount for mount in by_point.values() if mount.kind in ("cgroup", "cgroup2")]
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

@@ -1,0 +1,138 @@
+"""The shape of a machine, read from sysfs. Only online cpus appear in it."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import attrs
+
+from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
+from corelet.cgroupslib._partitions import CgroupError
+
+
+@attrs.frozen(kw_only=True)
+class NumaNode:
+    cpus: CpuSet  # Empty for a node that has only memory.
+    memory_bytes: int | None = None
+    distances: Mapping[int, int] = attrs.field(factory=dict)  # By node id.
+
+
+@attrs.frozen(kw_only=True)
+class Topology:
+    """Every cpu is in one core and one socket, but may be in no node and no L3 group."""
+
+    cpus: CpuSet
+    cores: tuple[CpuSet, ...]  # Groups of sibling threads, in the order of their lowest cpus.
+    sockets: Mapping[int, CpuSet] = attrs.field(factory=dict)
+    nodes: Mapping[int, NumaNode] = attrs.field(factory=dict)
+    l3_groups: tuple[CpuSet, ...] = ()
+    # These three are by cpu, and leave out the cpus that do not say.
+    capacity: Mapping[int, int] = attrs.field(factory=dict)  # The fastest cpu has 1024.
+    max_mhz: Mapping[int, int] = attrs.field(factory=dict)
+    base_mhz: Mapping[int, int] = attrs.field(factory=dict)
+    efficiency_cpus: CpuSet = NO_CPUS  # The slow class of a hybrid chip.
+
+    @property
+    def performance_cpus(self) -> CpuSet:
+        return self.cpus - self.efficiency_cpus
+
+
+def read_topology(root: Path = Path("/")) -> Topology:
+    """Describe the machine whose sysfs is at `root`/sys."""
+    try:
+        return _read_devices(root / "sys/devices")
+    except ValueError as error:
+        raise CgroupError(f"cannot read the cpu topology under {root}: {error}") from error
+
+
+def _read_devices(devices: Path) -> Topology:
+    online = devices / "system/cpu/online"
+    cpus = CpuSet.parse(_text(online))
+    if not cpus:
+        raise ValueError(f"{online} is missing or empty. Check that sysfs is mounted there.")
+    directories = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in cpus}
+
+    def numbers(name: str, *, unit: int = 1) -> dict[int, int]:
+        texts = {cpu: _text(directory / name) for cpu, directory in directories.items()}
+        return {cpu: int(text) // unit for cpu, text in texts.items() if text}
+
+    sockets: dict[int, CpuSet] = {}
+    packages = numbers("topology/physical_package_id")
+    for cpu in cpus:
+        socket = max(packages.get(cpu, 0), 0)  # Some firmware says -1.
+        sockets[socket] = sockets.get(socket, NO_CPUS) | CpuSet.of([cpu])
+
+    cores = _disjoint(
+        cpus,
+        (
+            _cpus(directory / "topology", "thread_siblings_list", "thread_siblings")
+            | CpuSet.of([cpu])
+            for cpu, directory in directories.items()
+        ),
+    )
+    capacity = numbers("cpu_capacity")
+    max_mhz = numbers("cpufreq/cpuinfo_max_freq", unit=1000)
+    atoms = CpuSet.parse(_text(devices / "cpu_atom/cpus")) & cpus
+    return Topology(
+        cpus=cpus,
+        cores=cores,
+        sockets=dict(sorted(sockets.items())),
+        nodes=_read_nodes(devices / "system/node", cpus),
+        l3_groups=_disjoint(cpus, _l3_caches(directories.values())),
+        capacity=capacity,
+        max_mhz=max_mhz,
+        base_mhz=numbers("cpufreq/base_frequency", unit=1000),
+        efficiency_cpus=atoms or _slow_cpus(capacity) or _slow_cpus(max_mhz),
+    )
+
+
+def _slow_cpus(speeds: Mapping[int, int]) -> CpuSet:
+    """Cores of one kind differ by a few percent, so only a wide gap makes a class."""
+    threshold = 0.8 * max(speeds.values(), default=0)
+    return CpuSet.of(cpu for cpu, speed in speeds.items() if speed < threshold)
+
+
+def _l3_caches(cpu_directories: Iterable[Path]) -> Iterator[CpuSet]:
+    for directory in cpu_directories:
+        for cache in directory.glob("cache/index*"):
+            if _text(cache / "level") == "3":
+                yield _cpus(cache, "shared_cpu_list", "shared_cpu_map")
+
+
+def _disjoint(online: CpuSet, groups: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
+    found = []
+    for group in groups:
+        if fresh := group & online:
+            found.append(fresh)
+            online -= fresh
+    return tuple(found)
+
+
+def _read_nodes(directory: Path, online: CpuSet) -> dict[int, NumaNode]:
+    ids = sorted(int(path.name.removeprefix("node")) for path in directory.glob("node[0-9]*"))
+    nodes = {}
+    for id_ in ids:
+        node = directory / f"node{id_}"
+        total = re.search(r"MemTotal:\s*(\d+) kB", _text(node / "meminfo"))
+        # The row has no ids: it lists the online nodes in order.
+        row = [int(distance) for distance in _text(node / "distance").split()]
+        nodes[id_] = NumaNode(
+            cpus=_cpus(node, "cpulist", "cpumap") & online,
+            memory_bytes=int(total[1]) * 1024 if total else None,
+            distances=dict(zip(ids, row, strict=True)) if len(row) == len(ids) else {},
+        )
+    return nodes
+
+
+def _cpus(directory: Path, list_name: str, mask_name: str) -> CpuSet:
+    if listed := _text(directory / list_name):
+        return CpuSet.parse(listed)
+    return CpuSet(int(_text(directory / mask_name).replace(",", "") or "0", 16))
+
+
+def _text(path: Path) -> str:
+    """A file's value, or "" if this machine has none. Some kernels end it with a NUL."""
+    try:
+        return path.read_text().strip("\0 \r\n")
+    except OSError:
+        return ""

@@ -1,0 +1,276 @@
+"""What the cgroup backends have in common: the tree, and the order in which cpus move in it.
+
+    PARENT/share/TASK/...      A *side* is `share` or `reserve`. Below a task's cgroup there may
+    PARENT/reserve/TASK/...    be more, such as a container's, which come and go without us.
+
+A cpu leaves one side before it joins the other. Nothing is believed until it is read back.
+"""
+
+import abc
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from corelet.cgroupslib import _files as files
+from corelet.cgroupslib._cpuset import MAX_ID, NO_CPUS, CpuSet
+from corelet.cgroupslib._partitions import CgroupError, Level, Limits, Split, TaskCgroup
+from corelet.cgroupslib._processes import masks_of, set_mask
+
+MIB = 1024 * 1024
+
+# Each cgroup with the cpus that it should have, parents first.
+Targets = list[tuple[Path, CpuSet]]
+
+_ANY_CPU = CpuSet.parse(f"0-{MAX_ID // 8}")
+_ATTEMPTS = 5  # On v1 a cgroup that an engine makes during a change can spoil it.
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.]{0,159}", name):
+        raise CgroupError(
+            f"cannot name a cgroup {name[:200]!r}: use up to 160 letters, digits, `_` and `.`, "
+            "with no `.` first"
+        )
+
+
+def check_fits(task: TaskCgroup, split: Split) -> None:
+    if not task.cpus(split):
+        raise CgroupError(
+            f"cannot start shared task {task.name}: every cpu is reserved. "
+            "Stop a job that holds cores."
+        )
+    if not task.reserved <= split.reserve:
+        raise CgroupError(
+            f"cannot start task {task.name}: cpus {task.reserved - split.reserve} are not reserved"
+        )
+
+
+def memory_limits(limits: Limits) -> tuple[int | None, int | None]:
+    """The soft and the hard limit in bytes, where there is one."""
+    asked = limits.memory_mb * MIB or None
+    if limits.memory_max_mb == 0:
+        return None, asked
+    return asked, limits.memory_max_mb * MIB if limits.memory_max_mb > 0 else None
+
+
+def missing_controller(name: str, cause: str) -> str:
+    loss = {
+        "cpu": "Cpu weights are not enforced",
+        "cpuacct": "Cpu time is not measured",
+        "memory": "Memory limits are not enforced",
+        "pids": "A task that keeps forking may be slow to kill",
+    }
+    return f"{loss[name]}, as the {name} controller is not available: {cause}."
+
+
+class CgroupTree(abc.ABC):
+    level: Level = "cpuset"
+    effective_file: ClassVar[str]
+    threads_file: ClassVar[str]
+
+    def __init__(self, top: Path, parent: Path, usable: CpuSet) -> None:
+        self.usable = usable
+        self.shortfalls: tuple[str, ...] = ()
+        self._top = top  # Where the hierarchy with the cpuset controller is mounted.
+        self._parent = parent
+        self._share = self._child(parent, "share")
+        self._reserve = self._child(parent, "reserve")
+
+    @abc.abstractmethod
+    def _make_tree(self) -> None:
+        """Make what is missing of the parent and its sides. A new side's cpus are set later."""
+
+    @abc.abstractmethod
+    def _make_task(self, task: TaskCgroup, limits: Limits, cpus: CpuSet) -> None: ...
+
+    @abc.abstractmethod
+    def _describe(self, task: TaskCgroup, directory: Path) -> TaskCgroup:
+        """Fill in where the task is."""
+
+    @abc.abstractmethod
+    def _move(self, targets: Targets) -> None:
+        """Give a side, which comes first, and all below it their cpus."""
+
+    @abc.abstractmethod
+    def _remove(self, directory: Path) -> None:
+        """Remove a cgroup without processes and all below it, from every hierarchy."""
+
+    def _child(self, directory: Path, name: str) -> Path:
+        return directory / name
+
+    def _name_of(self, directory: Path) -> str:
+        return directory.name
+
+    def _set_cpus(self, cgroup: Path, cpus: CpuSet) -> None:
+        files.write(cgroup / "cpuset.cpus", cpus)
+
+    def set_up(self) -> None:
+        """Make the tree. Sides that exist keep their cpus, since tasks may be running there."""
+        new_parent = not self._parent.exists()
+        new_share, new_reserve = not self._share.exists(), not self._reserve.exists()
+        try:
+            self._make_tree()
+            if new_reserve:
+                self._update(self._reserve, NO_CPUS)
+            if new_share:
+                self._update(self._share, self.usable - self._written(self._reserve))
+            if lacking := self.usable - self._effective(self._parent):
+                raise CgroupError(f"cannot use {self._parent}: it was not given cpus {lacking}")
+        except CgroupError:
+            if new_parent:
+                with contextlib.suppress(CgroupError):
+                    self.tear_down()
+            raise
+
+    def apply(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(CgroupError):
+                return self._apply(split, tasks)
+        return self._apply(split, tasks)
+
+    def _apply(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
+        share, reserve = self._targets(split, tasks)
+        self._check_nobody_is_stranded(split, reserve)
+        in_use = CpuSet.union(cpus for _, cpus in reserve[1:])
+        kept = self._written(self._reserve) & split.reserve | in_use
+        self._move([(self._reserve, kept), *reserve[1:]])
+        self._move(share)
+        self._verify(share)
+        self._recall_threads(share)
+        self._update(self._reserve, split.reserve)
+        self._verify(reserve)
+
+    def audit(self, split: Split, tasks: Sequence[TaskCgroup]) -> list[str]:
+        found = [f"{side} was gone" for side in (self._share, self._reserve) if not side.exists()]
+        if not found and (lacking := self.usable - self._effective(self._parent)):
+            found.append(f"{self._parent} had lost cpus {lacking}")
+        if found:
+            self._make_tree()
+        share, reserve = self._targets(split, tasks)
+        found += self._differences(share + reserve)
+        if found:
+            self.apply(split, tasks)
+        return found + self._recall_threads(share + reserve)
+
+    def _targets(self, split: Split, tasks: Sequence[TaskCgroup]) -> tuple[Targets, Targets]:
+        known = {self._directory(task): task for task in tasks if task.path}
+        share, reserve = [(self._share, split.share)], [(self._reserve, split.reserve)]
+        for directory in files.children(self._share):
+            cpus = known[directory].cpus(split) if directory in known else split.share
+            share += [(cgroup, cpus) for cgroup in files.subtree(directory)]
+        for directory in files.children(self._reserve):
+            cpus = known[directory].reserved if directory in known else self._written(directory)
+            if not files.pids_below(directory):
+                cpus &= split.reserve
+            reserve += [(cgroup, cpus) for cgroup in files.subtree(directory)]
+        return share, reserve
+
+    def _check_nobody_is_stranded(self, split: Split, reserve: Targets) -> None:
+        if not split.share and (pids := files.pids_below(self._share)):
+            raise CgroupError(
+                f"cannot reserve every cpu: processes {pids[:10]} still run in {self._share}"
+            )
+        for cgroup, cpus in reserve:
+            if released := cpus - split.reserve:
+                raise CgroupError(f"cannot release cpus {released}: {cgroup} still runs on them")
+
+    def _differences(self, targets: Targets) -> Iterator[str]:
+        for cgroup, cpus in targets:
+            if not cpus and cgroup.parent != self._parent:
+                continue  # It has no processes, and `create` lets none in.
+            with contextlib.suppress(files.GoneError):
+                # On v2 an empty side's effective cpus are its parent's.
+                actual = self._effective(cgroup) if cpus else self._written(cgroup)
+                if actual != cpus:
+                    yield f"{cgroup} had cpus {actual or '(none)'} instead of {cpus or '(none)'}"
+
+    def _verify(self, targets: Targets) -> None:
+        side, cpus = targets[0]
+        if cpus:
+            self._effective(side)  # Unlike the cgroups below it, a side may not be missing.
+        if difference := next(self._differences(targets), None):
+            raise CgroupError(f"cannot set cpus: after the write, {difference}")
+
+    def _recall_threads(self, targets: Targets) -> list[str]:
+        """Catch a thread that was forked during a change, and kept the mask from before it."""
+        found = []
+        for cgroup, cpus in targets:
+            for thread, mask in masks_of(files.read_ids([cgroup / self.threads_file])):
+                if not mask <= cpus:
+                    # The kernel trims this to the cpuset. It would remember a narrower request.
+                    set_mask(thread, _ANY_CPU)
+                    found.append(f"thread {thread} in {cgroup} had cpus {mask} instead of {cpus}")
+        return found
+
+    def _written(self, cgroup: Path) -> CpuSet:
+        return CpuSet.parse(files.read_if_present(cgroup / "cpuset.cpus"))
+
+    def _effective(self, cgroup: Path) -> CpuSet:
+        return files.read_cpus(cgroup / self.effective_file)
+
+    def _update(self, cgroup: Path, cpus: CpuSet) -> None:
+        if self._written(cgroup) != cpus:
+            self._set_cpus(cgroup, cpus)
+
+    def _directory(self, task: TaskCgroup) -> Path:
+        if not task.path.strip("/"):
+            raise CgroupError(
+                f"cannot find the cgroup of task {task.name}: it was started without one"
+            )
+        return self._top / task.path.lstrip("/")
+
+    def plan(self, name: str, *, reserved: CpuSet, preferred: CpuSet) -> TaskCgroup:
+        check_name(name)
+        directory = self._child(self._reserve if reserved else self._share, name)
+        return self._locate(directory, reserved=reserved, preferred=preferred)
+
+    def _locate(self, directory: Path, *, reserved: CpuSet, preferred: CpuSet) -> TaskCgroup:
+        task = TaskCgroup(
+            name=self._name_of(directory),
+            reserved=reserved,
+            preferred=preferred,
+            path=f"/{directory.relative_to(self._top)}",
+        )
+        return self._describe(task, directory)
+
+    def create(self, task: TaskCgroup, limits: Limits, split: Split) -> None:
+        check_fits(task, split)
+        directory, cpus = self._directory(task), task.cpus(split)
+        shared = self._written(self._share)
+        granted = self._written(self._reserve) - shared if task.reserved else shared
+        if not cpus <= granted:
+            raise CgroupError(
+                f"cannot start task {task.name}: {directory.parent} does not have cpus "
+                f"{cpus - granted} to itself"
+            )
+        self._make_task(task, limits, cpus)
+        self._verify([(directory, cpus)])
+
+    def remove(self, task: TaskCgroup) -> None:
+        self._remove_unused(self._directory(task))
+
+    def _remove_unused(self, *directories: Path) -> None:
+        for directory in directories:
+            if pids := files.pids_below(directory):
+                raise CgroupError(f"cannot remove {directory}: processes {pids[:10]} are in it")
+        for directory in directories:
+            self._remove(directory)
+
+    def existing(self) -> list[TaskCgroup]:
+        shared = [(directory, NO_CPUS) for directory in files.children(self._share)]
+        owners = [(one, self._written(one)) for one in files.children(self._reserve)]
+        return [
+            self._locate(directory, reserved=cpus, preferred=NO_CPUS)
+            for directory, cpus in shared + owners
+        ]
+
+    def pids(self, task: TaskCgroup) -> list[int]:
+        return files.pids_below(*map(Path, task.directories))
+
+    def tear_down(self) -> None:
+        self._remove_unused(self._share, self._reserve)
+        # An operator's parent may hold more than our two sides.
+        if not files.children(self._parent) and not files.pids_below(self._parent):
+            self._remove(self._parent)

@@ -1,0 +1,177 @@
+"""Cgroup v1 and hybrid hosts: the same path in each controller's own hierarchy.
+
+Here a cgroup's cpus must lie within its parent's at every moment, and follow no change above.
+"""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import Literal
+
+import attrs
+
+from corelet.cgroupslib import _files as files
+from corelet.cgroupslib._cpuset import CpuSet
+from corelet.cgroupslib._layout import Layout
+from corelet.cgroupslib._partitions import CgroupError, Limits, Split, TaskCgroup, Usage
+from corelet.cgroupslib._processes import kill_all
+from corelet.cgroupslib._tree import (
+    CgroupTree,
+    Targets,
+    check_name,
+    memory_limits,
+    missing_controller,
+)
+
+_OTHER_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
+_MIN_SHARES, _MAX_SHARES = 2, 262_144
+
+
+class V1Partitions(CgroupTree):
+    backend: Literal["v1"] = "v1"
+    effective_file = "cpuset.effective_cpus"
+    threads_file = "tasks"
+
+    def __init__(self, layout: Layout, top: Path, parent: str, usable: CpuSet) -> None:
+        super().__init__(top, top / parent, usable)
+        self._layout = layout
+        self._tops = {"cpuset": top}  # Of the controllers that we can use. Some share a mount.
+
+    def _make_tree(self) -> None:
+        files.make(self._parent)
+        # An operator may have bound the parent to some memory nodes.
+        if not files.read(self._parent / "cpuset.mems"):
+            files.write(self._parent / "cpuset.mems", files.read(self._top / "cpuset.mems"))
+        self._update(self._parent, self._written(self._parent) | self.usable)
+        for side in self._share, self._reserve:
+            _make_cpuset(side)
+        shortfalls = []
+        for controller in _OTHER_CONTROLLERS:
+            try:
+                self._tops[controller] = self._make_tree_for(controller)
+            except CgroupError as error:
+                shortfalls.append(missing_controller(controller, str(error)))
+        self.shortfalls = tuple(shortfalls)
+
+    def _make_tree_for(self, controller: str) -> Path:
+        top = self._layout.v1_top(controller)
+        if top is None:
+            raise CgroupError("it is not mounted beside cpuset, as cgroup v1")
+        for directory in self._parent, self._share, self._reserve:
+            files.make(top / directory.relative_to(self._top))
+        return top
+
+    def _describe(self, task: TaskCgroup, directory: Path) -> TaskCgroup:
+        directories = tuple(f"{top}{task.path}" for top in dict.fromkeys(self._tops.values()))
+        join_files = tuple(f"{directory}/tasks" for directory in directories)
+        return attrs.evolve(task, directories=directories, join_files=join_files)
+
+    def _in(self, controller: str, task: TaskCgroup) -> Path:
+        """The task's cgroup for a controller. Lacking that, one without the controller's files."""
+        top = self._tops.get(controller, self._top)
+        return top / self._directory(task).relative_to(self._top)
+
+    def _make_task(self, task: TaskCgroup, limits: Limits, cpus: CpuSet) -> None:
+        for directory in task.directories:
+            files.make(Path(directory))
+        _make_cpuset(self._directory(task))
+        self._update(self._directory(task), cpus)
+        if "cpu" in self._tops:
+            shares = min(max(limits.cpu_mhz, _MIN_SHARES), _MAX_SHARES)
+            files.write(self._in("cpu", task) / "cpu.shares", shares)
+        if "memory" in self._tops:
+            _limit_memory(self._in("memory", task), limits)
+
+    def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
+        check_name(name)
+        child = self._directory(task) / name
+        _make_cpuset(child)
+        self._update(child, task.cpus(split))
+
+    def _move(self, targets: Targets) -> None:
+        """Grow from the top down, then shrink from the leaves up."""
+        too_wide = []
+        for cgroup, cpus in targets:
+            with contextlib.suppress(files.GoneError):
+                current = files.read_cpus(cgroup / "cpuset.cpus")
+                if not cpus <= current:
+                    self._set_cpus(cgroup, current | cpus)
+                if not current <= cpus:
+                    too_wide.append((cgroup, cpus))
+        for cgroup, cpus in reversed(too_wide):
+            with contextlib.suppress(files.GoneError):
+                self._set_cpus(cgroup, cpus)
+
+    def _remove(self, directory: Path) -> None:
+        # runc makes the path in every hierarchy. Ours goes last, so `existing` shows a failure.
+        for top in sorted(self._layout.tops, key=lambda top: top == self._top):
+            twin = top / directory.relative_to(self._top)
+            foreign = directory == self._parent and files.children(twin)
+            if not foreign and os.access(twin.parent, os.W_OK):
+                files.remove_subtree(twin)
+
+    def kill(self, task: TaskCgroup, *, timeout_s: float) -> None:
+        if not self.pids(task):
+            return
+        deadline = time.monotonic() + timeout_s
+        fork_limit = self._in("pids", task) / "pids.max"
+        files.write_if_present(fork_limit, 0)
+        try:
+            self._thaw(task)
+            kill_all(task.name, lambda: self.pids(task), deadline=deadline)
+        finally:
+            files.write_if_present(fork_limit, "max")
+
+    def _thaw(self, task: TaskCgroup) -> None:
+        """A paused container would not die until it was resumed."""
+        if top := self._layout.v1_top("freezer"):
+            for cgroup in files.subtree(top / task.path.lstrip("/")):
+                files.write_if_present(cgroup / "freezer.state", "THAWED")
+
+    def oom_kills(self, task: TaskCgroup) -> int:
+        return sum(
+            files.read_counters(cgroup / "memory.oom_control").get("oom_kill", 0)
+            for cgroup in files.subtree(self._in("memory", task))
+        )
+
+    def usage(self, task: TaskCgroup) -> Usage:
+        memory = self._in("memory", task)
+        stat = files.read_counters(memory / "memory.stat")
+        ticks = files.read_counters(self._in("cpuacct", task) / "cpuacct.stat")
+        tick_ns = 10**9 // os.sysconf("SC_CLK_TCK")
+        # Throttling is counted where the quota is, which is in the container's cgroup.
+        cpu = [
+            files.read_counters(one / "cpu.stat") for one in files.subtree(self._in("cpu", task))
+        ]
+        return Usage(
+            user_ns=ticks.get("user", 0) * tick_ns,
+            system_ns=ticks.get("system", 0) * tick_ns,
+            throttled_ns=sum(one.get("throttled_time", 0) for one in cpu),
+            throttled_periods=sum(one.get("nr_throttled", 0) for one in cpu),
+            memory_bytes=files.read_number(memory / "memory.usage_in_bytes"),
+            rss_bytes=stat.get("total_rss", 0),
+            cache_bytes=stat.get("total_cache", 0),
+            swap_bytes=stat.get("total_swap", 0),
+            peak_bytes=files.read_number(memory / "memory.max_usage_in_bytes"),
+        )
+
+
+def _make_cpuset(cgroup: Path) -> None:
+    """Nothing can join a new cpuset until it has memory nodes."""
+    files.make(cgroup)
+    nodes = files.read(cgroup.parent / "cpuset.mems")
+    if files.read(cgroup / "cpuset.mems") != nodes:
+        files.write(cgroup / "cpuset.mems", nodes)
+
+
+def _limit_memory(cgroup: Path, limits: Limits) -> None:
+    soft, hard = memory_limits(limits)
+    # Older kernels count a container's memory against our limit only with this.
+    files.write_if_present(cgroup / "memory.use_hierarchy", 1)
+    files.write(cgroup / "memory.swappiness", 0)
+    if soft:
+        files.write(cgroup / "memory.soft_limit_in_bytes", soft)
+    if hard:
+        files.write(cgroup / "memory.limit_in_bytes", hard)
+        files.write_if_present(cgroup / "memory.memsw.limit_in_bytes", hard)

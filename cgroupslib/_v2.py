@@ -1,0 +1,166 @@
+"""Cgroup v2, written directly.
+
+Here a cgroup gets those of its written cpus that its parent has, or all the parent's if there are
+none. That is the rule of `TaskCgroup.cpus`, so a task's value is written once and one write to
+`share` moves every shared task. It also means that a write which succeeds proves nothing.
+"""
+
+import contextlib
+import os
+import select
+import time
+from pathlib import Path
+from typing import Literal
+
+import attrs
+
+from corelet.cgroupslib import _files as files
+from corelet.cgroupslib._cpuset import CpuSet
+from corelet.cgroupslib._layout import Hierarchy
+from corelet.cgroupslib._partitions import CgroupError, Limits, Split, TaskCgroup, Usage
+from corelet.cgroupslib._processes import MAX_PASSES, kill_all, survivors_error, wait_for
+from corelet.cgroupslib._tree import CgroupTree, Targets, memory_limits, missing_controller
+
+# Where the processes of a delegated cgroup go, since one that has any cannot pass controllers on.
+_AGENT_LEAF = "corelet.agent"
+
+
+def cpu_weight(cpu_mhz: int) -> int:
+    """The weight equal to `cpu_mhz` v1 shares, by the kernel's own scale of 100 to 1,024."""
+    return min(max(round(cpu_mhz * 100 / 1024), 1), 10_000)
+
+
+def writable_base(hierarchy: Hierarchy) -> Path:
+    """The top of the hierarchy if we may write there, or else a cgroup delegated to us."""
+    own = hierarchy.own
+    if own and not os.access(hierarchy.top, os.W_OK) and os.access(own, os.W_OK):
+        return own.parent if own.name == _AGENT_LEAF else own
+    return hierarchy.top
+
+
+class V2Partitions(CgroupTree):
+    backend: Literal["v2", "systemd"] = "v2"
+    effective_file = "cpuset.cpus.effective"
+    threads_file = "cgroup.threads"
+
+    def _find_controllers(self) -> list[str]:
+        base = self._parent.parent
+        offered = files.read(base / "cgroup.controllers").split()
+        if "cpuset" not in offered:
+            raise CgroupError(f"cannot use {base}: it does not have the cpuset controller")
+        self.shortfalls = tuple(
+            missing_controller(name, f"{base}/cgroup.controllers does not list it")
+            for name in ("cpu", "memory")
+            if name not in offered
+        )
+        return [name for name in ("cpuset", "cpu", "memory") if name in offered]
+
+    def _make_tree(self) -> None:
+        enable = " ".join(f"+{name}" for name in self._find_controllers())
+        base = self._parent.parent
+        files.make(self._parent)
+        _vacate(base)
+        files.write(base / "cgroup.subtree_control", enable)
+        self._update(self._parent, self._written(self._parent) | self.usable)
+        for cgroup in self._parent, self._share, self._reserve:
+            files.make(cgroup)
+            files.write(cgroup / "cgroup.subtree_control", enable)
+
+    def _describe(self, task: TaskCgroup, directory: Path) -> TaskCgroup:
+        return attrs.evolve(
+            task, directories=(str(directory),), join_files=(f"{directory}/cgroup.procs",)
+        )
+
+    def _standing_cpus(self, task: TaskCgroup) -> CpuSet:
+        """The value that gives the task its cpus under every split."""
+        return task.reserved or task.preferred & self.usable or self.usable
+
+    def _make_task(self, task: TaskCgroup, limits: Limits, cpus: CpuSet) -> None:
+        directory = self._directory(task)
+        files.make(directory)
+        self._update(directory, self._standing_cpus(task))
+        soft, hard = memory_limits(limits)
+        # A file is absent if its controller is, which `shortfalls` has said.
+        files.write_if_present(directory / "cpu.weight", cpu_weight(limits.cpu_mhz))
+        files.write_if_present(directory / "memory.low", soft or 0)
+        files.write_if_present(directory / "memory.max", hard or "max")
+        files.write_if_present(directory / "memory.swap.max", 0)
+
+    def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
+        """Nothing to do: a child follows its parent from birth."""
+
+    def _move(self, targets: Targets) -> None:
+        (side, side_cpus), *below = targets
+        self._update(side, side_cpus)
+        for cgroup, cpus in below:
+            with contextlib.suppress(files.GoneError):
+                if cpus and self._effective(cgroup) != cpus:  # Somebody else has written to it.
+                    owner = cgroup.parent == self._reserve
+                    follows = not owner and self._effective(cgroup.parent) == cpus
+                    self._set_cpus(cgroup, self.usable if follows else cpus)
+
+    def _remove(self, directory: Path) -> None:
+        files.remove_subtree(directory)
+
+    def kill(self, task: TaskCgroup, *, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        directory = self._directory(task)
+        with contextlib.suppress(files.GoneError):
+            if (directory / "cgroup.kill").exists():
+                files.write(directory / "cgroup.kill", 1)
+            else:
+                self._kill_frozen(task, deadline)
+            if not _wait_until_empty(directory, deadline):
+                raise survivors_error(task.name, self.pids(task))
+
+    def _kill_frozen(self, task: TaskCgroup, deadline: float) -> None:
+        """Before Linux 5.14. A frozen process cannot fork, but can be killed."""
+        freeze = self._directory(task) / "cgroup.freeze"
+        files.write(freeze, 1)
+        try:
+            kill_all(task.name, lambda: self.pids(task), deadline=deadline)
+        finally:
+            files.write(freeze, 0)
+
+    def oom_kills(self, task: TaskCgroup) -> int:
+        return files.read_counters(self._directory(task) / "memory.events").get("oom_kill", 0)
+
+    def usage(self, task: TaskCgroup) -> Usage:
+        directory = self._directory(task)
+        memory = files.read_counters(directory / "memory.stat")
+        # Throttling is counted where the quota is, which is in the container's cgroup.
+        cpu = [files.read_counters(one / "cpu.stat") for one in files.subtree(directory)] or [{}]
+        return Usage(
+            user_ns=cpu[0].get("user_usec", 0) * 1000,
+            system_ns=cpu[0].get("system_usec", 0) * 1000,
+            throttled_ns=sum(one.get("throttled_usec", 0) for one in cpu) * 1000,
+            throttled_periods=sum(one.get("nr_throttled", 0) for one in cpu),
+            memory_bytes=files.read_number(directory / "memory.current"),
+            rss_bytes=memory.get("anon", 0),
+            cache_bytes=memory.get("file", 0),
+            swap_bytes=files.read_number(directory / "memory.swap.current"),
+            peak_bytes=files.read_number(directory / "memory.peak"),
+        )
+
+
+def _vacate(base: Path) -> None:
+    if not (base / "cgroup.type").exists():  # The true root may hold processes.
+        return
+    for _ in range(MAX_PASSES):
+        pids = files.read_ids([base / "cgroup.procs"])
+        if not pids:
+            return
+        files.make(base / _AGENT_LEAF)
+        for pid in pids:
+            # A process may have ended. If one stays, enabling the controllers fails and says so.
+            with contextlib.suppress(CgroupError):
+                files.write(base / _AGENT_LEAF / "cgroup.procs", pid)
+
+
+def _wait_until_empty(cgroup: Path, deadline: float) -> bool:
+    path = cgroup / "cgroup.events"
+    with files.explained(f"watch {path}"), open(path, "rb", buffering=0) as events:
+        while b"populated 1" in os.pread(events.fileno(), 4096, 0):
+            if not wait_for(events.fileno(), select.POLLPRI, deadline=deadline):
+                return False
+    return True

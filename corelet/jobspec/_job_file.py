@@ -1,0 +1,97 @@
+"""Loading a job file of either syntax."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from corelet.jobspec import hcl
+from corelet.jobspec._from_hcl import job_from_hcl
+from corelet.jobspec._from_json import job_from_json
+from corelet.jobspec._inputs import Settings, is_json, job_scope
+from corelet.jobspec._schema import LITERALS
+from corelet.jobspec.hcl import HclError, Located, Source
+
+if TYPE_CHECKING:
+    from corelet.model import Problem
+
+
+class JobFileError(Exception):
+    """A job file cannot be read. The text says where, why, and what to do."""
+
+
+class JobFile:
+    """A job as Nomad's wire data, which remembers where each value was written."""
+
+    def __init__(self, job: Located) -> None:
+        self._job = job
+        # With the names that each task's config wrote as `$${name}`.
+        self.runnable: dict[str, Any] = job.plain()
+        # Exactly what Nomad has under "Job".
+        self.wire: dict[str, Any] = job.plain()
+        for group in self.wire["TaskGroups"] or ():
+            if group["Volumes"]:
+                group["Volumes"] = dict(sorted(group["Volumes"].items()))
+            for task in group["Tasks"] or ():
+                task.pop(LITERALS, None)
+
+    def to_json(self) -> str:
+        """What `nomad job run -output` prints, without the last newline."""
+        return hcl.write_json({"Job": self.wire}, indent="    ")
+
+    def explain(self, problem: "Problem") -> str:
+        """The problem, pointing at the nearest thing on its path that the file wrote."""
+        place = self._job
+        for step in problem.path:
+            members = dict(enumerate(place.value)) if type(place.value) is list else place.value
+            if not isinstance(members, dict) or step not in members:
+                break
+            place = members[step]
+        return place.at.render(problem.message)
+
+
+def load_job(
+    path: Path,
+    *,
+    variables: Mapping[str, str] = {},
+    var_files: Sequence[Path] = (),
+    environ: Mapping[str, str] = {},
+) -> JobFile:
+    """Reads a job from disk. Functions such as `file` read from the job's own folder."""
+    with _rendered_errors():
+        source = Source.read(path)
+        settings = Settings(environ, [Source.read(each) for each in var_files], variables)
+        return _read(source, settings, path.parent)
+
+
+def parse_job(
+    text: str, *, filename: str, variables: Mapping[str, str] = {}, var_text: str = ""
+) -> JobFile:
+    """Reads a job that came from elsewhere, and so may not look at this host's files."""
+    with _rendered_errors():
+        files = [Source.of(var_text, "<variables>")] if var_text else []
+        return _read(Source.of(text, filename), Settings({}, files, variables), None)
+
+
+@contextmanager
+def _rendered_errors() -> Iterator[None]:
+    try:
+        yield
+    except HclError as error:
+        raise JobFileError(str(error)) from None
+
+
+def _read(source: Source, settings: Settings, folder: Path | None) -> JobFile:
+    if is_json(source):
+        if settings.arguments or settings.files:
+            raise HclError("a JSON job has no variables. Drop -var and -var-file.", source.at(0))
+        return JobFile(job_from_json(source))
+    body = hcl.parse(source)
+    hcl.check_names(body, "a job file", blocks=("job", "variable", "variables", "locals"))
+    jobs = [block for block in body.blocks if block.type == "job"]
+    if not jobs:
+        raise HclError('there is no job in this file. Add job "NAME" { }.', source.at(0))
+    if len(jobs) > 1:
+        raise HclError("a file holds one job. Move this one to its own file.", jobs[1].at)
+    scope = hcl.Scope(functions=hcl.standard_functions(folder), passes_unknown_names=True)
+    return JobFile(job_from_hcl(jobs[0], *job_scope(body, settings, scope)))

@@ -1,0 +1,126 @@
+"""What Nomad does to each block of an HCL job once it is read: shorthands and a few defaults."""
+
+from collections.abc import Callable
+
+from corelet.jobspec._records import Record, blank, locate
+from corelet.jobspec.hcl import HclError, Located, Position, Scope, Value, quote, to_string
+
+_FIVE_SECONDS = 5 * 10**9
+
+
+def finish(table: str, record: Record, at: Position, scope: Scope) -> None:
+    if table in ("Job", "Group"):
+        _adopt_lone_tasks(record)
+        _share_secrets(record, scope)
+    elif table in _RULES:
+        _RULES[table](record, at)
+
+
+def _default(record: Record, at: Position, **defaults: Value) -> None:
+    for key, value in defaults.items():
+        if record[key].value is None or (key in ("Operand", "Type") and not record[key].value):
+            record[key] = locate(value, at)
+
+
+def _members(record: Record, key: str) -> list[Located]:
+    return (record[key].value or []) if key in record else []
+
+
+def _set_members(record: Record, key: str, members: list[Located]) -> None:
+    record[key] = Located(members[0].at if members else record[key].at, members or None)
+
+
+def _adopt_lone_tasks(job: Record) -> None:
+    """A task directly in the job gets a group of its own name, ahead of the other groups."""
+    if "_Tasks" not in job:
+        return
+    groups = []
+    for task in job.pop("_Tasks").value:
+        own = {"Name": task.value["Name"], "Tasks": Located(task.at, [task])}
+        groups.append(Located(task.at, blank("Group", task.at) | own))
+    _set_members(job, "TaskGroups", groups + _members(job, "TaskGroups"))
+
+
+def _share_secrets(owner: Record, scope: Scope) -> None:
+    if "_Secrets" not in owner:
+        return
+    secrets = owner.pop("_Secrets")
+    for group in [owner, *(each.value for each in _members(owner, "TaskGroups"))]:
+        for task in _members(group, "Tasks"):
+            scope.budget.weigh(secrets.plain())
+            _set_members(task.value, "Secrets", _members(task.value, "Secrets") + secrets.value)
+
+
+def _comparison(record: Record, at: Position) -> None:
+    """`version = ">= 1"` is short for an operator and its value."""
+    for key in [key for key in record if key.startswith("_")]:
+        given, operator = record.pop(key), key[1:]
+        if given.value in (None, ""):
+            continue
+        names_attribute = operator in ("distinct_property", "is_set", "is_not_set")
+        record["Operand"] = Located(given.at, operator)
+        target = "LTarget" if names_attribute else "RTarget"
+        record[target] = Located(given.at, to_string(given.value))
+    _default(record, at, Operand="=")
+
+
+def _network(record: Record, at: Position) -> None:
+    ports = _members(record, "DynamicPorts")
+    static = [port for port in ports if port.value["Value"].value > 0]
+    _set_members(record, "DynamicPorts", [p for p in ports if p.value["Value"].value <= 0])
+    _set_members(record, "ReservedPorts", _members(record, "ReservedPorts") + static)
+
+
+def _task(record: Record, at: Position) -> None:
+    identities = _members(record, "Identities")
+    for identity in identities:
+        if identity.value["Name"].value in ("", "default"):
+            record["Identity"] = identity
+            record["Identities"].value = [each for each in identities if each is not identity]
+            break
+    seen = set()
+    for policy in _members(record, "ScalingPolicies"):
+        if policy.value["Type"].value in seen:
+            raise HclError("this task already scales that resource. Keep one block.", policy.at)
+        seen.add(policy.value["Type"].value)
+
+
+def _group_scaling(record: Record, at: Position) -> None:
+    if record["Max"].value is None:
+        raise HclError('this scaling block lacks "max". Add it.', at)
+    _scaling_type(record, at, "horizontal")
+
+
+def _task_scaling(record: Record, at: Position) -> None:
+    resource = record.pop("_Resource").value.lower()
+    if resource not in ("cpu", "mem"):
+        raise HclError(f'cannot scale {quote(resource)}. Use the label "cpu" or "mem".', at)
+    _scaling_type(record, at, f"vertical_{resource}")
+
+
+def _scaling_type(record: Record, at: Position, only: str) -> None:
+    _default(record, at, Type=only)
+    if record["Type"].value != only:
+        raise HclError(f'the only type of scaling here is "{only}".', record["Type"].at)
+
+
+def _periodic(record: Record, at: Position) -> None:
+    if record["Spec"].value is not None or record["Specs"].value is not None:
+        _default(record, at, SpecType="cron")
+
+
+_RULES: dict[str, Callable[[Record, Position], None]] = {
+    "Constraint": _comparison,
+    "Affinity": _comparison,
+    "Network": _network,
+    "Task": _task,
+    "Scaling": _group_scaling,
+    "TaskScaling": _task_scaling,
+    "Periodic": _periodic,
+    "Template": lambda record, at: _default(
+        record, at, ChangeMode="restart", Perms="0644", Splay=_FIVE_SECONDS, ErrMissingKey=False
+    ),
+    "ChangeScript": lambda record, at: _default(
+        record, at, Args=[], Timeout=_FIVE_SECONDS, FailOnError=False
+    ),
+}

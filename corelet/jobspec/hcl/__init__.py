@@ -1,0 +1,81 @@
+"""An HCL2 reader that knows nothing about jobs.
+
+    body = parse(Source.read(path))
+    scope = Scope(functions=standard_functions(path.parent))
+    port = scope.evaluate(body.attributes["port"].expression, to_int)
+
+Every mistake is an `HclError`, whose text points at the place.
+"""
+
+from corelet.jobspec.hcl._bodies import check_labels, check_names, expand_blocks, required
+from corelet.jobspec.hcl._evaluate import Scope
+from corelet.jobspec.hcl._functions import standard_functions
+from corelet.jobspec.hcl._json import Located, read_json, write_json
+from corelet.jobspec.hcl._parser import parse, parse_expression
+from corelet.jobspec.hcl._source import HclError, LimitError, Position, Source, quote
+from corelet.jobspec.hcl._syntax import (
+    Attribute,
+    Block,
+    Body,
+    Expression,
+    ListOf,
+    Literal,
+    ObjectOf,
+    Reference,
+)
+from corelet.jobspec.hcl._templates import interpolated_names
+from corelet.jobspec.hcl._types import Conversion, conversion_to
+from corelet.jobspec.hcl._values import (
+    Value,
+    kind,
+    mismatch,
+    to_bool,
+    to_duration,
+    to_int,
+    to_list,
+    to_map,
+    to_number,
+    to_string,
+    to_strings,
+)
+
+__all__ = [
+    "Attribute",
+    "Block",
+    "Body",
+    "Conversion",
+    "Expression",
+    "HclError",
+    "LimitError",
+    "ListOf",
+    "Literal",
+    "Located",
+    "ObjectOf",
+    "Position",
+    "Reference",
+    "Scope",
+    "Source",
+    "Value",
+    "check_labels",
+    "check_names",
+    "conversion_to",
+    "expand_blocks",
+    "interpolated_names",
+    "kind",
+    "mismatch",
+    "parse",
+    "parse_expression",
+    "quote",
+    "read_json",
+    "required",
+    "standard_functions",
+    "to_bool",
+    "to_duration",
+    "to_int",
+    "to_list",
+    "to_map",
+    "to_number",
+    "to_string",
+    "to_strings",
+    "write_json",
+]

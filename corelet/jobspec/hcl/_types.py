@@ -1,0 +1,75 @@
+"""Type expressions, such as `list(string)`, as the conversions that they stand for."""
+
+from collections.abc import Callable
+
+from corelet.jobspec.hcl import _syntax as syntax
+from corelet.jobspec.hcl import _values as values
+from corelet.jobspec.hcl._source import HclError, quote
+from corelet.jobspec.hcl._values import Value
+
+Conversion = Callable[[Value], Value]
+
+_PRIMITIVES: dict[str, Conversion] = {
+    "string": values.to_string,
+    "number": values.to_number,
+    "bool": values.to_bool,
+    "any": lambda value: value,
+}
+
+
+def conversion_to(expression: syntax.Expression) -> Conversion:
+    """null is a value of every type."""
+    convert = _conversion_to(expression)
+    return lambda value: None if value is None else convert(value)
+
+
+def _conversion_to(expression: syntax.Expression) -> Conversion:
+    match expression:
+        case syntax.Reference(name=name, keys=()) if name in _PRIMITIVES:
+            return _PRIMITIVES[name]
+        case syntax.Call(name="list" | "set" | "map" as name, arguments=(element,)):
+            return _collection(name, conversion_to(element))
+        case syntax.Call(name="tuple", arguments=(syntax.ListOf(items=items),)):
+            return _tuple([conversion_to(item) for item in items])
+        case syntax.Call(name="object", arguments=(syntax.ObjectOf(items=fields),)):
+            return _object({_field_name(key): conversion_to(item) for key, item in fields})
+    raise HclError(
+        "expected a type, without quotes: string, number, bool, any, list(T), set(T), map(T), "
+        "tuple([T]) or object({name = T}).",
+        expression.at,
+    )
+
+
+def _field_name(key: syntax.Expression) -> str:
+    if not isinstance(key, syntax.Literal):
+        raise HclError("expected a plain name.", key.at)
+    return values.to_string(key.value)
+
+
+def _collection(name: str, element: Conversion) -> Conversion:
+    def convert(value: Value) -> Value:
+        if name == "map":
+            return {key: element(each) for key, each in values.to_map(value).items()}
+        items = [element(each) for each in values.to_list(value)]
+        return values.to_set(items) if name == "set" else items
+
+    return convert
+
+
+def _tuple(elements: list[Conversion]) -> Conversion:
+    def convert(value: Value) -> Value:
+        if len(values.to_list(value)) != len(elements):
+            raise HclError(f"expected {len(elements)} elements, but found {len(value)}.")
+        return [element(each) for element, each in zip(elements, value, strict=True)]
+
+    return convert
+
+
+def _object(fields: dict[str, Conversion]) -> Conversion:
+    def convert(value: Value) -> Value:
+        for name in fields:
+            if name not in values.to_map(value):
+                raise HclError(f"the object lacks {quote(name)}. Add it.")
+        return {name: field(value[name]) for name, field in fields.items()}
+
+    return convert

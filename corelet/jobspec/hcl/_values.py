@@ -1,0 +1,253 @@
+"""HCL's values as Python's, their conversions, and the budget that bounds work on them.
+
+null is None; a number is an int when whole and a Fraction otherwise; lists and tuples are `list`;
+maps and objects are `dict`; a set is `Set`. No value is changed once it is made.
+"""
+
+import decimal
+import re
+import unicodedata
+from collections.abc import Hashable, Iterable
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+from corelet.jobspec.hcl._source import (
+    MAX_NESTING,
+    HclError,
+    LimitError,
+    Position,
+    quote,
+    too_deep,
+)
+
+Value: TypeAlias = Any
+Number: TypeAlias = int | Fraction
+
+MAX_STEPS = 500_000
+CHARACTERS_PER_STEP = 32
+MAX_DIGITS = 300
+
+_LARGEST = 10**MAX_DIGITS
+_DECIMALS = decimal.Context(prec=155)  # As many as HCL's 512-bit numbers hold.
+_NUMERAL = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE]([+-]?[0-9]+))?")
+# Normalizing is quadratic in a run of combining marks, so it goes a short run at a time.
+_MAY_COMBINE = re.compile(r".?[^\x00-\u02ff]{1,256}")
+
+
+class Set(list[Value]):
+    """Distinct values, in order."""
+
+
+class Budget:
+    """The work that one file may still cause."""
+
+    def __init__(self) -> None:
+        self._left: float = MAX_STEPS
+
+    def spend(self, steps: float) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise LimitError(
+                f"cannot expand this file: it takes over {MAX_STEPS:,} steps, or "
+                f"{MAX_STEPS * CHARACTERS_PER_STEP:,} characters. Use smaller loops and values."
+            )
+
+    def spend_on_text(self, characters: int) -> None:
+        self.spend(characters / CHARACTERS_PER_STEP)
+
+    def weigh(self, value: Value, depth: int = 0) -> None:
+        """Pays for a walk over a value. Shared parts make one far larger than its making was."""
+        if isinstance(value, str):
+            self.spend_on_text(len(value))
+        elif isinstance(value, list | dict):
+            if depth >= MAX_NESTING:
+                raise too_deep()
+            self.spend(len(value))
+            for part in (*value, *value.values()) if isinstance(value, dict) else value:
+                self.weigh(part, depth + 1)
+
+
+def normalize(text: str) -> str:
+    if text.isascii():
+        return text
+    return _MAY_COMBINE.sub(lambda run: unicodedata.normalize("NFC", run[0]), text)
+
+
+def kind(value: Value) -> str:
+    match value:
+        case None:
+            return "null"
+        case bool():
+            return "a bool"
+        case str():
+            return "a string"
+        case Set():
+            return "a set"
+        case list():
+            return "a list"
+        case dict():
+            return "a map"
+    return "a number"
+
+
+def mismatch(wanted: str, value: Value) -> HclError:
+    found = quote(value) if isinstance(value, str) else kind(value)
+    return HclError(f"expected {wanted}, but found {found}.")
+
+
+def number(value: Number, at: Position | None = None) -> Number:
+    """The result of arithmetic, in its usual form and of bounded size."""
+    if abs(value) >= _LARGEST:
+        raise _too_many_digits(at)
+    if value.denominator > _LARGEST:
+        value = Fraction(round(value * _LARGEST), _LARGEST)
+    return value.numerator if value.denominator == 1 else value
+
+
+def parse_number(text: str, at: Position | None = None) -> Number:
+    found = _NUMERAL.fullmatch(text)
+    if not found:
+        raise mismatch("a number", text)
+    if len(text) > MAX_DIGITS or abs(int(found[1] or 0)) > MAX_DIGITS:
+        raise _too_many_digits(at)
+    return int(text) if text.isdigit() else number(Fraction(text), at)
+
+
+def _too_many_digits(at: Position | None) -> LimitError:
+    return LimitError(f"cannot hold a number of over {MAX_DIGITS} digits.", at)
+
+
+def to_decimal(value: Number) -> decimal.Decimal:
+    return _DECIMALS.divide(value.numerator, value.denominator)
+
+
+def to_string(value: Value) -> str:
+    match value:
+        case str():
+            return value
+        case bool():
+            return "true" if value else "false"
+        case int():
+            return str(value)
+        case Fraction():
+            return f"{to_decimal(value):f}"
+    raise mismatch("a string", value)
+
+
+def to_number(value: Value) -> Number:
+    if isinstance(value, str):
+        return parse_number(value)
+    if isinstance(value, bool) or not isinstance(value, int | Fraction):
+        raise mismatch("a number", value)
+    return value
+
+
+def to_int(value: Value) -> int:
+    whole = to_number(value)
+    if not isinstance(whole, int):
+        raise HclError(f"expected a whole number, but found {float(whole)}.")
+    return whole
+
+
+def to_bool(value: Value) -> bool:
+    if isinstance(value, bool):
+        return value
+    if value in ("true", "1", "false", "0"):
+        return value in ("true", "1")
+    raise mismatch("true or false", value)
+
+
+def to_list(value: Value) -> list[Value]:
+    if not isinstance(value, list):
+        raise mismatch("a list, in [ ]", value)
+    return value
+
+
+def to_map(value: Value) -> dict[str, Value]:
+    if not isinstance(value, dict):
+        raise mismatch("a map, in { }", value)
+    return value
+
+
+def to_strings(value: Value) -> list[str]:
+    return [to_string(each) for each in to_list(value)]
+
+
+_NANOSECONDS = {"ns": 1, "us": 10**3, "\u00b5s": 10**3, "\u03bcs": 10**3, "ms": 10**6}
+_NANOSECONDS |= {"s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
+_DURATION_PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_NANOSECONDS)})")
+_DURATION = re.compile(rf"[+-]?(?:0|(?:{_DURATION_PART.pattern})+)")
+
+
+def to_duration(value: Value) -> int:
+    """Nanoseconds, from a number of them or from text such as "1h30m"."""
+    if kind(value) == "a number":
+        return to_int(value)
+    if not isinstance(value, str) or len(value) > MAX_DIGITS or not _DURATION.fullmatch(value):
+        raise mismatch('a duration such as "30s" or "1h30m" (units: ns, us, ms, s, m, h)', value)
+    parts = _DURATION_PART.findall(value)
+    total = sum(int(Fraction(amount) * _NANOSECONDS[unit]) for amount, unit in parts)
+    return -total if value.startswith("-") else total
+
+
+def identity(value: Value) -> Hashable:
+    """A key that is equal for equal values, and sorts those of one type. 1 is not true."""
+    if isinstance(value, dict):
+        return kind(value), tuple((key, identity(value[key])) for key in sorted(value))
+    if isinstance(value, list):
+        return kind(value), tuple(map(identity, value))
+    return kind(value), value
+
+
+def distinct(values: Iterable[Value]) -> list[Value]:
+    keys: dict[Any, Value] = {}
+    for value in values:
+        keys.setdefault(identity(value), value)
+    return list(keys.values())
+
+
+def to_set(value: Value) -> Set:
+    order: Any = identity
+    return Set(sorted(distinct(unify(to_list(value))), key=order))
+
+
+def entries(collection: Value) -> list[tuple[Value, Value]]:
+    """Keys and values, in the order that a loop sees them."""
+    if isinstance(collection, dict):
+        return sorted(collection.items())
+    if isinstance(collection, Set):
+        return [(each, each) for each in collection]
+    if isinstance(collection, list):
+        return list(enumerate(collection))
+    raise mismatch("a list or a map to loop over", collection)
+
+
+def unify(values: list[Value]) -> list[Value]:
+    """Converts values to one type, as a list's elements and a conditional's results need."""
+    present = [value for value in values if value is not None]
+    kinds = {kind(value) for value in present}
+    if len(present) < 2 or kinds in ({"a string"}, {"a number"}, {"a bool"}):
+        return values
+    if "a string" in kinds and kinds <= {"a string", "a number", "a bool"}:
+        unified = [to_string(value) for value in present]
+    elif kinds == {"a map"} or kinds <= {"a list", "a set"}:
+        unified = _unify_collections(present)
+    else:
+        raise HclError(f"expected values of one type, but found {' and '.join(sorted(kinds))}.")
+    results = iter(unified)
+    return [None if value is None else next(results) for value in values]
+
+
+def _unify_collections(collections: list[Value]) -> list[Value]:
+    """Those of one shape are unified place by place; otherwise all their elements are."""
+    tables = [each if isinstance(each, dict) else dict(enumerate(each)) for each in collections]
+    if all(table.keys() == tables[0].keys() for table in tables):
+        columns = {key: iter(unify([table[key] for table in tables])) for key in tables[0]}
+        tables = [{key: next(columns[key]) for key in table} for table in tables]
+    else:
+        elements = iter(unify([value for table in tables for value in table.values()]))
+        tables = [{key: next(elements) for key in table} for table in tables]
+    return [
+        table if isinstance(original, dict) else type(original)(table.values())
+        for original, table in zip(collections, tables, strict=True)
+    ]

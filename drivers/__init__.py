@@ -18,9 +18,12 @@ from corelet.drivers._interface import (
     TaskDirs,
     TaskRun,
 )
+from corelet.drivers._keeper_driver import KeeperDriver
+from corelet.drivers.keeper._process.linux import CAPABILITIES as LINUX_CAPABILITIES
 
 __all__ = [
     "INTERFACE_VERSION",
+    "LINUX_CAPABILITIES",
     "Capabilities",
     "Driver",
     "DriverError",
@@ -29,6 +32,7 @@ __all__ = [
     "Fingerprint",
     "Host",
     "Keeper",
+    "KeeperDriver",
     "LogSpec",
     "NoConfig",
     "Program",

@@ -148,6 +148,9 @@ class Program:
     env: Mapping[str, str]
     cwd: str
     user: str = ""  # Empty for the agent's own.
+    # Ranges, both ends included, that the user's id and groups must be outside of.
+    denied_uids: tuple[tuple[int, int], ...] = ()
+    denied_gids: tuple[tuple[int, int], ...] = ()
     oom_score_adj: int = 0
     sandbox: Sandbox | None = None
 

@@ -1,0 +1,181 @@
+"""The `Keeper` that drivers are lent: runs and programs in, the keeper's requests out."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from signal import Signals
+from typing import Any
+
+import attrs
+import trio
+
+from corelet.drivers._interface import (
+    DriverError,
+    ExecSession,
+    ExitResult,
+    Program,
+    Started,
+    TaskRun,
+)
+from corelet.drivers.keeper._link import Link
+from corelet.drivers.keeper._process import protocol
+from corelet.drivers.keeper._process.protocol import Message
+from corelet.drivers.keeper._session import Session
+
+_END_SESSION_TIMEOUT_S = 10.0
+
+
+class KeeperClient:
+    """Implements `Keeper`. Its calls carry on across the death of a keeper."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    @property
+    def pid(self) -> int:
+        return self._link.pid
+
+    @property
+    def reaper_pid(self) -> int:
+        """The keeper's parent, which runs only if the keeper is killed."""
+        return self._link.reaper_pid
+
+    async def wait_replaced(self) -> None:
+        """Wait until `pid` is that of a new keeper."""
+        await self._link.replaced.wait()
+
+    async def launch(self, run: TaskRun[Any], program: Program) -> Started:
+        request = {"op": "launch", "run": run.id, "logs": _describe_logs(run)}
+        with _memory_file(protocol.encode(_describe(run, program, tty=False))) as fd:
+            reply, _ = await self._link.call(request, [fd])
+        return Started(reply["pid"])
+
+    async def capture(self, run: TaskRun[Any], stream_fd: int) -> None:
+        request = {"op": "capture", "run": run.id, "logs": _describe_logs(run)}
+        with _memory_file(b"") as checkpoint_fd:
+            await self._link.call(request, [stream_fd, checkpoint_fd])
+
+    async def wait(self, run: TaskRun[Any]) -> ExitResult:
+        return await self._wait(run.id)
+
+    async def _wait(self, run_id: str) -> ExitResult:
+        reply, _ = await self._link.call({"op": "wait", "run": run_id})
+        if reply["status"] is None:
+            message = "exit status unknown: the task ended while no keeper was watching it"
+            return ExitResult(exit_code=None, message=message)
+        code = os.waitstatus_to_exitcode(reply["status"])
+        return ExitResult(exit_code=128 - code if code < 0 else code, signal=max(0, -code))
+
+    async def wait_logged(self, run: TaskRun[Any]) -> None:
+        await self._link.call({"op": "wait_logged", "run": run.id})
+
+    async def signal(self, run: TaskRun[Any], signal: Signals) -> None:
+        await self._link.call({"op": "signal", "run": run.id, "signal": int(signal)})
+
+    async def find(self, run: TaskRun[Any]) -> Started | None:
+        reply, _ = await self._link.call({"op": "find", "run": run.id})
+        return Started(reply["pid"]) if reply["found"] else None
+
+    async def forget(self, run: TaskRun[Any]) -> None:
+        await self._link.call({"op": "forget", "run": run.id})
+        self._link.drop_spares(run.id)
+
+    @contextlib.asynccontextmanager
+    async def exec(
+        self, run: TaskRun[Any], program: Program, *, tty: bool
+    ) -> AsyncIterator[ExecSession]:
+        session_id = f"exec.{secrets.token_hex(8)}"
+        request = {"op": "exec", "run": session_id, "parent": run.id}
+        try:
+            with _memory_file(protocol.encode(_describe(run, program, tty=tty))) as fd:
+                _, fds = await self._link.call(request, [fd])
+            if len(fds) != (1 if tty else 3):
+                protocol.close_all(fds)
+                raise DriverError("cannot run a command in the task: it was killed as it started")
+            async with contextlib.aclosing(Session(fds, lambda: self._wait(session_id))) as session:
+                yield session
+        finally:
+            with (
+                trio.CancelScope(shield=True, relative_deadline=_END_SESSION_TIMEOUT_S),
+                contextlib.suppress(DriverError),
+            ):
+                await self._link.call({"op": "forget", "run": session_id})
+
+
+@contextlib.asynccontextmanager
+async def open_keeper(directory: Path, *, outlive: bool) -> AsyncIterator[KeeperClient]:
+    """Connect to the keeper in `directory`, or start one.
+
+    Without `outlive`, it kills its tasks and exits when this block or this process ends.
+    """
+    # Shielded, so that a cancelled caller can still clean up through the keeper.
+    serving = trio.CancelScope(shield=True)
+
+    async def serve() -> None:
+        with serving:
+            await link.serve()
+
+    failure = None
+    async with contextlib.aclosing(Link(directory, outlive=outlive)) as link:
+        await link.connect()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(serve)
+            try:
+                yield KeeperClient(link)
+            except Exception as error:  # The nursery would wrap it in a group.
+                failure = error
+            finally:
+                serving.cancel()
+    if failure:
+        raise failure
+
+
+@contextlib.contextmanager
+def _memory_file(content: bytes) -> Iterator[int]:
+    with open(os.memfd_create("corelet"), "wb") as file:
+        file.write(content)
+        file.flush()
+        yield file.fileno()
+
+
+def _describe_logs(run: TaskRun[Any]) -> Message:
+    return {**attrs.asdict(run.logs), "directory": str(run.logs.directory.absolute())}
+
+
+def _describe(run: TaskRun[Any], program: Program, *, tty: bool) -> Message:
+    if not program.argv:
+        raise DriverError("cannot run an empty command")
+    dirs = run.dirs
+    own_dirs = [str(dirs.local.absolute()), str(dirs.root.absolute())]
+    sandbox = None
+    if program.sandbox:
+        own_dirs = ["/local"]
+        writable = {
+            "alloc": dirs.alloc,
+            "local": dirs.local,
+            "secrets": dirs.secrets,
+            "tmp": dirs.root / "tmp",
+        }
+        sandbox = {
+            "binds": dict(program.sandbox.binds),
+            "writable": {name: str(path.absolute()) for name, path in writable.items()},
+            "capabilities": sorted(program.sandbox.capabilities),
+            "host_pid": program.sandbox.host_pid,
+            "host_ipc": program.sandbox.host_ipc,
+        }
+    return {
+        "argv": program.argv,
+        "env": {**program.env, **run.cgroup.marker},
+        "cwd": str(Path(program.cwd).absolute()),
+        "own_dirs": own_dirs,
+        "user": program.user,
+        "denied_uids": program.denied_uids,
+        "denied_gids": program.denied_gids,
+        "oom_score_adj": program.oom_score_adj,
+        "join_files": run.cgroup.join_files,
+        "cpus": None if run.cgroup.path else list(run.cpus),
+        "sandbox": sandbox,
+        "tty": tty,
+    }

@@ -1,0 +1,244 @@
+"""From the keeper's fork to the task's first instruction.
+
+All that can be slow happens here, in the child, so the keeper goes on logging. The child talks to
+it over the *status* socket: it is told to go, may answer with an `error` or an exec session's
+descriptors, and closes the socket by exec.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import resource
+import signal
+import socket
+import stat
+import termios
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, NoReturn
+
+from . import identity, journal, linux, protocol, sandbox
+from .identity import User
+from .logs import STREAMS
+from .protocol import Message, RefusalError
+from .sandbox import attempting
+
+_SETUP_FAILED = 127
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_EVERY_CPU = b"\xff" * 1024
+_EXEC_HINTS = {
+    errno.ENOENT: "The file is there, so its interpreter or loader is missing",
+    errno.ENOEXEC: "It must be a binary for this machine, or a script that starts with #!",
+    errno.E2BIG: "Linux allows 128 kB for each argument or variable, and usually 2 MB for all",
+}
+
+
+class Plan(NamedTuple):
+    run_id: str
+    token: str
+    program: Message
+    file_limit: tuple[int, int]  # The keeper's, before it raised it.
+    is_session: bool
+
+
+class Forked(NamedTuple):
+    task: int
+    holder: int | None
+    status: socket.socket
+
+
+def fork(plan: Plan, *, inside: int | None = None) -> Forked:
+    """Start the children, which wait to be told to go. `inside` is a pidfd of a sandbox to join."""
+    box = plan.program["sandbox"]
+    ours, status = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    holder = None
+    with status, contextlib.ExitStack() as stack:
+        if box and not box["host_pid"]:
+            stack.enter_context(_pid_namespace(inside))
+        built = None
+        if box and not box["host_pid"] and inside is None:
+            built, tell_built = os.pipe()
+            stack.callback(protocol.close_all, (built, tell_built))
+            holder = _fork(lambda: _hold(plan, status, tell_built), status, tell_built)
+            inside = os.pidfd_open(holder)
+            stack.callback(os.close, inside)
+        task = _fork(lambda: _run(plan, status, inside, built), status, inside, built)
+    return Forked(task, holder, ours)
+
+
+@contextlib.contextmanager
+def _pid_namespace(inside: int | None) -> Iterator[None]:
+    """Children forked meanwhile are born in that process's pid namespace, or in a new one."""
+    own = os.pidfd_open(os.getpid())
+    try:
+        with attempting("make the task's namespaces", "The agent must run as root"):
+            if inside is None:
+                linux.call("unshare", linux.CLONE_NEWPID)
+            else:
+                linux.call("setns", inside, linux.CLONE_NEWPID)
+        try:
+            yield
+        finally:
+            linux.call("setns", own, linux.CLONE_NEWPID)
+    finally:
+        os.close(own)
+
+
+def _fork(body: Callable[[], NoReturn], status: socket.socket, *keep: int | None) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        signal.set_wakeup_fd(-1)
+        _close_all_but(status.fileno(), *(fd for fd in keep if fd is not None))
+        os.setsid()
+        body()
+    except BaseException as error:
+        text = str(error) if isinstance(error, RefusalError) else f"cannot start: {error!r}"
+        protocol.send(status, {"error": text[:2000]})
+    finally:
+        os._exit(_SETUP_FAILED)
+
+
+def _close_all_but(*keep: int) -> None:
+    first = 3
+    for fd in [*sorted(keep), resource.getrlimit(resource.RLIMIT_NOFILE)[1]]:
+        os.closerange(first, fd)
+        first = fd + 1
+
+
+def _begin(plan: Plan, status: socket.socket) -> User:
+    """Wait until the run is in the journal, then move to the task's cgroup and cpus."""
+    if not status.recv(1, socket.MSG_PEEK):  # The keeper is dead: go on only if the next knows us.
+        record = journal.load(plan.run_id)
+        if record is None or record.token != plan.token:
+            os._exit(_SETUP_FAILED)
+    for path in plan.program["join_files"]:
+        with attempting(f"join the task's cgroup through {path}"):
+            _write(path, "0")
+    with attempting("set the task's cpus"):
+        if plan.program["cpus"] is None:  # Or it would keep to the keeper's cpus in its cpuset.
+            linux.call("sched_setaffinity", 0, len(_EVERY_CPU), _EVERY_CPU)
+        elif plan.program["cpus"]:
+            os.sched_setaffinity(0, plan.program["cpus"])
+    return identity.look_up(plan.program)
+
+
+def _write(path: str, text: str) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    os.write(fd, text.encode())
+    os.close(fd)
+
+
+def _hold(plan: Plan, status: socket.socket, tell_built: int) -> NoReturn:
+    """Be pid 1 of the sandbox, so that the task is not: it gets signals, and orphans are reaped."""
+    user = _begin(plan, status)
+    sandbox.build(plan.program["sandbox"], journal.path(plan.run_id))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    _set_stdio(*[os.open("/dev/null", os.O_RDWR)] * 3)
+    identity.confine(user, ())
+    os.write(tell_built, b"!")
+    for sleep in ("/bin/sleep", "/usr/bin/sleep"):  # Far smaller than this interpreter.
+        with contextlib.suppress(OSError):
+            os.execve(sleep, ["sleep", str(2**31 - 1)], {})
+    _close_all_but()
+    while True:
+        signal.pause()
+
+
+def _run(plan: Plan, status: socket.socket, inside: int | None, built: int | None) -> NoReturn:
+    program, box = plan.program, plan.program["sandbox"]
+    user = _begin(plan, status)
+    _set_oom_score_adj(program["oom_score_adj"])
+    if not plan.is_session:
+        fifos = [os.open(journal.path(plan.run_id, name), os.O_RDWR) for name in STREAMS]
+        _give(fifos, user)
+        _set_stdio(0, *fifos)
+    if built is not None and not os.read(built, 1):
+        raise RefusalError("cannot make the task's root: its first process was killed")
+    if box and inside is None:
+        sandbox.build(box, journal.path(plan.run_id))
+    elif box:
+        linux.prctl(linux.PR_SET_DUMPABLE, 0)
+        with attempting("enter the task's namespaces"):
+            linux.call("setns", inside, sandbox.namespaces(box))
+    if plan.is_session:
+        _open_session(status, user, tty=program["tty"])
+    elif box:
+        _set_stdio(os.open("/dev/null", os.O_RDONLY), 1, 2)
+
+    if box:
+        identity.confine(user, box["capabilities"])
+    else:
+        identity.become(user)
+    with attempting(f"use {program['cwd']} as the working directory"):
+        os.chdir(program["cwd"])
+    path = _find_program(program)
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_NOFILE, plan.file_limit)
+    try:
+        os.execve(path, program["argv"], program["env"])
+    except (OSError, ValueError) as error:
+        with attempting(f"run {path}", _EXEC_HINTS.get(getattr(error, "errno", 0), "")):
+            raise
+
+
+def _set_oom_score_adj(score: int) -> None:
+    # A task must not inherit the agent's protection, but without root it cannot go lower.
+    with attempting("set oom_score_adj"):
+        try:
+            _write("/proc/self/oom_score_adj", str(score))
+        except PermissionError:
+            if score:
+                raise
+
+
+def _set_stdio(*fds: int) -> None:
+    for number, fd in enumerate(fds):
+        os.dup2(fd, number)
+
+
+def _give(fds: list[int], user: User) -> None:
+    """Only its owner can open a stream again as /dev/stdout."""
+    if os.geteuid() == 0:
+        for fd in fds:
+            os.fchown(fd, user.uid, user.gid)
+
+
+def _open_session(status: socket.socket, user: User, *, tty: bool) -> None:
+    """Made here so that a terminal is one of the sandbox's own."""
+    if tty:
+        master, terminal = os.openpty()
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+        agents, own = [master], [terminal] * 3
+    else:
+        stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
+        agents, own = [stdin[1], stdout[0], stderr[0]], [stdin[0], stdout[1], stderr[1]]
+    _give(own, user)
+    _set_stdio(*own)
+    protocol.send(status, {}, agents)
+
+
+def _find_program(program: Message) -> str:
+    """Look in the task's directories, then on its PATH. An absolute path goes before both."""
+    name: str = program["argv"][0]
+    own_dirs = program["own_dirs"]
+    paths = [name] if name.startswith("/") else []
+    paths += [os.path.join(folder, name.lstrip("/")) for folder in (*own_dirs, program["cwd"])]
+    if "/" not in name:
+        folders = f"{program['env'].get('PATH', '')}:{_DEFAULT_PATH}".split(":")
+        found = (os.path.join(folder, name) for folder in folders if folder)
+        paths += [path for path in found if os.access(path, os.X_OK, effective_ids=True)]
+    for path in filter(os.path.isfile, paths):
+        # A download or a template has no execute bit. A link may not lend one to another file.
+        if os.path.realpath(path).startswith(tuple(os.path.realpath(d) + "/" for d in own_dirs)):
+            mode = stat.S_IMODE(os.stat(path).st_mode)
+            if not mode & 0o111:
+                with contextlib.suppress(OSError):
+                    os.chmod(path, mode | 0o111)
+        return path
+    where = "the task's root (see chroot_env)" if program["sandbox"] else "the host"
+    raise RefusalError(
+        f"cannot run {name!r}: no such program is in the task's directory or in reach on {where}. "
+        "Check `command`; its arguments belong in `args`"
+    )

@@ -1,0 +1,84 @@
+"""Who a task runs as, and what it may do."""
+
+import itertools
+import os
+import pwd
+import struct
+from collections.abc import Collection
+from typing import NamedTuple
+
+from . import linux
+from .protocol import Message, RefusalError
+from .sandbox import attempting
+
+_CAPABILITY_VERSION = 0x20080522
+_AMBIENT_RAISE = 2
+
+
+class User(NamedTuple):
+    name: str
+    uid: int
+    gid: int
+    groups: list[int]
+
+
+def look_up(program: Message) -> User:
+    """The program's user, by name or number, on the host."""
+    name = program["user"]
+    if not name:
+        user = User("the agent's user", os.geteuid(), os.getegid(), os.getgroups())
+    else:
+        try:
+            entry = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+        except (KeyError, ValueError):
+            raise RefusalError(
+                f"cannot run the task as {name!r}: this host has no such user. "
+                "Create it, or change the task's `user`"
+            ) from None
+        groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+        user = User(repr(name), entry.pw_uid, entry.pw_gid, groups)
+    for kind, ids in (("uid", [user.uid]), ("gid", [user.gid, *user.groups])):
+        for id_, (first, last) in itertools.product(ids, program[f"denied_{kind}s"]):
+            if first <= id_ <= last:
+                raise RefusalError(
+                    f"cannot run the task as {user.name}: {kind} {id_} is in the driver's "
+                    f"denied_host_{kind}s. Change the task's `user`"
+                )
+    return user
+
+
+def become(user: User) -> None:
+    if os.geteuid() in {user.uid} - {0}:
+        return  # Without root we could not even set our own groups again.
+    with attempting(f"run the task as {user.name}", "Only an agent run as root can change user"):
+        if set(user.groups) != set(os.getgroups()):
+            os.setgroups(user.groups)
+        os.setgid(user.gid)
+        os.setuid(user.uid)
+
+
+def confine(user: User, capabilities: Collection[str]) -> None:
+    """Become `user` with just these capabilities, across exec too, and no way to gain more."""
+    kept = []
+    for number in itertools.count():
+        try:
+            is_held = linux.prctl(linux.PR_CAPBSET_READ, number)
+        except OSError:
+            break  # Past the last one that this kernel has.
+        if number >= len(linux.CAPABILITIES) or linux.CAPABILITIES[number] not in capabilities:
+            linux.prctl(linux.PR_CAPBSET_DROP, number)
+        elif is_held:
+            kept.append(number)
+        else:
+            raise RefusalError(
+                f"cannot give the task the capability {linux.CAPABILITIES[number]}: "
+                "the agent lacks it. Take it out of cap_add, or put it in cap_drop"
+            )
+    linux.prctl(linux.PR_SET_KEEPCAPS, 1)
+    become(user)
+    high, low = divmod(sum(1 << number for number in kept), 1 << 32)
+    header = struct.pack("Ii", _CAPABILITY_VERSION, 0)
+    linux.call("capset", header, struct.pack("6I", low, low, low, high, high, high))
+    for number in kept:
+        linux.prctl(linux.PR_CAP_AMBIENT, _AMBIENT_RAISE, number)
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)

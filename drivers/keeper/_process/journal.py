@@ -1,0 +1,136 @@
+"""What the keeper saves for its successor.
+
+`run.ID/` holds `record`, `status` and the FIFOs `stdout` and `stderr`. Nothing is synced to disk:
+no record means anything after a reboot.
+"""
+
+import contextlib
+import os
+import signal
+import zlib
+from typing import NamedTuple
+
+from . import linux, protocol
+from .protocol import Message, RefusalError
+
+_PREFIX = "run."
+_DAMAGED = "damaged"
+_STATUS_BYTES = 16
+
+
+class Process(NamedTuple):
+    """A pid alone may be another process's by now. With its start time, in one boot, it is not."""
+
+    pid: int
+    start_ticks: int
+
+    @classmethod
+    def of_child(cls, pid: int) -> "Process":
+        facts = linux.process_facts(pid)
+        assert facts  # Only its parent can reap it.
+        return cls(pid, facts.start_ticks)
+
+    def exists(self) -> bool:
+        facts = linux.process_facts(self.pid)
+        return facts is not None and facts.start_ticks == self.start_ticks
+
+    def open(self) -> int | None:
+        """A pidfd, unless the process has been reaped."""
+        try:
+            pidfd = os.pidfd_open(self.pid)
+        except OSError:
+            if self.exists():
+                raise
+            return None
+        if self.exists():
+            return pidfd
+        os.close(pidfd)
+        return None
+
+    def kill(self) -> None:
+        """Kill the process and the group that it leads."""
+        if self.exists():
+            for kill in (os.kill, os.killpg):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    kill(self.pid, signal.SIGKILL)
+
+
+class Record(NamedTuple):
+    boot_id: str
+    token: str  # Tells this launch from another attempt at the same run.
+    task: Process
+    holder: Process | None  # Pid 1 of the task's pid namespace.
+    logs: Message | None  # None for an exec session,
+    parent: str | None  # which names its task's run here.
+
+    def kill(self) -> None:
+        self.task.kill()
+        if self.holder:
+            self.holder.kill()
+
+
+def path(run_id: str, name: str = "") -> str:
+    return f"{_PREFIX}{run_id}/{name}"
+
+
+def run_ids() -> list[str]:
+    return [name.removeprefix(_PREFIX) for name in os.listdir() if name.startswith(_PREFIX)]
+
+
+def create(run_id: str) -> None:
+    os.makedirs(path(run_id), exist_ok=True)
+
+
+def save(run_id: str, record: Record) -> None:
+    # The status gets its room now, so that a full disk cannot lose it.
+    with open(path(run_id, "status"), "wb") as file:
+        file.write(b" " * _STATUS_BYTES)
+    with open(path(run_id, "record.new"), "wb") as file:
+        body = protocol.encode(record._asdict())
+        file.write(b"%08x %b" % (zlib.crc32(body), body))
+    os.rename(path(run_id, "record.new"), path(run_id, "record"))
+
+
+def load(run_id: str) -> Record | None:
+    """None if there is no record. Raises `RefusalError` for a damaged one."""
+    try:
+        with open(path(run_id, "record"), "rb") as file:
+            checksum, _, body = file.read(protocol.MAX_MESSAGE_BYTES).partition(b" ")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise RefusalError(f"cannot read the record: {error.strerror}") from None
+    if checksum != b"%08x" % zlib.crc32(body):
+        raise RefusalError("cannot read the record: its checksum is wrong")
+    fields = protocol.decode(body)
+    record = Record(*(fields[name] for name in Record._fields))
+    holder = Process(*record.holder) if record.holder else None
+    return record._replace(task=Process(*record.task), holder=holder)
+
+
+def save_status(run_id: str, status: int) -> None:
+    with contextlib.suppress(OSError), open(path(run_id, "status"), "r+b") as file:
+        file.write(b"%d %d" % (status, ~status))  # Twice, so that damage cannot read as success.
+
+
+def load_status(run_id: str) -> int | None:
+    with contextlib.suppress(OSError, ValueError), open(path(run_id, "status"), "rb") as file:
+        status, inverse = map(int, file.read(_STATUS_BYTES).split())
+        if status == ~inverse:
+            return status
+    return None
+
+
+def set_aside(run_id: str) -> None:
+    with contextlib.suppress(OSError):
+        os.makedirs(_DAMAGED, exist_ok=True)
+        os.rename(path(run_id, "record"), f"{_DAMAGED}/{run_id}")
+    remove(run_id)
+
+
+def remove(run_id: str) -> None:
+    for name in ("record", "record.new", "status", "stdout", "stderr"):
+        with contextlib.suppress(OSError):
+            os.unlink(path(run_id, name))
+    with contextlib.suppress(OSError):
+        os.rmdir(path(run_id))

@@ -1,0 +1,51 @@
+"""The keeper's event loop."""
+
+import heapq
+import itertools
+import select
+import time
+from collections.abc import Callable
+
+# After a turn that logged less than this from every task, a pause lets short writes add up.
+_SMALL_OUTPUT_BYTES = 16 * 1024
+_PAUSE_S = 0.001
+
+
+class Loop:
+    """Level-triggered, so a callback does one bounded step and every descriptor gets a turn.
+
+    A callback may be called when there is nothing to do.
+    """
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._callbacks: dict[int, Callable[[], object]] = {}
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = itertools.count()
+        self._largest_output = 0
+
+    def watch(self, fd: int, callback: Callable[[], object], events: int = select.EPOLLIN) -> None:
+        (self._epoll.modify if fd in self._callbacks else self._epoll.register)(fd, events)
+        self._callbacks[fd] = callback
+
+    def unwatch(self, fd: int) -> None:
+        """Call before closing: epoll would go on reporting a file that others hold open."""
+        if self._callbacks.pop(fd, None):
+            self._epoll.unregister(fd)
+
+    def later(self, delay_s: float, callback: Callable[[], object]) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + delay_s, next(self._order), callback))
+
+    def note_output(self, size: int) -> None:
+        self._largest_output = max(self._largest_output, size)
+
+    def turn(self) -> None:
+        if 0 < self._largest_output < _SMALL_OUTPUT_BYTES:
+            time.sleep(_PAUSE_S)
+        self._largest_output = 0
+        timeout = max(0, self._timers[0][0] - time.monotonic()) if self._timers else None
+        for fd, _ in self._epoll.poll(timeout):
+            if callback := self._callbacks.get(fd):
+                callback()
+        while self._timers and self._timers[0][0] <= time.monotonic():
+            heapq.heappop(self._timers)[2]()

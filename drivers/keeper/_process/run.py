@@ -1,0 +1,255 @@
+"""One run, as the keeper holds it: a process or captured streams, and their logs."""
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from . import child, journal, linux, protocol
+from .journal import Process, Record
+from .logs import STREAMS, RotatedLog
+from .loop import Loop
+from .protocol import Message, RefusalError
+from .sandbox import attempting
+from .sources import FifoSource, FramedSource
+
+Spare = tuple[Message, list[int]]
+
+_REAP_PATIENCE_S = 2.0  # For another process to reap an adopted task and save its status.
+_REAP_POLL_S = 0.005
+
+
+class Run:
+    def __init__(self, run_id: str, loop: Loop) -> None:
+        self.id = run_id
+        self.record: Record | None = None
+        self.is_running = False
+        self.status: int | None = None  # A wait status. None after the end means unknown.
+        self.error = ""  # Why it never started.
+        self.session_fds: list[int] = []
+        self.streams: dict[str, FramedSource] = {}
+        self._loop = loop
+        self._log_spec: Message = {}
+        self._logs: list[RotatedLog] = []
+        self._fifos: list[FifoSource] = []
+        self._pidfd: int | None = None
+        self._setup: socket.socket | None = None
+        self._waiters: list[tuple[Callable[[], bool], Callable[[], object]]] = []
+
+    @property
+    def is_starting(self) -> bool:
+        return self._setup is not None
+
+    @property
+    def parent(self) -> str | None:
+        return self.record.parent if self.record else None
+
+    def when(self, condition: Callable[[], bool], action: Callable[[], object]) -> None:
+        self._waiters.append((condition, action))
+        self._notify()
+
+    def _notify(self) -> None:
+        while ready := next((waiter for waiter in self._waiters if waiter[0]()), None):
+            self._waiters.remove(ready)
+            ready[1]()
+
+    def spares(self) -> list[Spare]:
+        """What must stay open if this keeper dies, as requests to the next."""
+        found = [
+            (
+                {"op": "capture", "run": self.id, "key": key, "logs": self._log_spec},
+                [stream.fd, stream.checkpoint_fd],
+            )
+            for key, stream in self.streams.items()
+        ]
+        if self._pidfd is not None and self._fifos:
+            fds = [self._pidfd, *(fifo.fd for fifo in self._fifos)]
+            found.append(({"op": "adopt", "run": self.id, "key": "process"}, fds))
+        return found
+
+    def open_logs(self, logs: Message) -> None:
+        """Make the first files now, so that a task does not start with nowhere to write."""
+        self._use_logs(logs)
+        for log in self._logs:
+            with attempting(f"write logs in {logs['directory']}"):
+                if not log.disabled:
+                    log.open()
+
+    def _use_logs(self, logs: Message) -> None:
+        if not self._logs:
+            self._log_spec = logs
+            self._logs = [RotatedLog(logs, stream) for stream in STREAMS]
+
+    def _open_fifos(self) -> None:
+        for stream, log in zip(STREAMS, self._logs, strict=True):
+            fifo = FifoSource(journal.path(self.id, stream), log)
+            self._fifos.append(fifo)
+            self._loop.watch(fifo.fd, functools.partial(self._pump_fifo, fifo))
+
+    def _pump_fifo(self, fifo: FifoSource) -> None:
+        self._loop.note_output(fifo.pump())
+
+    def fork(self, plan: child.Plan, parent: "Run | None") -> None:
+        """Make the processes and record them. They wait for `release`."""
+        if parent is None:
+            journal.create(self.id)
+            self._open_fifos()
+            forked = child.fork(plan)
+        else:
+            forked = parent._fork_inside(plan)
+        self._setup = forked.status
+        self.is_running = True
+        self.record = Record(
+            boot_id=linux.boot_id(),
+            token=plan.token,
+            task=Process.of_child(forked.task),
+            holder=Process.of_child(forked.holder) if forked.holder else None,
+            logs=self._log_spec or None,
+            parent=parent.id if parent else None,
+        )
+        self._pidfd = os.pidfd_open(forked.task)
+        try:
+            journal.create(self.id)
+            journal.save(self.id, self.record)
+        except OSError:
+            if parent is None:  # A session may be just what is needed to clear a full disk.
+                raise
+
+    def _fork_inside(self, plan: child.Plan) -> child.Forked:
+        record = self.record
+        inside = (record.holder or record.task).open() if record and self.is_running else None
+        if record is None or inside is None:
+            raise RefusalError("cannot run a command in the task: it is not running")
+        try:
+            if plan.program["cpus"] is not None:  # It may have been moved since its start.
+                plan.program["cpus"] = os.sched_getaffinity(record.task.pid)
+            return child.fork(plan, inside=inside)
+        finally:
+            os.close(inside)
+
+    def release(self) -> None:
+        assert self._setup
+        self._setup.setblocking(False)
+        with contextlib.suppress(OSError):
+            self._setup.send(b"!")
+        self._loop.watch(self._setup.fileno(), self._read_setup)
+
+    def _read_setup(self) -> None:
+        assert self._setup
+        try:
+            packet, fds = protocol.receive(self._setup)
+        except BlockingIOError:
+            return
+        self.session_fds += fds
+        if packet:
+            self.error = protocol.decode(packet).get("error", "")
+        if self.error or not packet:
+            self._end_setup()
+            self._notify()
+
+    def _end_setup(self) -> None:
+        if self._setup:
+            self._loop.unwatch(self._setup.fileno())
+            self._setup.close()
+            self._setup = None
+
+    def restore(self, record: Record) -> None:
+        """Take over an earlier keeper's run. Its process is not our child."""
+        self.record = record
+        if record.logs:
+            self._use_logs(record.logs)
+            with contextlib.suppress(OSError):  # The task matters more than its output.
+                self._open_fifos()
+        self.is_running = True
+        self._pidfd = record.task.open()
+        if self._pidfd is None:
+            self._collect(deadline=0)
+        else:
+            self._loop.watch(self._pidfd, self._adopted_task_ended)
+
+    def _adopted_task_ended(self) -> None:
+        assert self.record and self._pidfd is not None
+        self._loop.unwatch(self._pidfd)
+        with contextlib.suppress(OSError):  # It was there a moment ago, so the group is its own.
+            os.killpg(self.record.task.pid, signal.SIGKILL)
+        self._collect(time.monotonic() + _REAP_PATIENCE_S)
+
+    def _collect(self, deadline: float) -> None:
+        assert self.record
+        if not self.is_running:
+            return
+        is_reaped = not self.record.task.exists()
+        status = journal.load_status(self.id)
+        if status is None and self._pidfd is not None:
+            status = linux.reaped_status(self._pidfd)
+        if status is None and not is_reaped and time.monotonic() < deadline:
+            self._loop.later(_REAP_POLL_S, lambda: self._collect(deadline))
+        else:
+            self.ended(status)
+
+    def learn_status(self, pidfd: int) -> None:
+        """The agent's spare pidfd may know how the task ended while there was no keeper."""
+        unknown = not self.is_running and self.status is None
+        if unknown and (status := linux.reaped_status(pidfd)) is not None:
+            self.ended(status)
+
+    def ended(self, status: int | None) -> None:
+        """For our own child this comes before it is reaped, while its pid is still its own."""
+        assert self.record
+        if status is not None:
+            journal.save_status(self.id, status)
+        self.record.kill()
+        for fifo in self._fifos:
+            fifo.drain()
+        self.is_running, self.status = False, status
+        self._notify()
+
+    def signal(self, number: int) -> None:
+        if self.is_running and self._pidfd is not None:
+            with attempting("signal the task"), contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, number)
+
+    def capture(self, logs: Message, stream_fd: int, checkpoint_fd: int) -> None:
+        key = str(os.fstat(stream_fd).st_ino)
+        if key not in self.streams:
+            self._use_logs(logs)
+            with attempting("log the task's output"):
+                stream = self.streams[key] = FramedSource(stream_fd, checkpoint_fd, self._logs)
+            for log in self._logs:
+                log.position()  # Makes the file, so that a silent task has a log to follow.
+            self._loop.watch(stream.fd, lambda: self._pump_stream(key))
+
+    def _pump_stream(self, key: str) -> None:
+        self._loop.note_output(self.streams[key].pump())
+        if self.streams[key].ended:
+            self._close_stream(key)
+            self._notify()
+
+    def _close_stream(self, key: str) -> None:
+        stream = self.streams.pop(key)
+        self._loop.unwatch(stream.fd)
+        stream.close()
+
+    def close(self) -> None:
+        """Log what is left, let go of everything, and answer whoever still waits."""
+        if self.record and self.is_running:
+            self.record.kill()
+        self.is_running = False
+        self._end_setup()
+        for key, stream in list(self.streams.items()):
+            stream.drain()
+            self._close_stream(key)
+        for fifo in self._fifos:
+            fifo.drain()
+        fds = [fifo.fd for fifo in self._fifos] + self.session_fds
+        for fd in fds if self._pidfd is None else [*fds, self._pidfd]:
+            self._loop.unwatch(fd)
+            os.close(fd)
+        self._fifos, self.session_fds, self._pidfd = [], [], None
+        for log in self._logs:
+            log.close()
+        journal.remove(self.id)
+        self._notify()

@@ -1,0 +1,241 @@
+"""The keeper's table of runs, and its answer to each request."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from . import child, journal, linux, protocol
+from .connection import Connection
+from .journal import Process
+from .loop import Loop
+from .protocol import Message, RefusalError
+from .run import Run
+
+_FIRST_AGENT_PATIENCE_S = 30.0
+_KILL_PATIENCE_S = 5.0  # A process stuck in the kernel must not hold up its agent for ever.
+
+
+class Request(NamedTuple):
+    agent: Connection
+    fields: Message
+    fds: list[int]  # Closed when its handler returns.
+
+    def reply(self, fds: Sequence[int] = (), **results: object) -> None:
+        self.agent.send({"id": self.fields["id"], **results}, fds)
+
+
+class Server:
+    def __init__(self, listener: socket.socket, file_limit: tuple[int, int]) -> None:
+        self._listener = listener
+        self._file_limit = file_limit
+        self._loop = Loop()
+        self._runs: dict[str, Run] = {}
+        self._children: dict[int, Run] = {}
+        self._agents: set[Connection] = set()
+        self._damaged: list[str] = []
+        self._expects_agent = True
+        self._dies_with_agent = False
+
+    def serve(self) -> None:
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self._loop.watch(woken, lambda: self._reap(woken))
+        self._loop.watch(self._listener.fileno(), self._accept)
+        self._loop.later(_FIRST_AGENT_PATIENCE_S, self._stop_expecting)
+        self._restore()
+        while self._runs or self._agents or self._expects_agent:
+            self._loop.turn()
+        if self._dies_with_agent:
+            _kill_descendants()
+        with contextlib.suppress(OSError):
+            os.unlink(protocol.SOCKET_NAME)
+
+    def _stop_expecting(self) -> None:
+        self._expects_agent = False
+
+    def _restore(self) -> None:
+        for run_id in journal.run_ids():
+            try:
+                record = journal.load(run_id)
+            except RefusalError:
+                journal.set_aside(run_id)
+                self._damaged.append(run_id)
+                continue
+            if record and record.boot_id == linux.boot_id():
+                self._runs[run_id] = Run(run_id, self._loop)
+                self._runs[run_id].restore(record)
+            else:
+                journal.remove(run_id)
+
+    def _reap(self, woken: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(woken, 4096)
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                run = self._children.pop(ended.si_pid, None)
+                if run and run.is_running:
+                    run.ended(linux.wait_status(ended))
+                os.waitpid(ended.si_pid, 0)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            sock, _ = self._listener.accept()
+            self._agents.add(Connection(sock, self._loop, self._handle, self._agent_left))
+            self._stop_expecting()
+
+    def _agent_left(self, agent: Connection) -> None:
+        self._agents.remove(agent)
+        if agent.outlive is not None:
+            self._dies_with_agent = not agent.outlive
+        for run in list(self._runs.values()):
+            if agent.outlive is False or (run.parent and not self._agents):
+                self._drop(run, lambda: None)
+
+    def _handle(self, agent: Connection, packet: bytes, fds: list[int]) -> None:
+        request_id = None
+        try:
+            fields = protocol.decode(packet)
+            request_id = fields["id"] if type(fields.get("id")) is int else None
+            protocol.check_request(fields, len(fds))
+            if agent.outlive is None and fields["op"] != "hello":
+                raise RefusalError(f"cannot do {fields['op']}: no `hello` has been accepted")
+            getattr(self, f"_on_{fields['op']}")(Request(agent, fields, fds))
+        except Exception as error:  # No request may cost the other tasks their keeper.
+            recoverable = isinstance(error, OSError)  # A full disk, or no pids or files left.
+            known = isinstance(error, RefusalError)
+            text = str(error) if known else f"cannot serve the task in the keeper: {error}"
+            agent.send({"id": request_id, "error": text[:2000], "recoverable": recoverable})
+
+    def _on_hello(self, request: Request) -> None:
+        damaged = []
+        if request.fields["version"] == protocol.VERSION:
+            request.agent.outlive = request.fields["outlive"]
+            damaged, self._damaged = self._damaged[:100], []
+            for run in self._runs.values():
+                self._send_spares(run, request.agent)
+        request.reply(
+            version=protocol.VERSION, pid=os.getpid(), reaper_pid=os.getppid(), damaged=damaged
+        )
+
+    def _send_spares(self, run: Run, agent: Connection) -> None:
+        for spare, fds in run.spares():
+            agent.send({"spare": spare}, fds)
+
+    def _on_launch(self, request: Request) -> None:
+        run = self._runs.get(request.fields["run"]) or self._start(request, None)
+        run.when(lambda: not run.is_starting, lambda: self._answer_start(request, run))
+
+    def _on_exec(self, request: Request) -> None:
+        parent = self._runs.get(request.fields["parent"])
+        if parent is None:
+            raise RefusalError("cannot run a command in the task: it is not running")
+        if request.fields["run"] in self._runs:
+            raise RefusalError("cannot run a command in the task: the keeper restarted. Try again")
+        run = self._start(request, parent)
+        run.when(lambda: not run.is_starting, lambda: self._answer_start(request, run))
+
+    def _start(self, request: Request, parent: Run | None) -> Run:
+        run = Run(request.fields["run"], self._loop)
+        (program_fd,) = request.fds
+        program = json.loads(os.pread(program_fd, os.fstat(program_fd).st_size, 0))
+        plan = child.Plan(run.id, os.urandom(8).hex(), program, self._file_limit, bool(parent))
+        try:
+            if parent is None:
+                run.open_logs(request.fields["logs"])
+            run.fork(plan, parent)
+            self._send_spares(run, request.agent)  # Before the task can write or end.
+        except BaseException:
+            run.close()
+            raise
+        assert run.record
+        self._runs[run.id] = self._children[run.record.task.pid] = run
+        run.release()
+        return run
+
+    def _answer_start(self, request: Request, run: Run) -> None:
+        if run.error:
+            self._drop(run, lambda: request.reply(error=run.error, recoverable=False))
+            return
+        request.reply(run.session_fds, pid=_pid(run))
+        protocol.close_all(run.session_fds)
+        run.session_fds = []
+
+    def _on_capture(self, request: Request) -> None:
+        run = self._runs.get(request.fields["run"]) or Run(request.fields["run"], self._loop)
+        run.capture(request.fields["logs"], *request.fds)
+        self._runs[run.id] = run
+        self._send_spares(run, request.agent)
+        request.reply()
+
+    def _on_adopt(self, request: Request) -> None:
+        run = self._runs.get(request.fields["run"])
+        if run and run.record:
+            run.learn_status(request.fds[0])
+        request.reply()
+
+    def _run_of(self, request: Request) -> Run:
+        """A run that we do not hold is like one that has nothing and whose end is unknown."""
+        return self._runs.get(request.fields["run"]) or Run(request.fields["run"], self._loop)
+
+    def _on_find(self, request: Request) -> None:
+        run = self._run_of(request)
+
+        def answer() -> None:
+            request.reply(found=bool(run.record or run.streams) and not run.error, pid=_pid(run))
+
+        run.when(lambda: not run.is_starting, answer)
+
+    def _on_wait(self, request: Request) -> None:
+        run = self._run_of(request)
+        run.when(lambda: not run.is_running, lambda: request.reply(status=run.status))
+
+    def _on_wait_logged(self, request: Request) -> None:
+        run = self._run_of(request)
+        run.when(lambda: not run.streams, request.reply)
+
+    def _on_signal(self, request: Request) -> None:
+        self._run_of(request).signal(request.fields["signal"])
+        request.reply()
+
+    def _on_forget(self, request: Request) -> None:
+        self._drop(self._run_of(request), request.reply)
+
+    def _drop(self, run: Run, then: Callable[[], object]) -> None:
+        """Kill a run and its sessions, and once it has ended let go of it."""
+
+        def close() -> None:
+            if self._runs.get(run.id) is run:
+                del self._runs[run.id]
+                run.close()
+
+        for session in [other for other in self._runs.values() if other.parent == run.id]:
+            self._drop(session, lambda: None)
+        if run.record and run.is_running:
+            run.record.kill()
+            self._loop.later(_KILL_PATIENCE_S, close)
+        run.when(lambda: not run.is_running, close)
+        run.when(lambda: self._runs.get(run.id) is not run, then)
+
+
+def _pid(run: Run) -> int | None:
+    return run.record.task.pid if run.record and run.is_running else None
+
+
+def _kill_descendants() -> None:
+    """As a subreaper we inherit the children of each one that we kill."""
+    deadline = time.monotonic() + _KILL_PATIENCE_S
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+                facts = linux.process_facts(pid)
+                if facts and facts.parent == os.getpid():
+                    Process(pid, facts.start_ticks).kill()
+            time.sleep(0.005)

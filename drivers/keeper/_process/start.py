@@ -1,0 +1,69 @@
+"""From a new interpreter to a detached keeper.
+
+The first process ends as soon as the socket listens, or once it finds that another keeper has the
+directory. Either way the agent's next step is to connect.
+"""
+
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+import socket
+import sys
+
+from . import linux, protocol, reaper
+from .server import Server
+
+_MAX_OWN_LOG_BYTES = 1024 * 1024
+
+
+def main(directory: str) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        os.chdir(directory)
+        lock = os.open(".", os.O_RDONLY)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        listener = _listen()
+        _redirect_errors()
+    except BlockingIOError:
+        return
+    except OSError as error:
+        sys.exit(str(error))
+
+    if os.fork():
+        os._exit(0)
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    if keeper_pid := os.fork():
+        listener.close()
+        os.close(lock)
+        linux.prctl(linux.PR_SET_NAME, "corelet-reaper")
+        reaper.reap_after(keeper_pid)
+        return
+
+    os.setsid()
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    linux.prctl(linux.PR_SET_NAME, "corelet-keeper")
+    file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (file_limit[1], file_limit[1]))
+    Server(listener, file_limit).serve()
+
+
+def _listen() -> socket.socket:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(protocol.SOCKET_NAME)
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(protocol.SOCKET_NAME)
+    listener.listen()
+    listener.setblocking(False)
+    return listener
+
+
+def _redirect_errors() -> None:
+    log = os.open("keeper.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    if os.fstat(log).st_size > _MAX_OWN_LOG_BYTES:
+        os.ftruncate(log, 0)
+    os.dup2(log, 2)
+    os.close(log)

@@ -5,12 +5,15 @@ session with one that is. One that sheds all three is lost, which is why this is
 """
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 
 import attrs
 
 from corelet.cgroupslib._partitions import TaskCgroup
+
+_ONE_READ = 128 * 1024
 
 
 @attrs.frozen(kw_only=True)
@@ -27,7 +30,7 @@ class Process:
 
 def read_process(pid: int) -> Process | None:
     """None for a process that has ended, reaped or not."""
-    fields = _read(pid, "stat").rpartition(b") ")[2].split()
+    fields = _stat(pid)
     # A leader that has ended is a zombie even while its other threads run.
     if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
@@ -92,7 +95,7 @@ class Census:
         return found
 
     def _marked_by(self, pid: int) -> str | None:
-        environment = set(_read(pid, "environ").split(b"\0"))
+        environment = set(_environment(pid).split(b"\0"))
         for entry in environment & self._markers.keys():
             for name, entries in self._markers[entry]:
                 if entries <= environment:
@@ -100,9 +103,29 @@ class Census:
         return None
 
 
+def _environment(pid: int) -> bytes:
+    """In the middle of an exec it reads as empty, and no event tells when that is over."""
+    for pause_s in 0, 0.001, 0.01, 0.1, 0.2:
+        if environment := _read(pid, "environ"):
+            return environment
+        fields = _stat(pid)
+        has_memory = bool(fields) and int(fields[20])
+        # Exec sets the start of the code after it has set the two ends of the environment.
+        if not has_memory or (int(fields[23]) and fields[47] == fields[48]):
+            break
+        time.sleep(pause_s)
+    return b""
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after the name. Each index is 3 less than its number in proc_pid_stat(5)."""
+    return _read(pid, "stat").rpartition(b") ")[2].split()
+
+
 def _read(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.read()
+            start = file.read(_ONE_READ)  # An exec between two reads would cut it short.
+            return start + file.read() if len(start) == _ONE_READ else start
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""

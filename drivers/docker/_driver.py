@@ -1,0 +1,278 @@
+"""The life of a run's container, from its image to its removal."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from signal import Signals
+
+import attrs
+import structlog
+import trio
+
+from corelet.cgroupslib import NO_CPUS, CpuSet
+from corelet.drivers import (
+    INTERFACE_VERSION,
+    Capabilities,
+    Driver,
+    DriverError,
+    ExecSession,
+    ExitResult,
+    Fingerprint,
+    Host,
+    Started,
+)
+from corelet.drivers.docker._check import find_problems
+from corelet.drivers.docker._config import PluginConfig, TaskConfig
+from corelet.drivers.docker._confinement import cgroups_of, confinement, require_inside
+from corelet.drivers.docker._containers import Container, Containers
+from corelet.drivers.docker._engine import Engine, NoEngineError, unless_refused
+from corelet.drivers.docker._events import Events, Watch
+from corelet.drivers.docker._exec import open_session
+from corelet.drivers.docker._images import Images
+from corelet.drivers.docker._output import Output
+from corelet.drivers.docker._paths import HostPaths
+from corelet.drivers.docker._request import Run, build_request, container_name
+from corelet.model import Problem
+
+_RETRY_S = 5  # After a look at a container failed, if no event comes first.
+_EXIT_NOTICE_S = 1  # How long after its output has ended the engine may take to report an exit.
+
+_log = structlog.get_logger(__name__)
+
+
+@attrs.define(eq=False)
+class _RunState:
+    cpus: CpuSet = NO_CPUS  # The latest that `pin` asked for.
+    # `Events.losses` when we attached. If it differs later, the log may have a gap.
+    attached_at: int | None = None
+    result: ExitResult | None = None
+
+
+class DockerDriver(Driver[TaskConfig, PluginConfig]):
+    interface_version = INTERFACE_VERSION
+    task_config = TaskConfig
+    plugin_config = PluginConfig
+    capabilities = Capabilities(
+        filesystem="image", stop_signal=Signals.SIGTERM, signal=True, exec=True
+    )
+
+    def __init__(self, config: PluginConfig, host: Host) -> None:
+        super().__init__(config, host)
+        spawner, self._spawned = trio.open_memory_channel[Callable[[], Awaitable[None]]](math.inf)
+        self._spawn = spawner.send_nowait
+        self._engine = Engine(config)
+        self._containers = Containers(self._engine, host.agent_id)
+        self._events = Events(self._engine, host.agent_id)
+        self._images = Images(self._engine, config, self._spawn)
+        self._output = Output(self._engine, host.keeper, self._spawn)
+        self._states: dict[str, _RunState] = {}
+        if unused := config.settings_without_effect():
+            _log.warning("these docker plugin settings have no effect", settings=unused)
+
+    @classmethod
+    def check(cls, config: TaskConfig, plugin: PluginConfig) -> Sequence[Problem]:
+        return find_problems(config, plugin, filled_in=False)
+
+    @classmethod
+    def preferred_cpus(cls, config: TaskConfig) -> CpuSet:
+        with contextlib.suppress(ValueError):  # `check` reports it.
+            return CpuSet.parse(config.cpuset_cpus)
+        return NO_CPUS
+
+    async def serve(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._events.follow)
+            async for task in self._spawned:
+                nursery.start_soon(task)
+
+    async def fingerprint(self) -> Fingerprint:
+        describe = functools.partial(
+            self._engine.describe, timeout_s=self._engine.deadlines.health_s
+        )
+        attributes: dict[str, str] = {}
+        try:
+            info = await describe("/info")
+            with unless_refused(404):
+                for subnet in (await describe("/networks/bridge"))["IPAM"]["Config"] or ():
+                    if gateway := subnet.get("Gateway"):
+                        attributes.setdefault("bridge_ip", gateway)
+        except DriverError as error:
+            detected = not isinstance(error, NoEngineError)
+            return Fingerprint(healthy=False, detected=detected, reason=str(error))
+        attributes["version"] = info["ServerVersion"]
+        attributes["os_type"] = info["OSType"]
+        attributes["runtimes"] = ",".join(sorted(info["Runtimes"]))
+        if self.config.allow_privileged:
+            attributes["privileged.enabled"] = "true"
+        if self.config.volumes.enabled:
+            attributes["volumes.enabled"] = "true"
+        return Fingerprint(healthy=True, attributes=attributes)
+
+    async def prepare(self, run: Run) -> None:
+        self._require_allowed(run)
+        await self._images.acquire(run, self._paths(run))
+
+    async def start(self, run: Run) -> Started:
+        self._require_allowed(run)
+        state = self._state(run)
+        container_id = await self._create(run, state)
+        if self._is_logged(run) and not await self.host.keeper.find(run):
+            state.attached_at = self._events.losses
+            await self._output.attach(run)
+        await self._containers.start(run.id)
+
+        container = await self._containers.find(run.id)
+        cgroups = cgroups_of(container.pid, container_id) if container else []
+        try:
+            require_inside(run.cgroup, cgroups)
+        except DriverError:
+            await self._containers.signal(run.id, Signals.SIGKILL)
+            raise
+        return Started(container.pid if container and cgroups else None)
+
+    async def wait(self, run: Run) -> ExitResult:
+        state = self._state(run)
+        with self._events.watch(run.id) as watch:
+            while state.result is None:
+                watch.rearm()
+                try:
+                    container = await self._containers.find(run.id)
+                    if container and container.is_running:
+                        await self._log_until_changed(run, state, watch)
+                    else:
+                        state.result = _exit_result(container, watch)
+                except DriverError:  # No news of the container is not its exit.
+                    state.attached_at = None
+                    with trio.move_on_after(_RETRY_S):
+                        await watch.changed.wait()
+        return state.result
+
+    async def stop(self, run: Run, signal: Signals) -> None:
+        await self._containers.signal(run.id, signal)
+
+    async def signal(self, run: Run, signal: Signals) -> None:
+        if not await self._containers.signal(run.id, signal):
+            raise DriverError(f"cannot send {signal.name} to the task: it is not running")
+
+    async def destroy(self, run: Run) -> None:
+        # Without a state the run is an earlier agent's, or never got as far as the engine.
+        try:
+            container = await self._containers.find(run.id)
+        except NoEngineError:
+            if run.id in self._states:
+                raise
+            container = None
+        if container:
+            if container.is_running:
+                await self._containers.signal(run.id, Signals.SIGKILL)
+            if container.has_started and self._is_logged(run):
+                await self._finish_log(run)
+            if self.config.gc.container or not container.has_started:
+                await self._containers.remove(run.id)
+        await self.host.keeper.forget(run)
+        self._images.release(run)
+        self._states.pop(run.id, None)
+
+    async def recover(self, run: Run) -> Started | None:
+        self._state(run)
+        container = await self._containers.find(run.id)
+        if not (container and container.has_started):
+            return None
+        return Started(container.pid if cgroups_of(container.pid, container.id) else None)
+
+    def exec(
+        self, run: Run, argv: Sequence[str], *, tty: bool
+    ) -> contextlib.AbstractAsyncContextManager[ExecSession]:
+        return open_session(self._engine, self._spawn, container_name(run.id), argv, tty=tty)
+
+    async def pin(self, run: Run, cpus: CpuSet) -> None:
+        if state := self._states.get(run.id):
+            state.cpus = cpus
+        await self._containers.pin(run.id, cpus)
+
+    async def reap(self, live_run_ids: Callable[[], frozenset[str]]) -> None:
+        gc = self.config.gc
+        if not gc.dangling_containers.enabled:
+            return
+        with contextlib.suppress(NoEngineError):
+            # The listing comes first: a run is live before its container exists.
+            listed = await self._containers.run_ids(stopped_too=gc.container)
+            for run_id in set(listed) - live_run_ids():
+                dry_run = gc.dangling_containers.dry_run
+                _log.warning("reaping a container", name=container_name(run_id), dry_run=dry_run)
+                if not dry_run:
+                    await self._containers.remove(run_id)
+
+    async def _create(self, run: Run, state: _RunState) -> str:
+        # Asked afresh: after a restart with another cgroup driver, a parent means another place.
+        info = await self._engine.describe("/info")
+        cpus = state.cpus or run.cpus
+        place = confinement(info, run.cgroup, cpus, kernel=os.uname().release)
+        request = await trio.to_thread.run_sync(
+            lambda: build_request(
+                run, self.config, agent_id=self.host.agent_id, paths=self._paths(run)
+            )
+        )
+        request["HostConfig"] |= place
+        container_id = await self._containers.create(run.id, request)
+        if not run.cgroup.path:
+            if state.cpus and state.cpus != cpus:  # `pin` came while there was no container.
+                await self._containers.pin(run.id, state.cpus)
+        elif info["CgroupDriver"] == "cgroupfs":
+            await run.create_child_cgroup(container_id)
+        return container_id
+
+    async def _log_until_changed(self, run: Run, state: _RunState, watch: Watch) -> None:
+        """Wait for a reason to look at a running container again, attaching if nothing is."""
+        if not self._is_logged(run):
+            await watch.changed.wait()
+            return
+        if not await self.host.keeper.find(run):
+            state.attached_at = None  # It may exit as we attach, and then we get nothing.
+            await self._output.attach(run, fill_gap=True)
+
+        async def notice_end_of_output() -> None:
+            with contextlib.suppress(DriverError):
+                await self.host.keeper.wait_logged(run)
+            await trio.sleep(_EXIT_NOTICE_S)
+            watch.changed.set()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(notice_end_of_output)
+            await watch.changed.wait()
+            nursery.cancel_scope.cancel()
+
+    async def _finish_log(self, run: Run) -> None:
+        is_whole = self._state(run).attached_at == self._events.losses
+        # A stream that was attached just as the container exited never ends.
+        patience_s = self._engine.deadlines.quick_s if is_whole else _EXIT_NOTICE_S
+        with trio.move_on_after(patience_s):
+            await self.host.keeper.wait_logged(run)
+        if not is_whole:
+            await self.host.keeper.forget(run)
+            await self._output.fill_gap(run)
+
+    def _require_allowed(self, run: Run) -> None:
+        if problems := find_problems(run.config, self.config, filled_in=True):
+            raise DriverError("\n".join(problem.message for problem in problems))
+
+    def _state(self, run: Run) -> _RunState:
+        return self._states.setdefault(run.id, _RunState())
+
+    def _paths(self, run: Run) -> HostPaths:
+        return HostPaths(run.dirs, may_leave=self.config.volumes.enabled)
+
+    def _is_logged(self, run: Run) -> bool:
+        return not (run.logs.disabled or self.config.disable_log_collection)
+
+
+def _exit_result(container: Container | None, watch: Watch) -> ExitResult:
+    if container is None:
+        return ExitResult(exit_code=watch.exit_code, message="The container was removed")
+    return ExitResult(
+        exit_code=container.exit_code if container.has_started else None,
+        oom_killed=container.oom_killed,
+        message="OOM Killed" if container.oom_killed else container.error,
+    )

@@ -1,0 +1,92 @@
+"""One stream of the engine's events, for all of this agent's containers.
+
+An event is only a reason to look. Events are lost with the connection, so every watch is woken
+when the connection is lost and again when it is back.
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+
+import attrs
+import structlog
+import trio
+
+from corelet.drivers import DriverError
+from corelet.drivers.docker._engine import Engine, Messages
+from corelet.drivers.docker._request import AGENT_LABEL, RUN_LABEL
+
+_FIRST_RETRY_S = 0.1
+_LAST_RETRY_S = 5.0
+
+_log = structlog.get_logger(__name__)
+
+
+@attrs.define(eq=False)
+class Watch:
+    run_id: str
+    changed: trio.Event = attrs.field(factory=trio.Event)
+    exit_code: int | None = None  # For a container that is removed before we can look.
+
+    def rearm(self) -> None:
+        self.changed = trio.Event()
+
+
+class Events:
+    def __init__(self, engine: Engine, agent_id: str) -> None:
+        self.losses = 0  # How often the connection has been lost.
+        self._engine = engine
+        self._filters = {
+            "type": ["container"],
+            "event": ["die", "destroy"],
+            "label": [f"{AGENT_LABEL}={agent_id}"],
+        }
+        self._watches: set[Watch] = set()
+        self._wanted = trio.Event()
+
+    @contextlib.contextmanager
+    def watch(self, run_id: str) -> Iterator[Watch]:
+        watch = Watch(run_id)
+        self._watches.add(watch)
+        self._wanted.set()
+        try:
+            yield watch
+        finally:
+            self._watches.remove(watch)
+
+    async def follow(self) -> None:
+        """Stay subscribed. The engine is dialled only while somebody watches."""
+        retry_s = _FIRST_RETRY_S
+        while True:
+            while not self._watches:
+                self._wanted = trio.Event()
+                await self._wanted.wait()
+            began = trio.current_time()
+            with contextlib.suppress(DriverError):
+                await self._follow_one_connection()
+            if trio.current_time() - began > _LAST_RETRY_S:
+                retry_s = _FIRST_RETRY_S
+            await trio.sleep(retry_s)
+            retry_s = min(retry_s * 2, _LAST_RETRY_S)
+
+    async def _follow_one_connection(self) -> None:
+        # The engine answers before it subscribes us, so `since` has it replay what falls between.
+        query = {"filters": json.dumps(self._filters), "since": int(time.time()) - 1}
+        stream = await self._engine.open("follow Docker's events", "GET", "/events", query=query)
+        async with stream:
+            self._wake_all()
+            async for event in Messages(stream):
+                attributes = event.get("Actor", {}).get("Attributes", {})
+                for watch in self._watches:
+                    if watch.run_id == attributes.get(RUN_LABEL):
+                        if event.get("Action") == "die":
+                            watch.exit_code = int(attributes["exitCode"])
+                        watch.changed.set()
+        _log.warning("lost the connection to the Docker Engine", endpoint=self._engine.endpoint)
+        self.losses += 1
+        self._wake_all()
+
+    def _wake_all(self) -> None:
+        for watch in self._watches:
+            watch.changed.set()

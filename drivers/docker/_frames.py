@@ -1,0 +1,46 @@
+"""Docker's framing of two output streams on one connection."""
+
+import struct
+from collections.abc import AsyncIterator
+
+import attrs
+import trio
+
+from corelet.drivers.docker._engine import receive
+
+STDOUT, STDERR = 1, 2
+
+_HEADER = struct.Struct(">BxxxI")
+
+
+def frame(channel: int, payload: bytes) -> bytes:
+    return _HEADER.pack(channel, len(payload)) + payload
+
+
+@attrs.define(eq=False)
+class Frames:
+    """Each frame's channel and payload, until the stream ends or breaks."""
+
+    _stream: trio.abc.ReceiveStream
+    _buffer: bytearray = attrs.field(factory=bytearray)
+
+    def __aiter__(self) -> AsyncIterator[tuple[int, bytes]]:
+        return self
+
+    async def __anext__(self) -> tuple[int, bytes]:
+        channel, size = _HEADER.unpack(await self._take(_HEADER.size))
+        return channel, await self._take(size)
+
+    async def _take(self, size: int) -> bytes:
+        while len(self._buffer) < size:
+            if not (data := await receive(self._stream)):
+                raise StopAsyncIteration
+            self._buffer += data
+        taken = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return taken
+
+
+def stream_pair() -> tuple[trio.SocketStream, trio.SocketStream]:
+    one, other = trio.socket.socketpair()
+    return trio.SocketStream(one), trio.SocketStream(other)

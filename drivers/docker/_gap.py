@@ -1,0 +1,70 @@
+"""Where a task's log file stops in the engine's own log, so that the rest can be added.
+
+Attached output carries no position. So the file's last write says roughly where to look in the
+engine's stamped lines, and its last bytes say exactly.
+"""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Sequence
+from datetime import datetime
+
+import attrs
+
+from corelet.drivers import LogSpec
+
+SEARCH_S = 2.0  # How far from the file's last write its last line is looked for.
+
+_SKEW_S = 0.05  # The engine may stamp a line a little after the keeper has written it.
+_TAIL_BYTES = 4096
+
+
+@attrs.frozen
+class Line:
+    time: float
+    text: bytes
+
+    @classmethod
+    def parse(cls, payload: bytes) -> "Line":
+        stamp, _, text = payload.partition(b" ")
+        return cls(datetime.fromisoformat(stamp.decode()).timestamp(), text)
+
+
+@attrs.frozen
+class LogEnd:
+    time: float = 0
+    tail: bytes = b""
+
+
+def count_logged(lines: Sequence[Line], end: LogEnd) -> int:
+    """How many of `lines`, which are those around `end.time`, the file already has."""
+    text = b"".join(line.text for line in lines)
+    offsets = itertools.accumulate(len(line.text) for line in lines)
+    matches = [
+        count
+        for count, offset in enumerate(offsets, 1)
+        if end.tail and text.endswith(end.tail[-offset:], 0, offset)
+    ]
+    in_time = [count for count in matches if lines[count - 1].time <= end.time + _SKEW_S]
+    if matches:
+        return in_time[-1] if in_time else matches[0]
+    return sum(line.time <= end.time for line in lines)
+
+
+def read_log_end(logs: LogSpec, stream_name: str) -> LogEnd:
+    """Blocks. Tasks can write here, so no link is followed and no pipe is waited on."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    prefix = f"{logs.prefix}.{stream_name}."
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        directory = os.open(logs.directory, flags | os.O_DIRECTORY)
+        stack.callback(os.close, directory)
+        numbers = [name[len(prefix) :] for name in os.listdir(directory) if name.startswith(prefix)]
+        for number in sorted(filter(str.isdecimal, numbers), key=int, reverse=True)[:2]:
+            file = os.open(prefix + number, flags, dir_fd=directory)
+            stack.callback(os.close, file)
+            status = os.fstat(file)
+            if status.st_size:  # The newest is empty just after a rotation.
+                tail = os.pread(file, _TAIL_BYTES, max(status.st_size - _TAIL_BYTES, 0))
+                return LogEnd(status.st_mtime, tail)
+    return LogEnd()

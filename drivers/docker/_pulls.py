@@ -1,0 +1,125 @@
+"""Pulls. Tasks that want one image with one login share a pull, which ends with the last."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import trio
+
+from corelet.drivers import DriverError
+from corelet.drivers.docker._credentials import Credentials
+from corelet.drivers.docker._engine import Engine, Messages, RefusedError, Spawn
+from corelet.drivers.docker._syntax import Image
+
+# A task keeps only its last few events, so reports come ever more rarely.
+_FIRST_REPORT_S = 2.0
+_LAST_REPORT_S = 120.0
+
+
+@attrs.define
+class _Layer:
+    received_bytes: int = 0
+    total_bytes: int = 0
+    done: bool = False
+
+
+@attrs.define(eq=False)
+class Progress:
+    _layers: dict[str, _Layer] = attrs.field(factory=dict)
+
+    def note(self, message: Mapping[str, Any]) -> None:
+        status = message.get("status")
+        if status in ("Pulling fs layer", "Already exists"):
+            self._layers[message["id"]] = _Layer(done=status == "Already exists")
+        elif layer := self._layers.get(message.get("id", "")):
+            if status == "Downloading":
+                detail = message.get("progressDetail", {})
+                layer.received_bytes = detail.get("current", 0)
+                layer.total_bytes = max(detail.get("total", 0), layer.received_bytes)
+            elif status in ("Download complete", "Pull complete"):
+                layer.received_bytes = layer.total_bytes
+                layer.done = status == "Pull complete"
+
+    def __str__(self) -> str:
+        layers = self._layers.values()
+        if not layers:
+            return "waiting for the registry"
+        received_mb = sum(layer.received_bytes for layer in layers) / 1e6
+        done = sum(layer.done for layer in layers)
+        return f"{done} of {len(layers)} layers ready, {received_mb:.1f} MB received"
+
+
+@attrs.define(eq=False)
+class _Pull:
+    progress: Progress = attrs.field(factory=Progress)
+    scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
+    ended: trio.Event = attrs.field(factory=trio.Event)
+    error: DriverError | None = None
+    waiters: int = 0
+
+
+class Pulls:
+    def __init__(self, engine: Engine, spawn: Spawn, *, silence_s: float) -> None:
+        self._engine = engine
+        self._spawn = spawn
+        self._silence_s = silence_s
+        self._pulls: dict[tuple[Image, Credentials], _Pull] = {}
+
+    async def pull(self, image: Image, login: Credentials, emit: Callable[[str], None]) -> None:
+        pull = self._pulls.get((image, login))
+        if pull is None:
+            pull = self._pulls[image, login] = _Pull()
+            self._spawn(functools.partial(self._run, pull, image, login))
+        pull.waiters += 1
+        try:
+            interval_s = _FIRST_REPORT_S
+            while True:
+                with trio.move_on_after(interval_s):
+                    await pull.ended.wait()
+                    break
+                emit(f"Downloading image {image}: {pull.progress}")
+                interval_s = min(interval_s * 2, _LAST_REPORT_S)
+        finally:
+            pull.waiters -= 1
+            if not pull.waiters:
+                pull.scope.cancel()
+                del self._pulls[image, login]
+        if pull.error:
+            raise DriverError(login.redact(str(pull.error)), recoverable=pull.error.recoverable)
+
+    async def _run(self, pull: _Pull, image: Image, login: Credentials) -> None:
+        with pull.scope:
+            try:
+                await self._download(image, login, pull.progress)
+            except DriverError as error:
+                pull.error = error
+                if isinstance(error, RefusedError) and error.status == 404:
+                    error.recoverable = False  # No such image, or none for this login.
+            pull.ended.set()
+
+    async def _download(self, image: Image, login: Credentials, progress: Progress) -> None:
+        action = f"pull {image}"
+        stream = await self._engine.open(
+            action,
+            "POST",
+            "/images/create",
+            query={"fromImage": image.repository, "tag": image.version},
+            headers={"X-Registry-Auth": login.header()},
+            timeout_s=self._silence_s,
+        )
+        reason = "the Docker Engine dropped the connection"
+        async with stream:
+            with trio.move_on_after(self._silence_s) as silence:
+                async for message in Messages(stream):
+                    silence.deadline = trio.current_time() + self._silence_s
+                    if detail := message.get("errorDetail"):
+                        reason = detail.get("message")
+                        break
+                    if message.get("status", "").startswith("Status: "):
+                        reason = ""
+                    progress.note(message)
+        if silence.cancelled_caught:
+            reason = f"nothing arrived for {self._silence_s:g} s, the pull_activity_timeout"
+        if reason:
+            raise DriverError(f"cannot {action}: {reason}", recoverable=True)

@@ -1,0 +1,274 @@
+"""From a run to the engine's request to create its container."""
+
+import json
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import attrs
+
+from corelet.drivers import DriverError, TaskRun
+from corelet.drivers.docker._check import LABEL_PREFIX
+from corelet.drivers.docker._config import (
+    DEFAULT_CAPABILITIES,
+    Logging,
+    Mount,
+    PluginConfig,
+    TaskConfig,
+)
+from corelet.drivers.docker._paths import HostPaths
+from corelet.drivers.docker._syntax import (
+    Image,
+    Volume,
+    capability_names,
+    parse_ulimit,
+    seccomp_file,
+)
+
+Json = dict[str, Any]
+Run = TaskRun[TaskConfig]
+
+AGENT_LABEL = f"{LABEL_PREFIX}agent_id"
+RUN_LABEL = f"{LABEL_PREFIX}run_id"
+
+_MIB = 1 << 20
+_MAX_SECCOMP_BYTES = _MIB
+_DEFAULT_LOGGING = Logging(type="json-file", config={"max-file": "2", "max-size": "2m"})
+
+
+def container_name(run_id: str) -> str:
+    return f"corelet-{run_id}"
+
+
+def build_request(run: Run, plugin: PluginConfig, *, agent_id: str, paths: HostPaths) -> Json:
+    """All but the container's place among the cpus. Only `paths` touches the host."""
+    config = run.config
+    bindings = _port_bindings(run)
+    health_is_off = config.healthchecks and config.healthchecks.disable
+    host_config = {
+        **_resources(run, plugin),
+        **_capabilities(config, plugin),
+        "Privileged": config.privileged,
+        "SecurityOpt": [_security_opt(text, paths) for text in config.security_opt],
+        "GroupAdd": config.group_add,
+        "Init": config.init,
+        "Runtime": config.runtime,
+        "LogConfig": _log_config(config, plugin),
+        "CgroupnsMode": config.cgroupns,
+        "IpcMode": config.ipc_mode,
+        "PidMode": config.pid_mode,
+        "UTSMode": config.uts_mode,
+        "UsernsMode": config.userns_mode,
+        "Sysctls": dict(config.sysctl),
+        "NetworkMode": config.network_mode,
+        "PortBindings": bindings,
+        "ExtraHosts": config.extra_hosts,
+        "Dns": config.dns_servers,
+        "DnsSearch": config.dns_search_domains,
+        "DnsOptions": config.dns_options,
+        "Binds": [_bind(volume, plugin) for volume in _volumes(run, paths)],
+        "VolumeDriver": config.volume_driver,
+        "Mounts": [_mount(mount, paths) for mount in config.mount + config.mounts],
+        "Devices": [
+            {
+                "PathOnHost": device.host_path,
+                "PathInContainer": device.container_path or device.host_path,
+                "CgroupPermissions": device.cgroup_permissions or "rwm",
+            }
+            for device in config.devices
+        ],
+        "ReadonlyRootfs": config.readonly_rootfs,
+        "ShmSize": config.shm_size,
+        "StorageOpt": dict(config.storage_opt),
+    }
+    return _given(
+        {
+            "Image": str(Image.parse(config.image)),
+            "Entrypoint": config.entrypoint,
+            "Cmd": (config.command, *config.args) if config.command else config.args,
+            "Env": _environment(run),
+            "User": run.user,
+            "WorkingDir": config.work_dir,
+            "OpenStdin": config.interactive,
+            "Labels": _labels(run, plugin, agent_id),
+            "Healthcheck": {"Test": ["NONE"]} if health_is_off else None,
+            "Hostname": config.hostname,
+            "MacAddress": config.mac_address,
+            "ExposedPorts": {port: {} for port in bindings},
+            "NetworkingConfig": _networking(config),
+            "HostConfig": _given(host_config),
+        }
+    )
+
+
+def _given(fields: Mapping[str, Any]) -> Json:
+    """What is left out takes the image's or the engine's default."""
+    return {name: value for name, value in fields.items() if value}
+
+
+def _environment(run: Run) -> list[str]:
+    mapped = {f"NOMAD_PORT_{label}": str(port) for label, port in run.config.port_map.items()}
+    entries = []
+    for name, value in {**run.env, **mapped}.items():
+        if not name or "\0" in name + value:  # The engine's own refusal would quote the value.
+            raise DriverError(f"cannot set the variable {name!r}: it has no name, or holds a NUL")
+        entries.append(f"{name}={value}")
+    return entries
+
+
+def _labels(run: Run, plugin: PluginConfig, agent_id: str) -> dict[str, str]:
+    offered = {
+        "job_name": run.job_name,
+        "job_id": run.job_id,
+        "task_group_name": run.group_name,
+        "task_name": run.task_name,
+        "namespace": run.namespace,
+    }
+    extra = {
+        name: value
+        for name, value in offered.items()
+        if any(fnmatchcase(name, pattern) for pattern in plugin.extra_labels)
+    }
+    # Not always: a Nomad on the same engine removes unknown containers that have this label.
+    if plugin.extra_labels:
+        extra["alloc_id"] = run.alloc_id
+    return {
+        **run.config.labels,
+        **{f"com.hashicorp.nomad.{name}": value for name, value in extra.items()},
+        f"{LABEL_PREFIX}alloc_id": run.alloc_id,
+        f"{LABEL_PREFIX}task_name": run.task_name,
+        AGENT_LABEL: agent_id,
+        RUN_LABEL: run.id,
+    }
+
+
+def _resources(run: Run, plugin: PluginConfig) -> Json:
+    config, limits = run.config, run.limits
+    hard_mb = max(limits.memory_max_mb, 0) if limits.memory_max_mb else limits.memory_mb
+    ulimits = {name: parse_ulimit(text) for name, text in config.ulimit.items()}
+    resources = {
+        "Memory": hard_mb * _MIB,
+        "MemorySwap": hard_mb * _MIB,  # Counts memory too, so this allows no swap.
+        "MemoryReservation": limits.memory_mb * _MIB if limits.memory_max_mb else 0,
+        "CpuShares": min(max(limits.cpu_mhz, 2), 262_144),  # The kernel's range.
+        "PidsLimit": config.pids_limit if config.pids_limit > 0 else plugin.pids_limit,
+        "OomScoreAdj": config.oom_score_adj,
+        "Ulimits": [
+            {"Name": name, "Soft": soft, "Hard": hard} for name, (soft, hard) in ulimits.items()
+        ],
+    }
+    if config.cpu_hard_limit:
+        period_us = config.cpu_cfs_period or 100_000
+        quota_us = period_us * limits.cpu_mhz * run.node_cpu_count // run.node_cpu_mhz
+        resources |= {"CpuPeriod": period_us, "CpuQuota": max(quota_us, 1000)}  # Its least.
+    return resources
+
+
+def _capabilities(config: TaskConfig, plugin: PluginConfig) -> Json:
+    allowed = set(capability_names(plugin.allow_caps))
+    added = set(capability_names(config.cap_add))
+    dropped = set(capability_names(config.cap_drop))
+    if "all" in added:
+        kept, removed = added, dropped - {"all"}
+    else:
+        # Named in full, so that the engine's own defaults add nothing.
+        base = {name for name in DEFAULT_CAPABILITIES if allowed & {name, "all"}}
+        kept, removed = (added if "all" in dropped else base | added) - dropped, {"all"}
+    return {"CapAdd": sorted(map(str.upper, kept)), "CapDrop": sorted(map(str.upper, removed))}
+
+
+def _security_opt(text: str, paths: HostPaths) -> str:
+    """The engine wants a seccomp profile's content, not its name."""
+    if not (source := seccomp_file(text)):
+        return text
+    with paths.open(paths.dirs.root, source) as file:
+        content = file.read(_MAX_SECCOMP_BYTES)
+    try:
+        return f"seccomp={json.dumps(json.loads(content))}"
+    except (ValueError, RecursionError) as error:
+        raise DriverError(
+            f"cannot read the seccomp profile {source!r}: it must be JSON, of 1 MiB at most"
+        ) from error
+
+
+def _log_config(config: TaskConfig, plugin: PluginConfig) -> Json:
+    kind, options = _DEFAULT_LOGGING.type, _DEFAULT_LOGGING.config
+    for logging in filter(None, (plugin.logging, config.logging)):
+        if logging.type or logging.driver or logging.config:
+            kind, options = logging.type or logging.driver or kind, logging.config
+    return {"Type": kind, "Config": dict(options)}
+
+
+def _port_bindings(run: Run) -> Json:
+    config = run.config
+    own = {port.label: port for port in run.ports if port.task == run.task_name}
+    known = {port.label: port for port in run.ports if not port.task} | own
+    for label in config.ports:
+        if label not in known:
+            raise DriverError(
+                f"cannot publish the port {label!r}: add it to the group's network block"
+            )
+    for label in config.port_map:
+        if label not in own:
+            raise DriverError(
+                f"cannot map the port {label!r}: port_map is for ports in the task's resources "
+                "block. Give a group's port a `to`, and name it in `ports`."
+            )
+    if config.network_mode == "host":
+        return {}
+    bindings: Json = {}
+    for label in dict.fromkeys([*config.ports, *own]):
+        port = known[label]
+        inner = config.port_map.get(label, port.to if port.to > 0 else port.value)
+        for protocol in ("tcp", "udp"):
+            outer = {"HostIp": port.host_ip, "HostPort": str(port.value)}
+            bindings.setdefault(f"{inner}/{protocol}", []).append(outer)
+    return bindings
+
+
+def _networking(config: TaskConfig) -> Json:
+    addresses = _given({"IPv4Address": config.ipv4_address, "IPv6Address": config.ipv6_address})
+    endpoint = _given(
+        {
+            "Aliases": config.network_aliases,
+            "IPAMConfig": addresses,
+            "MacAddress": config.mac_address,  # Here since API 1.44, at the top before.
+        }
+    )
+    return {"EndpointsConfig": {config.network_mode or "bridge": endpoint}} if endpoint else {}
+
+
+def _volumes(run: Run, paths: HostPaths) -> Iterator[Volume]:
+    yield Volume(paths.resolve_own(run.dirs.alloc), "/alloc")
+    yield Volume(paths.resolve_own(run.dirs.local), "/local")
+    yield Volume(paths.resolve_own(run.dirs.secrets), "/secrets")
+    for volume in map(Volume.parse, run.config.volumes):
+        is_named = run.config.volume_driver and "/" not in volume.source
+        yield volume if is_named else attrs.evolve(volume, source=paths.resolve(volume.source))
+
+
+def _bind(volume: Volume, plugin: PluginConfig) -> str:
+    if ":" in volume.source:
+        raise DriverError(f"cannot mount {volume.source!r}: Docker allows no colon in the path")
+    options = dict.fromkeys(filter(None, (*volume.options, plugin.volumes.selinuxlabel)))
+    return ":".join(filter(None, (volume.source, volume.target, ",".join(options))))
+
+
+def _mount(mount: Mount, paths: HostPaths) -> Json:
+    bind, volume, tmpfs = mount.bind_options, mount.volume_options, mount.tmpfs_options
+    fields: Json = {
+        "Type": mount.type,
+        "Source": paths.resolve(mount.source) if mount.type == "bind" else mount.source,
+        "Target": mount.target,
+        "ReadOnly": mount.readonly,
+        "BindOptions": bind and {"Propagation": bind.propagation},
+        "TmpfsOptions": tmpfs and {"SizeBytes": tmpfs.size, "Mode": tmpfs.mode},
+    }
+    if volume:
+        driver = volume.driver_config
+        fields["VolumeOptions"] = {
+            "NoCopy": volume.no_copy,
+            "Labels": dict(volume.labels),
+            "DriverConfig": driver and {"Name": driver.name, "Options": dict(driver.options)},
+        }
+    return _given(fields)

@@ -138,11 +138,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             while state.result is None:
                 watch.rearm()
                 try:
-                    container = await self._containers.find(run.id)
-                    if container and container.is_running:
-                        await self._log_until_changed(run, state, watch)
-                    else:
-                        state.result = _exit_result(container, watch)
+                    await self._look(run, state, watch)
                 except DriverError:  # No news of the container is not its exit.
                     state.attached_at = None
                     with trio.move_on_after(_RETRY_S):
@@ -150,36 +146,29 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         return state.result
 
     async def stop(self, run: Run, signal: Signals) -> None:
-        await self._containers.signal(run.id, signal)
+        await self._engine.outlast_restart(lambda: self._containers.signal(run.id, signal))
 
     async def signal(self, run: Run, signal: Signals) -> None:
         if not await self._containers.signal(run.id, signal):
             raise DriverError(f"cannot send {signal.name} to the task: it is not running")
 
     async def destroy(self, run: Run) -> None:
-        # Without a state the run is an earlier agent's, or never got as far as the engine.
-        try:
-            container = await self._containers.find(run.id)
-        except NoEngineError:
-            if run.id in self._states:
-                raise
-            container = None
-        if container:
-            if container.is_running:
-                await self._containers.signal(run.id, Signals.SIGKILL)
-            if container.has_started and self._is_logged(run):
-                await self._finish_log(run)
-            if self.config.gc.container or not container.has_started:
-                await self._containers.remove(run.id)
+        if run.id in self._states:
+            await self._engine.outlast_restart(lambda: self._remove(run))
+        else:  # It may have failed for the very lack of an engine.
+            with contextlib.suppress(NoEngineError):
+                await self._remove(run)
         await self.host.keeper.forget(run)
         self._images.release(run)
         self._states.pop(run.id, None)
 
     async def recover(self, run: Run) -> Started | None:
-        self._state(run)
-        container = await self._containers.find(run.id)
+        state = self._state(run)
+        container = await self._engine.outlast_restart(lambda: self._containers.find(run.id))
         if not (container and container.has_started):
             return None
+        if await self.host.keeper.find(run):
+            state.attached_at = self._events.losses
         return Started(container.pid if cgroups_of(container.pid, container.id) else None)
 
     def exec(
@@ -224,12 +213,15 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             await run.create_child_cgroup(container_id)
         return container_id
 
-    async def _log_until_changed(self, run: Run, state: _RunState, watch: Watch) -> None:
-        """Wait for a reason to look at a running container again, attaching if nothing is."""
-        if not self._is_logged(run):
-            await watch.changed.wait()
+    async def _look(self, run: Run, state: _RunState, watch: Watch) -> None:
+        """Note the container's exit, or else keep it attached until there may be news of it."""
+        # In this order, since output that has ended is a loss only if the container runs on.
+        is_detached = self._is_logged(run) and not await self.host.keeper.find(run)
+        container = await self._containers.find(run.id)
+        if not (container and container.is_running):
+            state.result = _exit_result(container, watch)
             return
-        if not await self.host.keeper.find(run):
+        if is_detached:
             state.attached_at = None  # It may exit as we attach, and then we get nothing.
             await self._output.attach(run, fill_gap=True)
 
@@ -240,9 +232,21 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             watch.changed.set()
 
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(notice_end_of_output)
+            if self._is_logged(run):
+                nursery.start_soon(notice_end_of_output)
             await watch.changed.wait()
             nursery.cancel_scope.cancel()
+
+    async def _remove(self, run: Run) -> None:
+        container = await self._containers.find(run.id)
+        if container is None:
+            return
+        if container.is_running:
+            await self._containers.signal(run.id, Signals.SIGKILL)
+        if container.has_started and self._is_logged(run):
+            await self._finish_log(run)
+        if self.config.gc.container or not container.has_started:
+            await self._containers.remove(run.id)
 
     async def _finish_log(self, run: Run) -> None:
         is_whole = self._state(run).attached_at == self._events.losses

@@ -112,6 +112,19 @@ class Engine:
             target = f"/v{await self._api_version(action)}{path}?{urlencode(query or {})}"
             return await self._open(action, f"{method} {target}", headers or {}, body)
 
+    async def outlast_restart(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Repeat `attempt` while the engine is away, for about as long as one call may take."""
+        give_up_at = trio.current_time() + self.deadlines.quick_s
+        pause_s = 0.1
+        while True:
+            try:
+                return await attempt()
+            except NoAnswerError:
+                if trio.current_time() + pause_s > give_up_at:
+                    raise
+            await trio.sleep(pause_s)
+            pause_s = min(pause_s * 2, 2)
+
     @contextlib.contextmanager
     def _deadline(self, action: str, timeout_s: float | None) -> Iterator[None]:
         timeout_s = self.deadlines.quick_s if timeout_s is None else timeout_s
@@ -204,8 +217,6 @@ class Engine:
                 https_compatible=True,
                 ssl_context=await trio.to_thread.run_sync(_ssl_context, self._tls),
             )
-        except BlockingIOError:
-            raise self._no_answer(action, "has stopped taking connections") from None
         except (OSError, ValueError) as error:
             fix = (
                 "Run as root, or as a member of the docker group."

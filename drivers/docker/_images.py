@@ -90,7 +90,7 @@ class Images:
 
         def load(client: Any) -> list[Any]:
             with paths.open(run.dirs.local, source) as archive:
-                return list(client.load_image(archive, quiet=True))
+                return list(client.load_image(archive, quiet=False))  # Silence would time out.
 
         for message in await self._engine.call(action, load, timeout_s=timeout_s):
             if detail := message.get("errorDetail"):
@@ -99,12 +99,10 @@ class Images:
             raise DriverError(f"cannot find {image} in {source!r}: set image to a name it holds")
 
     async def _inspect(self, name: str) -> dict[str, Any] | None:
-        found: dict[str, Any] | None = None
         with unless_refused(404):
-            found = await self._engine.call(
-                f"look for the image {name}", methodcaller("inspect_image", name)
-            )
-        return found
+            action = f"look for the image {name}"
+            return dict(await self._engine.call(action, methodcaller("inspect_image", name)))
+        return None
 
     async def _collect(self, image: Image, use: _Use, countdown: trio.CancelScope) -> None:
         if use.pulled_ids and self._plugin.gc.image:

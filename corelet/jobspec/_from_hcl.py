@@ -8,7 +8,16 @@ import attrs
 
 from corelet.jobspec import hcl
 from corelet.jobspec._records import Record, blank, locate, refuse_csi_volume
-from corelet.jobspec._schema import INTEGERS, LABEL, LITERALS, SCHEMA, Field, in_range, refusal
+from corelet.jobspec._schema import (
+    INTEGERS,
+    LABEL,
+    LITERALS,
+    REQUIRED,
+    SCHEMA,
+    Field,
+    in_range,
+    refusal,
+)
 from corelet.jobspec._shorthand import finish
 from corelet.jobspec.hcl import HclError, Located, Scope, Value, quote
 
@@ -61,6 +70,8 @@ class _Reader:
             attributes=grammar.attributes,
             blocks=[*grammar.blocks, "dynamic"],
         )
+        if table in REQUIRED:
+            hcl.required(block, REQUIRED[table])
         record = blank(table, block.at)
         if grammar.label:
             scope.spend(len(block.labels[0]) // 32, block.at)
@@ -72,7 +83,7 @@ class _Reader:
         for inner, inner_scope in hcl.expand_blocks(block.body, scope):
             self._add(record, grammar.blocks[inner.type], inner, inner_scope)
             if table == "Task" and inner.type == "config":
-                self._note_literals(record, inner)
+                self._note_literals(record, inner, scope)
         refuse_csi_volume(table, record)
         try:
             finish(table, record, block.at, scope)
@@ -102,17 +113,19 @@ class _Reader:
         elif slot.value.setdefault(block.labels[0], member) is not member:
             raise _repeated(block, slot.value[block.labels[0]])
 
-    def _note_literals(self, task: Record, config: hcl.Block) -> None:
+    def _note_literals(self, task: Record, config: hcl.Block, scope: Scope) -> None:
         attributes = list(_attributes_under(config.body))
+        mentions = sum(1 + len(each.references) + len(each.escaped) for each in attributes)
+        scope.spend(mentions, config.at)
         own = {name for attribute in attributes for name in attribute.escaped}
         unescaped = {
-            each.written[2:-1] for attribute in attributes for each in attribute.references
+            each.written[2:-1].strip() for attribute in attributes for each in attribute.references
         }
         literals = {
             name
             for text in _strings(task["Config"].plain())
             for name in hcl.interpolated_names(text)
-            if name in own or (name in self._escaped_in_inputs and name not in unescaped)
+            if name in own or (name in self._escaped_in_inputs and name.strip() not in unescaped)
         }
         if literals:
             task[LITERALS] = locate(sorted(literals), config.at)

@@ -31,7 +31,7 @@ class Settings:
 @attrs.define
 class _Variable:
     at: hcl.Position
-    convert: hcl.Conversion = lambda value: value
+    convert: hcl.Conversion = hcl.unchanged
     takes_text: bool = True  # Whether `-var` gives the value itself, or an expression for it.
     validations: Sequence[hcl.Block] = ()
     setting: hcl.Expression | None = None

@@ -180,6 +180,7 @@ _TABLES = {
 }
 _TABLES["TaskScaling"] = _TABLES["Scaling"] + ", _Resource string @label"
 
+REQUIRED = {"Lifecycle": "hook", "Action": "command", "Scaling": "max"}  # In HCL.
 LABEL = "@label"
 LITERALS = "CoreletLiterals"
 _LEFT_OUT_WHEN_NULL = ("CSIPluginConfig", LITERALS)

@@ -18,7 +18,7 @@ def finish(table: str, record: Record, at: Position, scope: Scope) -> None:
 
 def _default(record: Record, at: Position, **defaults: Value) -> None:
     for key, value in defaults.items():
-        if record[key].value is None or (key in ("Operand", "Type") and not record[key].value):
+        if record[key].value is None:
             record[key] = locate(value, at)
 
 
@@ -61,7 +61,7 @@ def _comparison(record: Record, at: Position) -> None:
         record["Operand"] = Located(given.at, operator)
         target = "LTarget" if names_attribute else "RTarget"
         record[target] = Located(given.at, to_string(given.value))
-    _default(record, at, Operand="=")
+    record["Operand"].value = record["Operand"].value or "="
 
 
 def _network(record: Record, at: Position) -> None:
@@ -85,12 +85,6 @@ def _task(record: Record, at: Position) -> None:
         seen.add(policy.value["Type"].value)
 
 
-def _group_scaling(record: Record, at: Position) -> None:
-    if record["Max"].value is None:
-        raise HclError('this scaling block lacks "max". Add it.', at)
-    _scaling_type(record, at, "horizontal")
-
-
 def _task_scaling(record: Record, at: Position) -> None:
     resource = record.pop("_Resource").value.lower()
     if resource not in ("cpu", "mem"):
@@ -99,9 +93,9 @@ def _task_scaling(record: Record, at: Position) -> None:
 
 
 def _scaling_type(record: Record, at: Position, only: str) -> None:
-    _default(record, at, Type=only)
-    if record["Type"].value != only:
+    if record["Type"].value not in ("", only):
         raise HclError(f'the only type of scaling here is "{only}".', record["Type"].at)
+    record["Type"] = Located(at, only)
 
 
 def _periodic(record: Record, at: Position) -> None:
@@ -114,7 +108,7 @@ _RULES: dict[str, Callable[[Record, Position], None]] = {
     "Affinity": _comparison,
     "Network": _network,
     "Task": _task,
-    "Scaling": _group_scaling,
+    "Scaling": lambda record, at: _scaling_type(record, at, "horizontal"),
     "TaskScaling": _task_scaling,
     "Periodic": _periodic,
     "Template": lambda record, at: _default(

@@ -37,6 +37,7 @@ from corelet.jobspec.hcl._values import (
     to_number,
     to_string,
     to_strings,
+    unchanged,
 )
 
 __all__ = [
@@ -77,5 +78,6 @@ __all__ = [
     "to_number",
     "to_string",
     "to_strings",
+    "unchanged",
     "write_json",
 ]

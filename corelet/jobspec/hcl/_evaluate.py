@@ -10,7 +10,7 @@ import attrs
 
 from corelet.jobspec.hcl import _syntax as syntax
 from corelet.jobspec.hcl import _values as values
-from corelet.jobspec.hcl._source import HclError, LimitError, Position, quote
+from corelet.jobspec.hcl._source import HclError, LimitError, Position, UnsupportedError, quote
 from corelet.jobspec.hcl._types import Conversion, conversion_to
 from corelet.jobspec.hcl._values import Budget, Value
 
@@ -42,7 +42,7 @@ class Scope:
         )
 
     def evaluate(
-        self, expression: syntax.Expression, convert: Callable[[Value], _T] = lambda value: value
+        self, expression: syntax.Expression, convert: Callable[[Value], _T] = values.unchanged
     ) -> _T:
         """The expression's value, of bounded size and depth, after `convert`."""
         value = _evaluate(expression, self)
@@ -104,7 +104,7 @@ def index(collection: Value, key: Value) -> Value:
             raise HclError(f"there is no {quote(name)} here.", misspelt=name, known=collection)
         return collection[name]
     if type(collection) is not list:
-        hint = ' If this is for a shell, write "$${".' if isinstance(collection, str) else ""
+        hint = f" {values.SHELL_HINT}" if isinstance(collection, str) else ""
         raise HclError(f"cannot look inside {values.kind(collection)}.{hint}")
     position = values.to_int(key)
     if not 0 <= position < len(collection):
@@ -164,10 +164,10 @@ def _binary(symbol: str, left: Value, right: Value, budget: Budget) -> Value:
 def _attempt(node: syntax.Expression, scope: Scope) -> Value | HclError:
     try:
         return _evaluate(node, scope)
-    except LimitError:
+    except (LimitError, UnsupportedError):
         raise
     except HclError as error:
-        scope.budget.spend(5)
+        scope.budget.spend(5 + len(error.message) / 32)
         return error
 
 
@@ -178,7 +178,10 @@ def _conditional(node: syntax.Conditional, scope: Scope) -> Value:
     if isinstance(result, str):
         return result
     # The other result only lends its type: `true ? 1 : "a"` is "1".
-    alternative = _attempt(other, scope)
+    try:
+        alternative = _attempt(other, scope)
+    except UnsupportedError:
+        return result
     if isinstance(alternative, HclError):
         return result
     scope.budget.weigh([result, alternative])

@@ -89,6 +89,10 @@ class LimitError(HclError):
     """Input past a stated limit. Neither `try` nor `can` hides one."""
 
 
+class UnsupportedError(HclError):
+    """Something that Nomad would do and we do not. `try` must not quietly take its fallback."""
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:

@@ -6,20 +6,18 @@ import attrs
 
 from corelet.jobspec.hcl._source import Position
 
-_node = attrs.frozen(eq=False, repr=False)
 
-
-@_node
+@attrs.frozen(eq=False)
 class Expression:
     at: Position
 
 
-@_node
+@attrs.frozen(eq=False)
 class Literal(Expression):
     value: Any
 
 
-@_node
+@attrs.frozen(eq=False)
 class Reference(Expression):
     """A name, and the constant keys that follow it."""
 
@@ -28,60 +26,60 @@ class Reference(Expression):
     written: str  # As `${...}`: the text that stands for it where unknown names pass through.
 
 
-@_node
+@attrs.frozen(eq=False)
 class Splat(Expression):
     steps: tuple[Expression, ...]  # Applied to each element.
 
 
-@_node
+@attrs.frozen(eq=False)
 class Access(Expression):
     target: Expression
     steps: tuple[Expression, ...]  # Keys and splats.
 
 
-@_node
+@attrs.frozen(eq=False)
 class Operator(Expression):
     symbol: str
     unary: bool = False
 
 
-@_node
+@attrs.frozen(eq=False)
 class Operation(Expression):
     postfix: tuple[Expression, ...]  # Operands and operators, in reverse Polish order.
 
 
-@_node
+@attrs.frozen(eq=False)
 class Conditional(Expression):
     condition: Expression
     then: Expression
     otherwise: Expression
 
 
-@_node
+@attrs.frozen(eq=False)
 class Call(Expression):
     name: str
     arguments: tuple[Expression, ...]
     expand_last: bool
 
 
-@_node
+@attrs.frozen(eq=False)
 class ListOf(Expression):
     items: tuple[Expression, ...]
 
 
-@_node
+@attrs.frozen(eq=False)
 class ObjectOf(Expression):
     items: tuple[tuple[Expression, Expression], ...]
 
 
-@_node
+@attrs.frozen(eq=False)
 class Loop:
     key_name: str | None
     value_name: str
     collection: Expression
 
 
-@_node
+@attrs.frozen(eq=False)
 class For(Expression):
     loop: Loop
     value: Expression
@@ -90,19 +88,19 @@ class For(Expression):
     grouped: bool = False
 
 
-@_node
+@attrs.frozen(eq=False)
 class Template(Expression):
     parts: tuple[Expression, ...]
 
 
-@_node
+@attrs.frozen(eq=False)
 class Join(Expression):
     """A template's `%{for}`: the texts that a loop gives, run together."""
 
     texts: For
 
 
-@_node
+@attrs.frozen(eq=False)
 class Attribute:
     at: Position
     name: str
@@ -111,13 +109,13 @@ class Attribute:
     escaped: frozenset[str] = frozenset()  # Every name that it writes as `$${name}`.
 
 
-@_node
+@attrs.frozen(eq=False)
 class Body:
     attributes: dict[str, Attribute]
     blocks: tuple["Block", ...]
 
 
-@_node
+@attrs.frozen(eq=False)
 class Block:
     at: Position
     type: str

@@ -13,7 +13,7 @@ _PRIMITIVES: dict[str, Conversion] = {
     "string": values.to_string,
     "number": values.to_number,
     "bool": values.to_bool,
-    "any": lambda value: value,
+    "any": values.unchanged,
 }
 
 

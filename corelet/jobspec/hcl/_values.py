@@ -26,10 +26,11 @@ Number: TypeAlias = int | Fraction
 MAX_STEPS = 500_000
 CHARACTERS_PER_STEP = 32
 MAX_DIGITS = 300
+SHELL_HINT = 'If this is for a shell, write "$${".'
 
 _LARGEST = 10**MAX_DIGITS
 _DECIMALS = decimal.Context(prec=155)  # As many as HCL's 512-bit numbers hold.
-_NUMERAL = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE]([+-]?[0-9]+))?")
+NUMERAL = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE]([+-]?[0-9]+))?")
 # Normalizing is quadratic in a run of combining marks, so it goes a short run at a time.
 _MAY_COMBINE = re.compile(r".?[^\x00-\u02ff]{1,256}")
 
@@ -42,29 +43,37 @@ class Budget:
     """The work that one file may still cause."""
 
     def __init__(self) -> None:
-        self._left: float = MAX_STEPS
+        self._left = MAX_STEPS * CHARACTERS_PER_STEP
 
     def spend(self, steps: float) -> None:
-        self._left -= steps
+        self.spend_on_text(int(steps * CHARACTERS_PER_STEP))
+
+    def spend_on_text(self, characters: int) -> None:
+        self._left -= characters
         if self._left < 0:
             raise LimitError(
                 f"cannot expand this file: it takes over {MAX_STEPS:,} steps, or "
                 f"{MAX_STEPS * CHARACTERS_PER_STEP:,} characters. Use smaller loops and values."
             )
 
-    def spend_on_text(self, characters: int) -> None:
-        self.spend(characters / CHARACTERS_PER_STEP)
-
     def weigh(self, value: Value, depth: int = 0) -> None:
         """Pays for a walk over a value. Shared parts make one far larger than its making was."""
         if isinstance(value, str):
             self.spend_on_text(len(value))
+        elif isinstance(value, int):
+            self.spend_on_text(value.bit_length() // 3)
+        elif isinstance(value, Fraction):
+            self.spend_on_text(MAX_DIGITS)
         elif isinstance(value, list | dict):
             if depth >= MAX_NESTING:
                 raise too_deep()
             self.spend(len(value))
             for part in (*value, *value.values()) if isinstance(value, dict) else value:
                 self.weigh(part, depth + 1)
+
+
+def unchanged(value: Value) -> Value:
+    return value
 
 
 def normalize(text: str) -> str:
@@ -105,7 +114,7 @@ def number(value: Number, at: Position | None = None) -> Number:
 
 
 def parse_number(text: str, at: Position | None = None) -> Number:
-    found = _NUMERAL.fullmatch(text)
+    found = NUMERAL.fullmatch(text)
     if not found:
         raise mismatch("a number", text)
     if len(text) > MAX_DIGITS or abs(int(found[1] or 0)) > MAX_DIGITS:
@@ -136,6 +145,8 @@ def to_string(value: Value) -> str:
 
 def to_number(value: Value) -> Number:
     if isinstance(value, str):
+        if value.startswith("${"):
+            raise HclError(f"{quote(value)} is not known until the task runs. {SHELL_HINT}")
         return parse_number(value)
     if isinstance(value, bool) or not isinstance(value, int | Fraction):
         raise mismatch("a number", value)

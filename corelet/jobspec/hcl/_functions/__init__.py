@@ -1,9 +1,36 @@
-"""The functions of Nomad's job files."""
+"""The functions of Nomad's job files. The evaluator itself has `try`, `can` and `convert`."""
 
 from pathlib import Path
 
 from corelet.jobspec.hcl._evaluate import Function
+from corelet.jobspec.hcl._functions import (
+    _collections,
+    _encodings,
+    _files,
+    _format,
+    _numbers,
+    _strings,
+    _time,
+    _yaml,
+)
+from corelet.jobspec.hcl._source import UnsupportedError
+from corelet.jobspec.hcl._values import Value, unchanged
 
 
 def standard_functions(folder: Path | None) -> dict[str, Function]:
-    return {}
+    """Relative paths start at `folder`. With none, the functions that look at files are refused."""
+    functions = _files.functions(folder or Path())
+    if folder is None:
+        reason = "this text did not come from a file. Pass the value in a variable instead."
+        functions = dict.fromkeys(functions, _refused(reason))
+    for module in (_collections, _encodings, _format, _numbers, _strings, _time, _yaml):
+        functions |= module.FUNCTIONS
+    reason = "corelet does not have it. Work the value out first, and pass it in a variable."
+    return functions | dict.fromkeys(("bcrypt", "rsadecrypt"), _refused(reason))
+
+
+def _refused(reason: str) -> Function:
+    def refuse(*arguments: Value) -> Value:
+        raise UnsupportedError(reason)
+
+    return Function(refuse, (), rest=unchanged)

@@ -1,0 +1,143 @@
+"""Functions of text. Those that can multiply it pay for the result before they make it."""
+
+import re
+import unicodedata
+from typing import Any
+
+from corelet.jobspec.hcl._evaluate import Function
+from corelet.jobspec.hcl._source import HclError, quote
+from corelet.jobspec.hcl._values import Budget, to_int, to_string, to_strings
+
+_GROUP_REFERENCE = re.compile(r"\$(?:(\$)|\{(\w+)\}|(\w+))", re.ASCII)
+_WORD_START = re.compile(r"(?<!\w)\w")
+_JOINER = "\u200d"
+_SCANNED_PER_STEP = 4096
+
+
+def _characters(budget: Budget, text: str) -> list[str]:
+    """What a reader sees as characters: a letter with its accents, an emoji, a flag."""
+    budget.spend(len(text) / 4)
+    starts: list[int] = []
+    for at, point in enumerate(text):
+        continues = at > 0 and (
+            unicodedata.category(point).startswith("M")
+            or _JOINER in text[at - 1 : at + 1]
+            or "\U0001f3fb" <= point <= "\U0001f3ff"
+            or text[at - 1 : at + 1] == "\r\n"
+            or (starts[-1] == at - 1 and _is_half_a_flag(point) and _is_half_a_flag(text[at - 1]))
+        )
+        if not continues:
+            starts.append(at)
+    return [text[start:end] for start, end in zip(starts, [*starts[1:], None], strict=False)]
+
+
+def _is_half_a_flag(point: str) -> bool:
+    return "\U0001f1e6" <= point <= "\U0001f1ff"
+
+
+def _substr(budget: Budget, text: str, offset: int, length: int) -> str:
+    rest = _characters(budget, text)[offset:]
+    return "".join(rest if length < 0 else rest[:length])
+
+
+def _replace(budget: Budget, text: str, old: str, new: str) -> str:
+    budget.spend_on_text(text.count(old) * len(new))
+    return text.replace(old, new)
+
+
+def _indent(budget: Budget, spaces: int, text: str) -> str:
+    if spaces < 0:
+        raise HclError("the number of spaces must not be negative.")
+    budget.spend_on_text(spaces)
+    return _replace(budget, text, "\n", "\n" + " " * spaces)
+
+
+def _join(budget: Budget, separator: str, *lists: list[str]) -> str:
+    items = [item for each in lists for item in each]
+    budget.spend_on_text(len(separator) * len(items))
+    return separator.join(items)
+
+
+def _split(budget: Budget, separator: str, text: str) -> list[str]:
+    budget.spend(text.count(separator))
+    return text.split(separator) if separator else list(text)
+
+
+def _trim(text: str, cutset: str) -> str:
+    # `str.strip` would scan the whole cutset for each character.
+    unwanted = set(cutset)
+    start = next((at for at, point in enumerate(text) if point not in unwanted), len(text))
+    spare = next((at for at, point in enumerate(reversed(text)) if point not in unwanted), 0)
+    return text[start : len(text) - spare]
+
+
+def _recase(text: str, *, upper: bool) -> str:
+    """One character for one, as in Go: the upper case of a sharp s is itself."""
+    change = str.upper if upper else str.lower
+    return text.translate({ord(c): change(c) for c in set(text) if len(change(c)) == 1})
+
+
+def compile_pattern(budget: Budget, pattern: str) -> Any:
+    """RE2 has Go's syntax, and no pattern makes it backtrack."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    options.max_mem = 1 << 20
+    budget.spend(len(pattern))
+    try:
+        compiled = re2.compile(pattern, options)
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace")
+        raise HclError(f"{quote(pattern)} is not a regular expression: {reason}") from None
+    budget.spend(compiled.programsize / 8)
+    return compiled
+
+
+def _regex_replace(budget: Budget, text: str, pattern: str, replacement: str) -> str:
+    compiled = compile_pattern(budget, pattern)
+    budget.spend(len(text) * compiled.programsize / 256)
+    groups = {str(n): n for n in range(compiled.groups + 1)} | dict(compiled.groupindex)
+    parts: list[str] = []
+    done = 0
+    for found in compiled.finditer(text):
+        if parts and found.end() == done:
+            continue  # Go skips an empty match right after another match.
+        # Each search may scan all the rest.
+        budget.spend(5 + len(groups) + replacement.count("$") + len(text) / _SCANNED_PER_STEP)
+        budget.spend_on_text(len(replacement) + replacement.count("$") * len(found[0]))
+        parts += [text[done : found.start()], _fill(replacement, found, groups)]
+        done = found.end()
+    return "".join(parts) + text[done:]
+
+
+def _fill(replacement: str, found: Any, groups: dict[str, int]) -> str:
+    def group(reference: re.Match[str]) -> str:
+        name = reference[2] or reference[3]
+        return reference[1] or (found[groups[name]] if name in groups else "") or ""
+
+    return _GROUP_REFERENCE.sub(group, replacement)
+
+
+_TEXT = (to_string,)
+_REVERSE = Function(lambda *given: "".join(_characters(*given)[::-1]), _TEXT, metered=True)
+
+FUNCTIONS = {
+    "chomp": Function(lambda text: text.rstrip("\r\n"), _TEXT),
+    "indent": Function(_indent, (to_int, to_string), metered=True),
+    "join": Function(_join, (to_string, to_strings), to_strings, metered=True),
+    "lower": Function(lambda text: _recase(text, upper=False), _TEXT),
+    "regex_replace": Function(_regex_replace, _TEXT * 3, metered=True),
+    "replace": Function(_replace, _TEXT * 3, metered=True),
+    "reverse": _REVERSE,
+    "split": Function(_split, _TEXT * 2, metered=True),
+    "strlen": Function(lambda *given: len(_characters(*given)), _TEXT, metered=True),
+    "strrev": _REVERSE,
+    "substr": Function(_substr, (to_string, to_int, to_int), metered=True),
+    "title": Function(lambda text: _WORD_START.sub(lambda first: first[0].title(), text), _TEXT),
+    "trim": Function(_trim, _TEXT * 2),
+    "trimprefix": Function(str.removeprefix, _TEXT * 2),
+    "trimspace": Function(str.strip, _TEXT),
+    "trimsuffix": Function(str.removesuffix, _TEXT * 2),
+    "upper": Function(lambda text: _recase(text, upper=True), _TEXT),
+}

@@ -1,8 +1,12 @@
 """Frozen values, and their conversion to and from Nomad's wire names."""
 
 from corelet.model._alloc import AllocatedPort, Allocation, DesiredStatus, TaskResources
+from corelet.model._duration import format_duration
 from corelet.model._job import Job, JobType, TaskGroup, Ui, UiLink
-from corelet.model._node import DriverInfo, Node
+from corelet.model._names import quote
+from corelet.model._node import DriverInfo, Node, node_variables
+from corelet.model._operands import UNEQUAL, value_test
+from corelet.model._plain import from_plain, to_plain
 from corelet.model._policies import (
     Affinity,
     Constraint,
@@ -57,8 +61,14 @@ from corelet.model._task import (
     Template,
     TemplateWait,
 )
+from corelet.model._unsupported import unsupported
+from corelet.model._usage import Usage, usage_of
+from corelet.model._validate import MAX_COUNT
+from corelet.model._wire import job_from_wire, job_to_wire
 
 __all__ = [
+    "MAX_COUNT",
+    "UNEQUAL",
     "Action",
     "Affinity",
     "AllocStatus",
@@ -118,8 +128,19 @@ __all__ = [
     "Ui",
     "UiLink",
     "UpdateStrategy",
+    "Usage",
     "Vault",
     "Volume",
     "VolumeMount",
     "WirePath",
+    "format_duration",
+    "from_plain",
+    "job_from_wire",
+    "job_to_wire",
+    "node_variables",
+    "quote",
+    "to_plain",
+    "unsupported",
+    "usage_of",
+    "value_test",
 ]

@@ -1,5 +1,6 @@
 """An allocation: one copy of a task group, placed on a node."""
 
+import functools
 from collections.abc import Mapping
 from typing import Literal
 
@@ -7,6 +8,7 @@ import attrs
 
 from corelet.cgroupslib import NO_CPUS, CpuSet
 from corelet.model._job import Job, TaskGroup
+from corelet.model._usage import Usage, usage_of
 
 DesiredStatus = Literal["run", "stop", "evict"]
 
@@ -47,3 +49,8 @@ class Allocation:
     @property
     def group(self) -> TaskGroup:
         return next(group for group in self.job.task_groups if group.name == self.group_name)
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        """Cached, since every placement adds up all of a node's allocations."""
+        return usage_of(self.group, self.resources)

@@ -38,9 +38,13 @@ class TaskGroup:
     tasks: tuple[Task, ...] = ()
     networks: tuple[Network, ...] = ()
     shutdown_delay_ns: int = 0
-    ephemeral_disk: EphemeralDisk = EphemeralDisk()
-    restart_policy: RestartPolicy = RestartPolicy()  # Already merged into each task's.
-    reschedule_policy: ReschedulePolicy | None = ReschedulePolicy()  # None for system types.
+    ephemeral_disk: EphemeralDisk = attrs.field(factory=EphemeralDisk)
+    restart_policy: RestartPolicy = attrs.field(
+        factory=RestartPolicy
+    )  # Already merged into each task's.
+    reschedule_policy: ReschedulePolicy | None = attrs.field(
+        factory=ReschedulePolicy
+    )  # None for system types.
     update: UpdateStrategy | None = None
     migrate: MigrateStrategy | None = None
     constraints: tuple[Constraint, ...] = ()
@@ -81,12 +85,13 @@ class Job:
     datacenters: tuple[str, ...] = ("*",)
     node_pool: str = "default"
     all_at_once: bool = False
+    stop: bool = False
     meta: Mapping[str, str] = attrs.field(factory=dict)
     constraints: tuple[Constraint, ...] = ()
     affinities: tuple[Affinity, ...] = ()
     spreads: tuple[Spread, ...] = ()
     task_groups: tuple[TaskGroup, ...] = ()
-    update: JobUpdate = JobUpdate()
+    update: JobUpdate = attrs.field(factory=JobUpdate)
     periodic: Periodic | None = None
     parameterized_job: ParameterizedJob | None = None
     dispatched: bool = False

@@ -38,3 +38,17 @@ class Node:
     addresses: tuple[str, ...] = ("127.0.0.1",)  # A port is taken per address.
     min_dynamic_port: int = 20000
     max_dynamic_port: int = 32000
+
+
+def node_variables(node: Node) -> dict[str, str]:
+    """What `${node.*}`, `${attr.*}` and `${meta.*}` stand for."""
+    return {
+        "node.unique.id": node.id,
+        "node.unique.name": node.name,
+        "node.datacenter": node.datacenter,
+        "node.region": node.region,
+        "node.class": node.node_class,
+        "node.pool": node.node_pool,
+        **{f"attr.{key}": value for key, value in node.attributes.items()},
+        **{f"meta.{key}": value for key, value in node.meta.items()},
+    }

@@ -124,9 +124,9 @@ class Task:
     kill_signal: str = ""  # Blank means the driver's choice.
     kill_timeout_ns: int = 5 * SECOND
     shutdown_delay_ns: int = 0
-    restart_policy: RestartPolicy = RestartPolicy()
-    log_config: LogConfig = LogConfig()
-    resources: Resources = Resources()
+    restart_policy: RestartPolicy = attrs.field(factory=RestartPolicy)
+    log_config: LogConfig = attrs.field(factory=LogConfig)
+    resources: Resources = attrs.field(factory=Resources)
     constraints: tuple[Constraint, ...] = ()
     affinities: tuple[Affinity, ...] = ()
     services: tuple[Service, ...] = ()

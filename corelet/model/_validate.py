@@ -1,0 +1,251 @@
+"""Checks of a whole job: Nomad's, and those that keep names and variables safe to use."""
+
+import re
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from corelet.model._job import Job, TaskGroup
+from corelet.model._names import quote, suggest, wire_name
+from corelet.model._problem import Problem, WirePath
+from corelet.model._resources import Port, Resources
+from corelet.model._task import Task
+from corelet.model._validate_policies import (
+    DISTINCT_OPERANDS,
+    Problems,
+    check_affinity,
+    check_constraint,
+    check_migrate,
+    check_reschedule,
+    check_restart,
+    check_spread,
+    check_update,
+    in_range,
+    seconds,
+    under,
+)
+
+T = TypeVar("T")
+
+MAX_COUNT = 10_000  # Allocations of one job, over all its groups.
+MAX_GROUPS = 1_000
+MAX_TASKS = 1_000  # In one group.
+MAX_TASK_NAME_BYTES = 200  # A file name has 255, and a log's adds a suffix.
+MAX_VARIABLE_BYTES = 128 * 1024 - 1  # The kernel's MAX_ARG_STRLEN, less the closing NUL.
+_MAX_PORT = 65535
+_SIMPLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
+
+
+def validate(job: Job) -> list[Problem]:
+    return list(_check_job(job))
+
+
+def _each(check: Callable[[T], Problems], items: Iterable[T], key: str) -> Problems:
+    for index, item in enumerate(items):
+        yield from under(check(item), key, index)
+
+
+def _check_job(job: Job) -> Problems:
+    if " " in job.id:
+        yield Problem(("ID",), f"cannot use the job ID {quote(job.id)}: remove its spaces")
+    yield from _check_text(job, "id", "name", "parent_id", "region")
+    for field in ("namespace", "node_pool"):
+        if not _SIMPLE_NAME.fullmatch(name := getattr(job, field)):
+            yield Problem(
+                (wire_name(field),),
+                f"cannot use the {field} {quote(name)}: use up to 128 letters, digits and dashes",
+            )
+    yield from in_range(job, "priority", 1, 100)
+    if "" in job.datacenters:
+        yield Problem(("Datacenters",), 'cannot use a blank datacenter: name one, or write "*"')
+    if job.type in ("service", "system"):
+        for field in ("periodic", "parameterized_job"):
+            if getattr(job, field):
+                message = f"cannot make a {job.type} job {field.removesuffix('_job')}"
+                yield Problem((wire_name(field),), f'{message}: set type = "batch"')
+    yield from _check_common(job)
+    yield from _each(check_spread, job.spreads, "Spreads")
+    yield from _check_members(job.task_groups, "TaskGroups", "group", MAX_GROUPS)
+    yield from _each(lambda group: _check_group(group, job), job.task_groups, "TaskGroups")
+    counts = [group.count for group in job.task_groups]
+    if sum(counts) > MAX_COUNT:
+        yield Problem(
+            ("TaskGroups", counts.index(max(counts)), "Count"),
+            f"cannot run {sum(counts)} allocations of one job: lower count to {MAX_COUNT} in all",
+        )
+
+
+def _check_text(value: object, *fields: str) -> Problems:
+    """These fields reach the environment of a task."""
+    for field in fields:
+        if why := _why_not_a_variable(field, getattr(value, field)):
+            yield Problem((wire_name(field),), f"cannot use this {field}: {why}")
+
+
+def _check_common(block: Job | TaskGroup | Task) -> Problems:
+    yield from under(_check_variables(block.meta), "Meta")
+    yield from _each(check_constraint, block.constraints, "Constraints")
+    yield from _each(check_affinity, block.affinities, "Affinities")
+
+
+def _check_variables(variables: Mapping[str, str]) -> Problems:
+    for name, value in variables.items():
+        if why := _why_not_a_variable(name, value):
+            yield Problem((name,), f"cannot pass {quote(name)} to a process: {why}")
+
+
+def _why_not_a_variable(name: str, value: str) -> str:
+    if not name or "=" in name:
+        return 'give it a name that is not blank and has no "="'
+    if "\0" in name or "\0" in value:
+        return "remove the NUL character"
+    if len(f"{name}={value}".encode()) > MAX_VARIABLE_BYTES:
+        return f"shorten it to {MAX_VARIABLE_BYTES} bytes, with its name"
+    return ""
+
+
+def _check_members(members: Sequence[TaskGroup | Task], key: str, noun: str, most: int) -> Problems:
+    if not members:
+        yield Problem((key,), f"cannot run with no {noun}: add a {noun} block")
+    if len(members) > most:
+        yield Problem((key, most), f"cannot have {len(members)} {noun}s: keep to {most}")
+    seen = set()
+    for index, member in enumerate(members):
+        if member.name in seen:
+            message = f"cannot have two {noun}s named {quote(member.name)}: rename one"
+            yield Problem((key, index, "Name"), message)
+        seen.add(member.name)
+
+
+def _check_group(group: TaskGroup, job: Job) -> Problems:
+    yield from _check_text(group, "name")
+    yield from in_range(group, "count", 0, 1 if job.type in ("system", "sysbatch") else None)
+    if group.scaling and group.count >= 0:
+        yield from in_range(group, "count", group.scaling.min, group.scaling.max)
+    yield from in_range(group, "shutdown_delay_ns", 0)
+    yield from under(in_range(group.ephemeral_disk, "size_mb", 10), "EphemeralDisk")
+    yield from _check_common(group)
+    yield from _each(check_spread, group.spreads, "Spreads")
+    yield from _check_policies(group, job)
+    yield from _check_ports(group)
+
+    yield from _check_members(group.tasks, "Tasks", "task", MAX_TASKS)
+    if group.tasks and all(task.lifecycle for task in group.tasks):
+        yield Problem(
+            ("Tasks", 0, "Lifecycle"),
+            f"cannot run group {quote(group.name)} with no main task: add one with no lifecycle",
+        )
+    for index in [index for index, task in enumerate(group.tasks) if task.leader][1:]:
+        yield Problem(("Tasks", index, "Leader"), "cannot have two leaders in a group: keep one")
+    yield from _each(lambda task: _check_task(task, group), group.tasks, "Tasks")
+
+
+def _check_policies(group: TaskGroup, job: Job) -> Problems:
+    yield from under(check_restart(group.restart_policy), "RestartPolicy")
+    if group.reschedule_policy:
+        yield from under(check_reschedule(group.reschedule_policy), "ReschedulePolicy")
+    if group.update:
+        yield from under(check_update(group.update), "Update")
+    if group.migrate:
+        yield from under(check_migrate(group.migrate), "Migrate")
+    for field, types in (
+        ("reschedule_policy", ("service", "batch")),
+        ("update", ("service", "system")),
+        ("migrate", ("service",)),
+    ):
+        if getattr(group, field) and job.type not in types:
+            message = f"cannot use {field.removesuffix('_policy')} in a {job.type} job: remove it"
+            yield Problem((wire_name(field),), message)
+
+
+def _ports(group: TaskGroup) -> Iterator[tuple[WirePath, Port]]:
+    owners: list[tuple[WirePath, TaskGroup | Resources]] = [((), group)]
+    owners += [(("Tasks", i, "Resources"), task.resources) for i, task in enumerate(group.tasks)]
+    for path, owner in owners:
+        for number, network in enumerate(owner.networks):
+            for field in ("reserved_ports", "dynamic_ports"):
+                for index, port in enumerate(getattr(network, field)):
+                    yield (*path, "Networks", number, wire_name(field), index), port
+
+
+def _check_ports(group: TaskGroup) -> Problems:
+    labels: set[tuple[WirePath, str]] = set()
+    statics: dict[tuple[str, int], str] = {}
+    for path, port in _ports(group):
+        # Each task has labels of its own, but none may hide one of the group's.
+        owner = path[: path.index("Networks")]
+        if not port.label or not labels.isdisjoint({((), port.label), (owner, port.label)}):
+            message = f"cannot label a port {quote(port.label)}: give each port a label of its own"
+            yield Problem((*path, "Label"), message)
+        labels.add((owner, port.label))
+        if port.label:
+            yield from under(_check_text(port, "label"), *path)
+        is_static = "ReservedPorts" in path
+        yield from under(in_range(port, "value", int(is_static), _MAX_PORT * is_static), *path)
+        yield from under(in_range(port, "to", -1, _MAX_PORT), *path)
+        if is_static and not port.ignore_collision:
+            if (key := (port.host_network, port.value)) in statics:
+                message = f"cannot take port {port.value} twice: {quote(statics[key])} has it"
+                yield Problem((*path, "Value"), f"{message}; choose another")
+            statics[key] = port.label
+
+
+def _check_task(task: Task, group: TaskGroup) -> Problems:
+    if why := _why_not_a_directory(task.name):
+        yield Problem(("Name",), f"cannot name a task {quote(task.name)}: {why}")
+    yield from _check_text(task, "user")
+    yield from under(_check_variables(task.env), "Env")
+    yield from _check_common(task)
+    for index, constraint in enumerate(task.constraints):
+        if constraint.operand in DISTINCT_OPERANDS:
+            message = f"cannot use {constraint.operand} in a task: move it to the group"
+            yield Problem(("Constraints", index, "Operand"), message)
+
+    if task.kill_signal and task.kill_signal not in signal.Signals.__members__:
+        fix = suggest(task.kill_signal, signal.Signals.__members__, "name one such as SIGTERM")
+        yield Problem(("KillSignal",), f"cannot send the signal {quote(task.kill_signal)}: {fix}")
+    yield from in_range(task, "kill_timeout_ns", 0)
+    yield from in_range(task, "shutdown_delay_ns", 0)
+    if group.update and 0 < group.update.progress_deadline_ns < task.kill_timeout_ns:
+        yield Problem(
+            ("KillTimeout",),
+            "cannot wait longer for a task to stop than an update's progress_deadline: "
+            f"lower kill_timeout to {seconds(group.update.progress_deadline_ns)}",
+        )
+    if task.restart_policy != group.restart_policy:
+        yield from under(check_restart(task.restart_policy), "RestartPolicy")
+    yield from under(_check_resources(task.resources), "Resources")
+
+    logs, disk_mb = task.log_config, group.ephemeral_disk.size_mb
+    yield from under(in_range(logs, "max_files", 1), "LogConfig")
+    yield from under(in_range(logs, "max_file_size_mb", 1), "LogConfig")
+    if (logs_mb := logs.max_files * logs.max_file_size_mb) >= disk_mb:
+        yield Problem(
+            ("LogConfig",),
+            f"cannot keep {logs_mb} MB of logs on an ephemeral disk of {disk_mb} MB: "
+            f"lower max_files or max_file_size, or raise the disk's size above {logs_mb}",
+        )
+
+
+def _why_not_a_directory(name: str) -> str:
+    if name in (".", "..", "alloc"):
+        return "its directory would not be its own; choose another name"
+    if any(character in name for character in "/\\\0"):
+        return "the name becomes a directory; remove slashes, backslashes and NUL characters"
+    if len(name.encode()) > MAX_TASK_NAME_BYTES:
+        return f"the name becomes part of file names; shorten it to {MAX_TASK_NAME_BYTES} bytes"
+    return ""
+
+
+def _check_resources(resources: Resources) -> Problems:
+    yield from in_range(resources, "cores", 0)
+    if resources.cores > 0 and resources.cpu:
+        yield Problem(("CPU",), "cannot ask for both cpu and cores: remove one of them")
+    elif resources.cores == 0:
+        yield from in_range(resources, "cpu", 1)
+    yield from in_range(resources, "memory_mb", 10)
+    if resources.memory_max_mb not in (0, -1):
+        yield from in_range(resources, "memory_max_mb", resources.memory_mb)
+    yield from in_range(resources, "secrets_mb", 0, max(resources.memory_mb, 0))
+    if resources.disk_mb:
+        yield Problem(("DiskMB",), "cannot ask for disk in a task: use the group's ephemeral_disk")

@@ -1,0 +1,151 @@
+"""Whether a group may run on a node at all, however much room there is."""
+
+import fnmatch
+import re
+from collections.abc import Iterator, Sequence
+
+from corelet.model import (
+    UNEQUAL,
+    Allocation,
+    Constraint,
+    Job,
+    Node,
+    TaskGroup,
+    quote,
+    value_test,
+)
+from corelet.placement._refusal import Refusal
+
+_FALSE = ("false", "False", "FALSE", "f", "F", "0")
+_VARIABLE = re.compile(r"\$\{(attr|meta|node)\.(.*)\}", re.DOTALL)
+
+
+def unmet_constraints(
+    job: Job, group: TaskGroup, node: Node, others: Sequence[Allocation]
+) -> Iterator[Refusal]:
+    yield from _check_location(job, node)
+    yield from _check_drivers(group, node)
+    scoped: list[tuple[Constraint, TaskGroup | None]] = [(one, None) for one in job.constraints]
+    scoped += [(one, group) for one in group.constraints]
+    scoped += [(one, group) for task in group.tasks for one in task.constraints]
+    for constraint, scope in scoped:
+        if constraint.operand.startswith("distinct_"):
+            peers = [
+                other
+                for other in others
+                if (other.job.id, other.job.namespace) == (job.id, job.namespace)
+                and (scope is None or other.group_name == scope.name)
+            ]
+            yield from _check_distinct(constraint, node, peers)
+        elif not _holds(constraint, node):
+            value = _resolve(constraint.l_target, node)
+            yield _refusal(
+                str(constraint),
+                f"cannot meet the constraint {str(constraint).strip()[:200]!r}: on this node the "
+                f"attribute is {'not set' if value is None else quote(value)}. "
+                "Change or remove the constraint.",
+            )
+
+
+def _refusal(label: str, message: str) -> Refusal:
+    return Refusal(kind="constraint", label=label, message=message)
+
+
+def _check_location(job: Job, node: Node) -> Iterator[Refusal]:
+    in_datacenter = any(_glob_matches(pattern, node.datacenter) for pattern in job.datacenters)
+    for label, field, matches, wanted, actual in (
+        ("region", "region", job.region in ("global", node.region), job.region, node.region),
+        ("datacenter", "datacenters", in_datacenter, list(job.datacenters), node.datacenter),
+        (
+            "node pool",
+            "node_pool",
+            job.node_pool in ("all", node.node_pool),
+            job.node_pool,
+            node.node_pool,
+        ),
+    ):
+        if not matches:
+            yield _refusal(
+                label,
+                f"cannot run in {label} {quote(wanted)}: this node is in {quote(actual)}. "
+                f"Change or remove the job's {field}.",
+            )
+
+
+def _glob_matches(pattern: str, name: str) -> bool:
+    """In a datacenter's pattern only `*` is special."""
+    return fnmatch.fnmatchcase(name, re.sub(r"[?\[]", r"[\g<0>]", pattern))
+
+
+def _check_drivers(group: TaskGroup, node: Node) -> Iterator[Refusal]:
+    for task in group.tasks:
+        driver = node.drivers.get(task.driver)
+        if driver is None:
+            why = f"this node has no such driver. Use one of: {', '.join(sorted(node.drivers))}."
+        elif not (driver.detected and driver.healthy):
+            why = driver.description
+        else:
+            continue
+        yield _refusal(
+            "missing drivers",
+            f"cannot run task {quote(task.name)} with the driver {quote(task.driver)}: {why}",
+        )
+
+
+def _check_distinct(
+    constraint: Constraint, node: Node, peers: Sequence[Allocation]
+) -> Iterator[Refusal]:
+    """Every peer is on this node, so all of them share its value of any property."""
+    target = constraint.l_target
+    if constraint.operand == "distinct_hosts":
+        if peers and constraint.r_target not in _FALSE:
+            yield _refusal(
+                "distinct_hosts",
+                f"cannot meet distinct_hosts: {quote(peers[0].name)} is already on this node. "
+                "Lower count, or remove the constraint.",
+            )
+    elif (value := _resolve(target, node)) is None:
+        yield _refusal(
+            f'missing property "{target}"',
+            f"cannot meet distinct_property: this node has no {quote(target)}. "
+            "Set it on the node, or remove the constraint.",
+        )
+    elif len(peers) >= int(constraint.r_target or 1):
+        yield _refusal(
+            f"distinct_property: {target}={value} used by {len(peers)} allocs",
+            f"cannot meet distinct_property: {len(peers)} of this job's allocations already have "
+            f"{quote(value)} for {quote(target)}. Lower count, or raise the constraint's value.",
+        )
+
+
+def _holds(constraint: Constraint, node: Node) -> bool:
+    left, right = _resolve(constraint.l_target, node), _resolve(constraint.r_target, node)
+    if constraint.operand in ("is_set", "is_not_set"):
+        return (left is not None) == (constraint.operand == "is_set")
+    if left is None or right is None:
+        return constraint.operand in UNEQUAL and left != right
+    try:
+        return value_test(constraint.operand, right)(left)
+    except ValueError:  # The pattern came from the node, so validation never saw it.
+        return False
+
+
+def _resolve(target: str, node: Node) -> str | None:
+    if not target.startswith("${"):
+        return target
+    if not (match := _VARIABLE.fullmatch(target)):
+        return None
+    scope, key = match.groups()
+    if scope == "meta":
+        return node.meta.get(key)
+    if scope == "attr":
+        sources = (node.attributes, *(driver.attributes for driver in node.drivers.values()))
+        return next((source[key] for source in sources if key in source), None)
+    return {
+        "unique.id": node.id,
+        "unique.name": node.name,
+        "datacenter": node.datacenter,
+        "region": node.region,
+        "class": node.node_class,
+        "pool": node.node_pool,
+    }.get(key)

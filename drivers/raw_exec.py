@@ -45,7 +45,7 @@ def _check_command(_config: object, _field: Any, command: str) -> None:
 
 
 def _check_work_dir(_config: object, _field: Any, path: str) -> None:
-    if path and not path.startswith(("/", "${")):
+    if path and not path.startswith("/"):
         raise ValueError(f"cannot use {path!r} as work_dir: it must be an absolute path")
 
 

@@ -150,7 +150,7 @@ class Link:
         while True:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._send_calls)
-                with contextlib.suppress(ConnectionError):
+                with contextlib.suppress(OSError):
                     while True:
                         reply, fds = await self._receive_reply()
                         self._answer(reply["id"], reply, fds)

@@ -10,6 +10,7 @@ import errno
 import fcntl
 import os
 import resource
+import select
 import signal
 import socket
 import stat
@@ -101,13 +102,16 @@ def _fork(body: Callable[[], NoReturn], status: socket.socket, *keep: int | None
 
 def _close_all_but(*keep: int) -> None:
     first = 3
-    for fd in [*sorted(keep), resource.getrlimit(resource.RLIMIT_NOFILE)[1]]:
+    for fd in [*sorted(keep), max(map(int, os.listdir("/proc/self/fd"))) + 1]:
         os.closerange(first, fd)
         first = fd + 1
 
 
 def _begin(plan: Plan, status: socket.socket) -> User:
     """Wait until the run is in the journal, then move to the task's cgroup and cpus."""
+    poll = select.poll()  # A blocked `recv` would wake only one of the holder and the task.
+    poll.register(status, select.POLLIN)
+    poll.poll()
     if not status.recv(1, socket.MSG_PEEK):  # The keeper is dead: go on only if the next knows us.
         record = journal.load(plan.run_id)
         if record is None or record.token != plan.token:

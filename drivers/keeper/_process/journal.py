@@ -5,6 +5,7 @@ no record means anything after a reboot.
 """
 
 import contextlib
+import fcntl
 import os
 import signal
 import zlib
@@ -67,6 +68,17 @@ class Record(NamedTuple):
         self.task.kill()
         if self.holder:
             self.holder.kill()
+
+
+def lock() -> int:
+    """Take the directory until the descriptor is closed. `BlockingIOError` if another has it."""
+    fd = os.open(".", os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
 
 
 def path(run_id: str, name: str = "") -> str:

@@ -58,11 +58,11 @@ class ProcessFacts(NamedTuple):
 
 
 def process_facts(pid: int) -> ProcessFacts | None:
-    """None once the process has been reaped."""
+    """None once the process has been reaped, or if /proc hides it as another user's."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
     return ProcessFacts(int(fields[1]), int(fields[19]))
 

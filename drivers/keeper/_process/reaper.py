@@ -1,15 +1,52 @@
 """The keeper's parent, which sleeps unless the keeper is killed.
 
-Only a parent learns how a process ended, before Linux 6.15. A killed keeper's tasks become this
-process's children, and it saves their statuses for the next keeper.
+Before Linux 6.15 only a parent can learn how a process ended, and what is unread in a FIFO is lost
+with its last descriptor. A killed keeper's tasks become this process's children, and it saves both
+their statuses and their last output.
 """
 
 import contextlib
 import os
+import time
+from collections.abc import Iterator
 
 from . import journal, linux
-from .journal import Process
+from .journal import Process, Record
+from .logs import STREAMS, RotatedLog
 from .protocol import RefusalError
+from .sources import FifoSource, unread_bytes
+
+_KEEPER_PATIENCE_S = 2.0  # For a new keeper to read an ended task's output.
+_POLL_S = 0.005
+
+
+class _Orphan:
+    def __init__(self, run_id: str, record: Record) -> None:
+        self._run_id = run_id
+        self.record = record
+        self._fifos = []
+        if record.logs:
+            with contextlib.suppress(OSError):
+                for stream in STREAMS:
+                    log = RotatedLog(record.logs, stream)
+                    self._fifos.append(FifoSource(journal.path(run_id, stream), log))
+
+    def ended(self, status: int) -> None:
+        journal.save_status(self._run_id, status)
+        self.record.kill()
+        deadline = time.monotonic() + _KEEPER_PATIENCE_S
+        while any(unread_bytes(fifo.fd) for fifo in self._fifos) and time.monotonic() < deadline:
+            try:
+                lock = journal.lock()
+            except BlockingIOError:  # Logs have one writer at a time.
+                time.sleep(_POLL_S)
+                continue
+            for fifo in self._fifos:
+                fifo.drain()
+            os.close(lock)
+            break
+        for fifo in self._fifos:
+            fifo.close()
 
 
 def reap_after(keeper_pid: int) -> None:
@@ -20,14 +57,18 @@ def reap_after(keeper_pid: int) -> None:
     os.waitpid(keeper_pid, 0)
     if linux.wait_status(ended) == 0:
         return
-    tasks = {}
-    for run_id in journal.run_ids():
-        with contextlib.suppress(RefusalError):
-            if record := journal.load(run_id):
-                tasks[record.task] = run_id, record
+    orphans = {orphan.record.task: orphan for orphan in _find_orphans()}
     with contextlib.suppress(ChildProcessError):
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT):
-            if found := tasks.pop(Process.of_child(ended.si_pid), None):
-                journal.save_status(found[0], linux.wait_status(ended))
-                found[1].kill()
+            if orphan := orphans.pop(Process.of_child(ended.si_pid), None):
+                orphan.ended(linux.wait_status(ended))
             os.waitpid(ended.si_pid, 0)
+
+
+def _find_orphans() -> Iterator[_Orphan]:
+    for run_id in journal.run_ids():
+        with contextlib.suppress(RefusalError):
+            record = journal.load(run_id)
+            facts = linux.process_facts(record.task.pid) if record else None
+            if record and facts and facts.parent == os.getpid():
+                yield _Orphan(run_id, record)

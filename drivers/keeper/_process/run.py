@@ -244,10 +244,12 @@ class Run:
             self._close_stream(key)
         for fifo in self._fifos:
             fifo.drain()
-        fds = [fifo.fd for fifo in self._fifos] + self.session_fds
-        for fd in fds if self._pidfd is None else [*fds, self._pidfd]:
-            self._loop.unwatch(fd)
-            os.close(fd)
+            self._loop.unwatch(fifo.fd)
+            fifo.close()
+        if self._pidfd is not None:
+            self._loop.unwatch(self._pidfd)
+            os.close(self._pidfd)
+        protocol.close_all(self.session_fds)
         self._fifos, self.session_fds, self._pidfd = [], [], None
         for log in self._logs:
             log.close()

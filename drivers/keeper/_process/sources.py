@@ -20,12 +20,12 @@ _HEADER = struct.Struct(">B3xI")  # Docker's: the stream (1 is stdout), and the 
 _CHECKPOINT = struct.Struct("=9pBI9pBI4qBB")
 
 
-def _unread_bytes(fd: int) -> int:
+def unread_bytes(fd: int) -> int:
     return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0])
 
 
 class FifoSource:
-    """One stream of a launched task. The task holds it open for reading too, so never sees EPIPE."""
+    """One stream of a launched task. The task holds both ends, so it never sees EPIPE."""
 
     def __init__(self, path: str, log: RotatedLog) -> None:
         with contextlib.suppress(FileExistsError):
@@ -34,7 +34,7 @@ class FifoSource:
         self._log = log
 
     def pump(self) -> int:
-        length = min(_unread_bytes(self.fd), _CHUNK_BYTES)
+        length = min(unread_bytes(self.fd), _CHUNK_BYTES)
         if length and not self._log.disabled:
             with contextlib.suppress(OSError):
                 return self._log.splice(self.fd, length)
@@ -47,9 +47,13 @@ class FifoSource:
 
     def drain(self) -> None:
         """Log what is there now, but not whatever a surviving writer adds."""
-        left = _unread_bytes(self.fd)
+        left = unread_bytes(self.fd)
         while left > 0 and (moved := self.pump()):
             left -= moved
+
+    def close(self) -> None:
+        os.close(self.fd)
+        self._log.close()
 
 
 class Framing(NamedTuple):
@@ -123,7 +127,7 @@ class FramedSource:
         return len(data)
 
     def drain(self) -> None:
-        left = _unread_bytes(self.fd)
+        left = unread_bytes(self.fd)
         while left > 0 and (moved := self.pump()):
             left -= moved
 

@@ -5,14 +5,13 @@ directory. Either way the agent's next step is to connect.
 """
 
 import contextlib
-import fcntl
 import os
 import resource
 import signal
 import socket
 import sys
 
-from . import linux, protocol, reaper
+from . import journal, linux, protocol, reaper
 from .server import Server
 
 _MAX_OWN_LOG_BYTES = 1024 * 1024
@@ -24,8 +23,7 @@ def main(directory: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         os.chdir(directory)
-        lock = os.open(".", os.O_RDONLY)
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock = journal.lock()
         listener = _listen()
         _redirect_errors()
     except BlockingIOError:
@@ -35,6 +33,8 @@ def main(directory: str) -> None:
 
     if os.fork():
         os._exit(0)
+    file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (file_limit[1], file_limit[1]))
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
     if keeper_pid := os.fork():
         listener.close()
@@ -46,8 +46,6 @@ def main(directory: str) -> None:
     os.setsid()
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
     linux.prctl(linux.PR_SET_NAME, "corelet-keeper")
-    file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (file_limit[1], file_limit[1]))
     Server(listener, file_limit).serve()
 
 

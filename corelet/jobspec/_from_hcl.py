@@ -21,7 +21,6 @@ from corelet.jobspec._schema import (
 from corelet.jobspec._shorthand import finish
 from corelet.jobspec.hcl import HclError, Located, Scope, Value, quote
 
-_MAX_LABELS = 2  # Each one nests the result two levels deeper.
 _CONVERSIONS: dict[str, hcl.Conversion] = {
     "string": hcl.to_string,
     "bool": hcl.to_bool,
@@ -190,7 +189,7 @@ def _named(body: hcl.Body, scope: Scope) -> Iterator[tuple[str, hcl.Attribute]]:
         yield name, attribute
 
 
-def _free(body: hcl.Body, scope: Scope) -> Record:
+def _free(body: hcl.Body, scope: Scope, depth: int = 0) -> Record:
     """With no schema, blocks of one type become a list of maps, and so does `name = { }`."""
     record = {}
     for name, attribute in _named(body, scope):
@@ -201,10 +200,11 @@ def _free(body: hcl.Body, scope: Scope) -> Record:
     for block, inner_scope in hcl.expand_blocks(body, scope):
         if block.type in body.attributes:
             raise _repeated(block, record[block.type])
-        if len(block.labels) > _MAX_LABELS:
-            raise hcl.LimitError(f"a block cannot have over {_MAX_LABELS} labels.", block.at)
+        inner_depth = depth + 2 * (1 + len(block.labels))  # A list and a map for each name.
+        if inner_depth > hcl.MAX_NESTING:
+            raise hcl.too_deep(block.at)
         scope.spend(sum(map(len, [block.type, *block.labels])) // 32, block.at)
-        member = Located(block.at, _free(block.body, inner_scope))
+        member = Located(block.at, _free(block.body, inner_scope, inner_depth))
         for label in reversed(block.labels):
             member = Located(block.at, {label: Located(block.at, [member])})
         record.setdefault(block.type, Located(block.at, [])).value.append(member)

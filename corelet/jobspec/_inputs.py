@@ -94,7 +94,7 @@ def _declare(
 ) -> _Variable:
     variable = _Variable(at, setting=default)
     if type:
-        variable.convert = hcl.conversion_to(type)
+        variable.convert = hcl.conversion_to(type, constants.budget)
         variable.takes_text = isinstance(type, hcl.Reference) and type.name != "any"
     if default:
         value = constants.evaluate(default, variable.convert)

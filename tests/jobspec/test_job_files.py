@@ -175,3 +175,7 @@ def test_importing_loads_no_heavy_library():
     code = "import sys, corelet.jobspec; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"trio", "cattrs", "yaml", "re2"} & set(loaded)
+
+
+def test_spaces_after_a_heredocs_marker_are_ignored():
+    assert parse(JOB.replace("EOT\n", "EOT  \n")).wire == parse(JOB).wire

@@ -12,7 +12,15 @@ from corelet.jobspec.hcl._evaluate import Scope
 from corelet.jobspec.hcl._functions import standard_functions
 from corelet.jobspec.hcl._json import Located, read_json, write_json
 from corelet.jobspec.hcl._parser import parse, parse_expression
-from corelet.jobspec.hcl._source import HclError, LimitError, Position, Source, quote
+from corelet.jobspec.hcl._source import (
+    MAX_NESTING,
+    HclError,
+    LimitError,
+    Position,
+    Source,
+    quote,
+    too_deep,
+)
 from corelet.jobspec.hcl._syntax import (
     Attribute,
     Block,
@@ -41,6 +49,7 @@ from corelet.jobspec.hcl._values import (
 )
 
 __all__ = [
+    "MAX_NESTING",
     "Attribute",
     "Block",
     "Body",
@@ -78,6 +87,7 @@ __all__ = [
     "to_number",
     "to_string",
     "to_strings",
+    "too_deep",
     "unchanged",
     "write_json",
 ]

@@ -233,8 +233,7 @@ def _call(node: syntax.Call, scope: Scope) -> Value:
                         return result
                 return _evaluate(last, scope)
             case "convert", (argument, type_expression), False:
-                scope.budget.spend(50)
-                return scope.evaluate(argument, conversion_to(type_expression))
+                return scope.evaluate(argument, conversion_to(type_expression, scope.budget))
     if node.name not in scope.functions:
         raise HclError(
             f"there is no function {quote(node.name)} here.",

@@ -15,7 +15,7 @@ _DIGITS = re.compile(r"[0-9]+")
 _DOT = re.compile(r"\.(?!\.\.)")
 _EQUALS = re.compile(r"=(?!=)")
 _FULL_SPLAT = re.compile(r"\[\s*\*\s*\]")
-_HEREDOC = re.compile(rf"<<(-?)({NAME.pattern})\n")
+_HEREDOC = re.compile(rf"<<(-?)({NAME.pattern})[ \t]*\n")
 _LONE_NAME = re.compile(rf"[ \t]*({NAME.pattern})[ \t]*$", re.MULTILINE)
 _CONSTANT_INDEX = re.compile(r'\[(?=\s*(?:[0-9]+|"(?:[^"\\$%\n]|\\.|[$%](?!\{))*")\s*\])')
 _UNARY = re.compile(r"[-!]")
@@ -47,7 +47,7 @@ class _Parser(Scanner):
 
     def body(self, opened: Position | None) -> syntax.Body:
         attributes: dict[str, syntax.Attribute] = {}
-        blocks = []
+        blocks: list[syntax.Block] = []
         while True:
             self.skip_newlines()
             if opened and not self.peek():
@@ -329,6 +329,8 @@ class _Parser(Scanner):
                 strips = self.take("~")
                 self.expect("}")
         except HclError as error:
+            if self.text.startswith("${#", at.offset):
+                error.at = at  # A shell's `${#X}` opens a comment, and fails only lines later.
             if not isinstance(error, LimitError) and "as plain text" not in error.message:
                 error.message += (
                     f' To pass "{opener}" on as plain text, as a shell needs, '

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from corelet.jobspec.hcl import _syntax as syntax
 from corelet.jobspec.hcl import _values as values
 from corelet.jobspec.hcl._source import HclError, quote
-from corelet.jobspec.hcl._values import Value
+from corelet.jobspec.hcl._values import Budget, Value
 
 Conversion = Callable[[Value], Value]
 
@@ -17,22 +17,23 @@ _PRIMITIVES: dict[str, Conversion] = {
 }
 
 
-def conversion_to(expression: syntax.Expression) -> Conversion:
+def conversion_to(expression: syntax.Expression, budget: Budget) -> Conversion:
     """null is a value of every type."""
-    convert = _conversion_to(expression)
+    budget.spend(1)
+    convert = _conversion_to(expression, budget)
     return lambda value: None if value is None else convert(value)
 
 
-def _conversion_to(expression: syntax.Expression) -> Conversion:
+def _conversion_to(expression: syntax.Expression, budget: Budget) -> Conversion:
     match expression:
         case syntax.Reference(name=name, keys=()) if name in _PRIMITIVES:
             return _PRIMITIVES[name]
         case syntax.Call(name="list" | "set" | "map" as name, arguments=(element,)):
-            return _collection(name, conversion_to(element))
+            return _collection(name, conversion_to(element, budget))
         case syntax.Call(name="tuple", arguments=(syntax.ListOf(items=items),)):
-            return _tuple([conversion_to(item) for item in items])
+            return _tuple([conversion_to(item, budget) for item in items])
         case syntax.Call(name="object", arguments=(syntax.ObjectOf(items=fields),)):
-            return _object({_field_name(key): conversion_to(item) for key, item in fields})
+            return _object({_field_name(key): conversion_to(item, budget) for key, item in fields})
     raise HclError(
         "expected a type, without quotes: string, number, bool, any, list(T), set(T), map(T), "
         "tuple([T]) or object({name = T}).",

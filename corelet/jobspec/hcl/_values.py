@@ -207,6 +207,8 @@ def identity(value: Value) -> Hashable:
         return kind(value), tuple((key, identity(value[key])) for key in sorted(value))
     if isinstance(value, list):
         return kind(value), tuple(map(identity, value))
+    if isinstance(value, int | Fraction):
+        return kind(value), value, str(value)  # Numbers alone can be picked to share one hash.
     return kind(value), value
 
 

@@ -11,7 +11,7 @@ from corelet.jobspec.hcl._values import Budget, to_int, to_string, to_strings
 _GROUP_REFERENCE = re.compile(r"\$(?:(\$)|\{(\w+)\}|(\w+))", re.ASCII)
 _WORD_START = re.compile(r"(?<!\w)\w")
 _JOINER = "\u200d"
-_SCANNED_PER_STEP = 4096
+_SCANNED_PER_STEP = 1024
 
 
 def _characters(budget: Budget, text: str) -> list[str]:

@@ -80,6 +80,8 @@ def _fill_group(group: Given, job_name: str) -> None:
 
 
 def _fill_task(task: Given) -> None:
+    if task.get("kill_timeout_ns") == 0:
+        del task["kill_timeout_ns"]
     logs = task.get("log_config", {})
     if not logs.pop("enabled", True):
         logs["disabled"] = True

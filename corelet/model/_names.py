@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable
 
 _ACRONYMS = {"cidr", "cni", "cpu", "csi", "dns", "fs", "grpc", "id", "iops", "ip", "mb", "numa"}
-_ACRONYMS |= {"tls", "ttl", "ui", "url"}
+_ACRONYMS |= {"tls", "ttl", "ui"}
 _IRREGULAR = {"literals": "CoreletLiterals", "mbits": "MBits", "selinux_label": "SELinuxLabel"}
 
 

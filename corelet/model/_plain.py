@@ -1,5 +1,6 @@
 """Any value of ours as JSON-able data under its Python field names, for saving."""
 
+import enum
 import functools
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -40,15 +41,13 @@ def _converter() -> "cattrs.Converter":
     converter.register_structure_hook(CpuSet, lambda text, _: CpuSet.parse(text))
     # The stock hooks would turn "false" into True and 1.9 into 1.
     for scalar in (bool, int, str):
-        converter.register_structure_hook_func(functools.partial(_is, scalar), _exactly)
+        converter.register_structure_hook(scalar, _exactly)
     return converter
 
 
-def _is(wanted: type, cls: object) -> bool:
-    return cls is wanted
-
-
 def _exactly(value: object, cls: type) -> object:
+    if issubclass(cls, enum.Enum):  # A StrEnum is a str too, and so comes here.
+        return cls(value)
     if type(value) is not cls:
         raise TypeError(f"expected {cls.__name__}")
     return value

@@ -85,6 +85,7 @@ class Service:
     tagged_addresses: Mapping[str, str] = attrs.field(factory=dict)
     on_update: str = "require_healthy"
     provider: str = "consul"
+    namespace: str = "default"
     cluster: str = "default"
     identity: Identity | None = None
     kind: str = ""

@@ -129,7 +129,9 @@ def _check_group(group: TaskGroup, job: Job) -> Problems:
     yield from _check_policies(group, job)
     yield from _check_ports(group)
 
-    yield from _check_members(group.tasks, "Tasks", "task", MAX_TASKS)
+    # Nomad supplies the task of a Connect gateway.
+    if group.tasks or not any(service.connect for service in group.services):
+        yield from _check_members(group.tasks, "Tasks", "task", MAX_TASKS)
     if group.tasks and all(task.lifecycle for task in group.tasks):
         yield Problem(
             ("Tasks", 0, "Lifecycle"),
@@ -213,7 +215,9 @@ def _check_task(task: Task, group: TaskGroup) -> Problems:
             f"lower kill_timeout to {seconds(group.update.progress_deadline_ns)}",
         )
     if task.restart_policy != group.restart_policy:
-        yield from under(check_restart(task.restart_policy), "RestartPolicy")
+        # Nomad holds only a group's policy to its interval, and jobs rely on that.
+        for field in ("attempts", "delay_ns", "interval_ns"):
+            yield from under(in_range(task.restart_policy, field, 0), "RestartPolicy")
     yield from under(_check_resources(task.resources), "Resources")
 
     logs, disk_mb = task.log_config, group.ephemeral_disk.size_mb
@@ -247,5 +251,3 @@ def _check_resources(resources: Resources) -> Problems:
     if resources.memory_max_mb not in (0, -1):
         yield from in_range(resources, "memory_max_mb", resources.memory_mb)
     yield from in_range(resources, "secrets_mb", 0, max(resources.memory_mb, 0))
-    if resources.disk_mb:
-        yield Problem(("DiskMB",), "cannot ask for disk in a task: use the group's ephemeral_disk")

@@ -19,6 +19,7 @@ from corelet.model._problem import Problem
 Problems = Iterator[Problem]
 
 DISTINCT_OPERANDS = ("distinct_hosts", "distinct_property")
+_SCOPES = ("${attr.", "${meta.", "${node.", "${device.")
 _OPERANDS = (*BINARY_OPERANDS, *DISTINCT_OPERANDS, "is_set", "is_not_set")
 
 
@@ -50,6 +51,10 @@ def check_constraint(constraint: Constraint) -> Problems:
         yield Problem(
             ("LTarget",), f"cannot apply {operand!r} to nothing: set attribute, such as ${{meta.x}}"
         )
+    target = constraint.l_target
+    if target.startswith("${") and not (target.startswith(_SCOPES) and target.endswith("}")):
+        fix = "write ${attr.NAME}, ${meta.NAME} or ${node.NAME}"
+        yield Problem(("LTarget",), f"cannot look up {quote(target)} on a node: {fix}")
     why = ""
     if operand == "distinct_property":
         is_count = right.isascii() and right.isdigit() and len(right) < 20 and int(right) > 0
@@ -70,7 +75,7 @@ def check_affinity(affinity: Affinity) -> Problems:
     yield from check_constraint(
         Constraint(l_target=affinity.l_target, r_target=affinity.r_target, operand=affinity.operand)
     )
-    if affinity.operand in DISTINCT_OPERANDS:
+    if affinity.operand in _OPERANDS and affinity.operand not in BINARY_OPERANDS:
         yield Problem(("Operand",), f"cannot prefer {affinity.operand}: make it a constraint")
     yield from in_range(affinity, "weight", -100, 100)
     if affinity.weight == 0:
@@ -121,15 +126,15 @@ def check_reschedule(policy: ReschedulePolicy) -> Problems:
 
 
 def _interval_needed(policy: ReschedulePolicy) -> int:
-    """As Nomad reckons it: the longest growing delay, and then every delay at the ceiling."""
+    """As Nomad reckons it: the longest doubled delay, and then every delay at the ceiling."""
     if policy.delay_function == "constant":
         return policy.attempts * policy.delay_ns
-    previous, delay = 0, policy.delay_ns
-    for attempt in range(1, policy.attempts):
-        following = delay + (delay if policy.delay_function == "exponential" else previous)
-        if following > policy.max_delay_ns:
-            return delay + (policy.attempts - attempt) * policy.max_delay_ns
-        previous, delay = delay, following
+    delay = policy.delay_ns
+    if policy.delay_function == "exponential":
+        for attempt in range(1, policy.attempts):
+            if 2 * delay > policy.max_delay_ns:
+                return delay + (policy.attempts - attempt) * policy.max_delay_ns
+            delay *= 2
     return delay
 
 

@@ -16,6 +16,7 @@ from corelet.model._plain import from_plain
 from corelet.model._policies import (
     JobUpdate,
     MigrateStrategy,
+    Periodic,
     ReschedulePolicy,
     ScalingPolicy,
     UpdateStrategy,
@@ -73,6 +74,8 @@ def _object_to_wire(value: Any) -> dict[str, Any]:
             wire["Payload"] = None
         case TaskGroup(shutdown_delay_ns=0):
             wire["ShutdownDelay"] = None
+        case Periodic(specs=()):
+            wire["Specs"] = []
         case JobUpdate():
             whole = _object_to_wire(UpdateStrategy())
             return {key: type(item)() for key, item in whole.items()} | wire

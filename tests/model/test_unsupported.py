@@ -1,0 +1,77 @@
+import typing
+
+import attrs
+import pytest
+
+from corelet import model
+from corelet.model import job_from_wire, unsupported
+from corelet.model._unsupported import REFUSED
+from tests.model.jobs import VALID, G, T, job, with_group, with_task
+
+# The fields that corelet acts on, or that have no effect on one host in Nomad either.
+SUPPORTED = {
+    model.Job: "id name namespace region priority parent_id datacenters node_pool all_at_once meta "
+    "constraints affinities spreads task_groups ui",
+    model.TaskGroup: "name count meta tasks networks shutdown_delay_ns ephemeral_disk "
+    "restart_policy reschedule_policy migrate constraints affinities spreads",
+    model.Task: "name driver user config env meta leader lifecycle kill_signal kill_timeout_ns "
+    "shutdown_delay_ns restart_policy log_config resources constraints affinities literals",
+    model.Resources: "cores cpu memory_mb memory_max_mb secrets_mb networks",
+    model.EphemeralDisk: "size_mb",
+    model.Network: "reserved_ports dynamic_ports",
+    model.Port: "label value to",
+    model.RestartPolicy: "attempts interval_ns delay_ns mode",
+    model.ReschedulePolicy: "attempts interval_ns delay_ns delay_function max_delay_ns unlimited",
+    model.MigrateStrategy: "max_parallel health_check min_healthy_time_ns healthy_deadline_ns",
+    model.Lifecycle: "hook sidecar",
+    model.LogConfig: "max_files max_file_size_mb disabled",
+    model.Constraint: "l_target r_target operand",
+    model.Affinity: "l_target r_target operand weight",
+    model.Spread: "attribute weight spread_target",
+    model.SpreadTarget: "value percent",
+    model.Ui: "description links",
+    model.UiLink: "label url",
+}
+
+
+@pytest.mark.parametrize("cls", SUPPORTED)
+def test_every_field_is_either_supported_or_refused(cls):
+    supported = SUPPORTED[cls].split()
+    fields = attrs.fields_dict(cls)
+    assert sorted([*supported, *REFUSED.get(cls, ())]) == sorted(fields)
+    for name in supported:
+        for inner in filter(attrs.has, (fields[name].type, *typing.get_args(fields[name].type))):
+            assert inner in SUPPORTED
+            # The search enters only the classes of its table.
+            assert inner not in REFUSED or cls in REFUSED
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["service", "batch", "memory", "ports", "task ports", "lifecycle", "preferences", "ui", "stop"],
+)
+def test_a_supported_job_passes(name):
+    assert unsupported(job_from_wire(VALID[name])) == []
+
+
+@pytest.mark.parametrize(
+    ("data", "path", "name"),
+    [
+        (VALID["sysbatch"], ("Type",), "type = 'sysbatch'"),
+        (VALID["periodic"], ("Periodic",), "periodic"),
+        (job(Stop=True), ("Stop",), "Stop"),
+        (with_group(Update={"Canary": 1}), (*G, "Update"), "update"),
+        (with_group(Networks=[{"Mode": "bridge"}]), (*G, "Networks", 0, "Mode"), "'bridge'"),
+        (with_group(EphemeralDisk={"Sticky": True}), (*G, "EphemeralDisk", "Sticky"), "sticky"),
+        (with_task(Templates=[{"DestPath": "a"}]), (*T, "Templates", 0), "template"),
+        (with_task(Identity={"Env": True}), (*T, "Identity"), "identity"),
+        (with_task(Resources={"DiskMB": 1}), (*T, "Resources", "DiskMB"), "disk"),
+        (with_task(Vault={}), (*T, "Vault"), "vault"),
+        (with_task(Resources={"NUMA": {}}), (*T, "Resources", "NUMA"), "numa"),
+        (with_task(Meta={"corelet_x": "1", "y": "2"}), (*T, "Meta", "corelet_x"), "corelet_x"),
+    ],
+)
+def test_the_rest_is_refused_by_name(data, path, name):
+    [problem] = unsupported(job_from_wire(data))
+    assert problem.path == path
+    assert name in problem.message

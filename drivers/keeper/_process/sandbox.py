@@ -31,7 +31,9 @@ _DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
-_HOST_SETTINGS = ("proc/sys", "proc/sysrq-trigger", "proc/irq", "proc/bus", "proc/fs")
+_HOST_SETTINGS = [
+    f"proc/{name}" for name in ("acpi", "bus", "fs", "irq", "scsi", "sys", "sysrq-trigger")
+]
 _OWN_FOLDERS = ("proc", "sys", "dev")
 _RESOLV_CONF = "/etc/resolv.conf"
 

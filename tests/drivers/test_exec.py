@@ -1,0 +1,53 @@
+import os
+
+import pytest
+
+from corelet.drivers import DriverError, Host
+from corelet.drivers.exec import DEFAULT_CAPABILITIES, ExecConfig, ExecDriver, ExecPluginConfig
+from tests.drivers.keeper_support import make_run
+
+HOST = Host(agent_id="agent", keeper=None)
+
+
+@pytest.mark.parametrize(
+    ("options", "path", "complaint"),
+    [
+        ({"cap_add": ("chown", "net_raw")}, ("cap_add", 1), "does not allow it"),
+        ({"cap_add": ("ALL",)}, ("cap_add", 0), "does not allow it"),
+        ({"cap_add": ("flying",)}, ("cap_add", 0), "Linux has no such one"),
+        ({"cap_drop": ("flying",)}, ("cap_drop", 0), "Linux has no such one"),
+    ],
+)
+def test_bad_capabilities_are_refused_at_check_and_at_start(tmp_path, options, path, complaint):
+    config = ExecConfig(command="true", **options)
+    (problem,) = ExecDriver.check(config, ExecPluginConfig())
+    assert problem.path == path and complaint in problem.message
+    with pytest.raises(DriverError, match=complaint):
+        ExecDriver(ExecPluginConfig(), HOST).program(make_run(tmp_path, config=config))
+
+
+@pytest.mark.parametrize(
+    ("allowed", "options", "expected"),
+    [
+        (("all",), {}, set(DEFAULT_CAPABILITIES)),
+        (("chown", "net_raw"), {}, {"chown"}),
+        (("chown", "kill"), {"cap_drop": ("CAP_KILL",)}, {"chown"}),
+        (("all",), {"cap_drop": ("all",), "cap_add": ("Net_Raw",)}, {"net_raw"}),
+    ],
+)
+def test_a_task_has_the_allowed_defaults_less_drops_plus_adds(tmp_path, allowed, options, expected):
+    run = make_run(tmp_path, config=ExecConfig(command="true", **options))
+    program = ExecDriver(ExecPluginConfig(allow_caps=allowed), HOST).program(run)
+    assert program.sandbox.capabilities == expected
+
+
+@pytest.mark.parametrize("options", [{"allow_caps": ("flying",)}, {"no_pivot_root": True}])
+def test_bad_plugin_options_are_refused(options):
+    with pytest.raises(ValueError, match="cannot use"):
+        ExecPluginConfig(**options)
+
+
+async def test_without_root_it_is_unhealthy_and_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    fingerprint = await ExecDriver(ExecPluginConfig(), HOST).fingerprint()
+    assert not fingerprint.healthy and "Run corelet as root" in fingerprint.reason

@@ -2,7 +2,9 @@
 
 from corelet.cgroupslib._claim import claim_cpus
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
+from corelet.cgroupslib._escape import find_escape
 from corelet.cgroupslib._layout import Layout, read_layout
+from corelet.cgroupslib._ledger import Ask, Holding, Ledger, Picker, Shortage
 from corelet.cgroupslib._open import open_partitions, usable_cpus
 from corelet.cgroupslib._partitions import (
     CgroupError,
@@ -18,19 +20,25 @@ from corelet.cgroupslib._topology import NumaNode, Topology, read_topology
 
 __all__ = [
     "NO_CPUS",
+    "Ask",
     "CgroupError",
     "CpuSet",
+    "Holding",
     "Layout",
+    "Ledger",
     "Level",
     "Limits",
     "NumaNode",
     "Partitions",
+    "Picker",
+    "Shortage",
     "Split",
     "TaskCgroup",
     "Topology",
     "Usage",
     "claim_cpus",
     "confine_process",
+    "find_escape",
     "open_partitions",
     "read_layout",
     "read_topology",

@@ -1,5 +1,6 @@
 """The driver interface, and the built-in drivers behind it."""
 
+from corelet.drivers._config import decode_config, preview_config
 from corelet.drivers._interface import (
     INTERFACE_VERSION,
     Capabilities,
@@ -40,4 +41,6 @@ __all__ = [
     "Started",
     "TaskDirs",
     "TaskRun",
+    "decode_config",
+    "preview_config",
 ]

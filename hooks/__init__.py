@@ -1,0 +1,30 @@
+"""One module for each thing that is done around an allocation or a task."""
+
+from corelet.hooks._cpu_partitions import CpuPartitions
+from corelet.hooks._directories import (
+    AllocDirectories,
+    AnnounceTaskDirectory,
+    can_mount_tmpfs,
+    remove_tree,
+)
+from corelet.hooks._environment import DENIED_VARIABLES, Environment
+from corelet.hooks._interface import AllocHook, AllocSetup, HookError, TaskHook, TaskSetup
+from corelet.hooks._logs import Logs
+from corelet.hooks._shutdown_delay import GroupShutdownDelay
+
+__all__ = [
+    "DENIED_VARIABLES",
+    "AllocDirectories",
+    "AllocHook",
+    "AllocSetup",
+    "AnnounceTaskDirectory",
+    "CpuPartitions",
+    "Environment",
+    "GroupShutdownDelay",
+    "HookError",
+    "Logs",
+    "TaskHook",
+    "TaskSetup",
+    "can_mount_tmpfs",
+    "remove_tree",
+]

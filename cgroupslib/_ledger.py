@@ -1,0 +1,121 @@
+"""Who owns which cpu. Pure values: the caller saves them and changes the kernel to match.
+
+Only owners are recorded. `reserve` is the union of their cpus and `share` is the rest, so the
+two can never disagree. `share` keeps a cpu while any holder has a shared task.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+import attrs
+
+from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
+from corelet.cgroupslib._partitions import Split
+
+Picker = Callable[[CpuSet, int], CpuSet]  # Chooses that many of the free cpus.
+
+_NAMED_HOLDERS = 8
+
+
+@attrs.frozen(kw_only=True)
+class Ask:
+    alloc_id: str
+    label: str  # How messages name the allocation.
+    cores: Mapping[str, int]  # Every task that reserves, whatever its lifecycle.
+    has_shared: bool
+    proposed: Mapping[str, CpuSet] = attrs.field(factory=dict)  # Taken only if they are free.
+
+
+@attrs.frozen(kw_only=True)
+class Holding:
+    alloc_id: str
+    label: str
+    cpus: Mapping[str, CpuSet]  # By task.
+    has_shared: bool
+    stopping: bool = False  # Worth waiting for. It still owns everything.
+
+    @property
+    def all_cpus(self) -> CpuSet:
+        return CpuSet.union(self.cpus.values())
+
+
+@attrs.frozen
+class Shortage:
+    kind: Literal["too-few-cpus", "share-needs-a-cpu", "share-is-empty"]
+    message: str
+    will_pass: bool  # There is room once those that are stopping have gone.
+
+
+@attrs.frozen
+class Ledger:
+    usable: CpuSet
+    holdings: Mapping[str, Holding] = attrs.field(factory=dict)
+
+    @property
+    def split(self) -> Split:
+        reserve = CpuSet.union(
+            cpus for held in self.holdings.values() for cpus in held.cpus.values()
+        )
+        return Split(share=self.usable - reserve, reserve=reserve)
+
+    def decide(self, ask: Ask, pick: Picker) -> Holding | Shortage:
+        """All that `ask` wants, or nothing. Asking again gives what is already held."""
+        if held := self.holdings.get(ask.alloc_id):
+            if held.cpus.keys() == ask.cores.keys() and held.has_shared == ask.has_shared:
+                return held
+            # Pieced together from the kernel, so it lacks the tasks that are not running.
+            return self.without(ask.alloc_id).decide(attrs.evolve(ask, proposed=held.cpus), pick)
+        free = self.split.share
+        holdings = list(self.holdings.values())
+        if not _fits(ask, free, holdings):
+            return self._shortage(ask, free, holdings)
+        cpus = {}
+        for task, count in sorted(ask.cores.items(), key=lambda item: item[0] not in ask.proposed):
+            chosen = ask.proposed.get(task, NO_CPUS)
+            if len(chosen) != count or not chosen <= free:
+                chosen = pick(free, count)
+            if len(chosen) != count or not chosen <= free:
+                raise ValueError(f"cannot grant cpus {chosen}: they are not {count} of {free}")
+            cpus[task] = chosen
+            free -= chosen
+        return Holding(alloc_id=ask.alloc_id, label=ask.label, cpus=cpus, has_shared=ask.has_shared)
+
+    def with_holding(self, holding: Holding) -> "Ledger":
+        taken = holding.all_cpus and self.without(holding.alloc_id).split.reserve & holding.all_cpus
+        if taken:
+            raise ValueError(f"cannot give cpus {taken} to {holding.label}: they have an owner")
+        return Ledger(self.usable, {**self.holdings, holding.alloc_id: holding})
+
+    def without(self, alloc_id: str) -> "Ledger":
+        holdings = dict(self.holdings)
+        holdings.pop(alloc_id, None)
+        return Ledger(self.usable, holdings)
+
+    def _shortage(self, ask: Ask, free: CpuSet, holdings: Sequence[Holding]) -> Shortage:
+        staying = [held for held in holdings if not held.stopping]
+        free_later = self.usable - CpuSet.union(held.all_cpus for held in staying)
+        will_pass = _fits(ask, free_later, staying)
+        wanted = sum(ask.cores.values())
+        owners = _name([f"{held.label} holds {held.all_cpus}" for held in holdings if held.cpus])
+        if not wanted:
+            message = f"cannot run a shared task: all {len(self.usable)} cpus are reserved{owners}"
+            return Shortage("share-is-empty", message, will_pass)
+        start = f"cannot reserve {wanted} of the {len(self.usable)} usable cpus"
+        if wanted > len(free):
+            return Shortage("too-few-cpus", f"{start}: {len(free)} free{owners}", will_pass)
+        sharers = [f"{ask.label} shares"] if ask.has_shared else []
+        sharers += [f"{held.label} shares" for held in holdings if held.has_shared]
+        message = (
+            f"{start}: {len(free)} free, and shared tasks must keep one{_name(sharers)}{owners}"
+        )
+        return Shortage("share-needs-a-cpu", message, will_pass)
+
+
+def _fits(ask: Ask, free: CpuSet, holdings: Sequence[Holding]) -> bool:
+    share_needs_a_cpu = ask.has_shared or any(held.has_shared for held in holdings)
+    return sum(ask.cores.values()) + share_needs_a_cpu <= len(free)
+
+
+def _name(facts: Sequence[str]) -> str:
+    more = f" and {len(facts) - _NAMED_HOLDERS} more" if len(facts) > _NAMED_HOLDERS else ""
+    return f"; {', '.join(facts[:_NAMED_HOLDERS])}{more}" if facts else ""

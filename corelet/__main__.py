@@ -1,0 +1,3 @@
+from corelet.cli import main
+
+main(prog_name="corelet")

@@ -1,0 +1,35 @@
+"""The settings of the part that runs tasks, under `corelet run` and in an agent alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from corelet.cgroupslib import NO_CPUS, CpuSet
+from corelet.drivers import decode_config
+from corelet.hooks import DENIED_VARIABLES
+from corelet.runtime import AnyDriver, NodeSettings
+
+
+@attrs.frozen(kw_only=True)
+class ClientConfig:
+    node: NodeSettings = NodeSettings()
+    cgroup_parent: str = "corelet"
+    reservable_cpus: CpuSet | None = None  # None for all.
+    host_cpus: CpuSet = NO_CPUS  # Kept for the host: no task runs on them.
+    chroot_env: Mapping[str, str] | None = None
+    denied_env: frozenset[str] = DENIED_VARIABLES
+    # Each `plugin` block's `config`, as Nomad's JSON would hold it.
+    plugins: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
+
+    def plugin_config(self, name: str, driver: type[AnyDriver]) -> Any:
+        return decode_config(driver.plugin_config, self.plugins.get(name, {}))
+
+    def allowed_cpus(self, online: CpuSet) -> CpuSet:
+        return (online if self.reservable_cpus is None else self.reservable_cpus) - self.host_cpus
+
+    def for_one_user(self) -> "ClientConfig":
+        """Where the operator wrote the jobs: `raw_exec` is on, and ports are on loopback."""
+        raw_exec = {"enabled": True, **self.plugins.get("raw_exec", {})}
+        node = attrs.evolve(self.node, network_interface=self.node.network_interface or "lo")
+        return attrs.evolve(self, node=node, plugins={**self.plugins, "raw_exec": raw_exec})

@@ -1,0 +1,78 @@
+"""The commands that need no agent. They import the rest of corelet only once they run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from corelet.cli._options import FILE, job_variables, option, reported
+from corelet.terminal import printable
+
+if TYPE_CHECKING:
+    from corelet.agent import ClientConfig
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
+@job_variables
+@option("cpus", metavar="LIST", help="Use only these cpus, such as 4-7,12.")
+def run(
+    files: Sequence[Path], variables: Mapping[str, str], var_files: Sequence[Path], cpus: str | None
+) -> None:
+    """Run job files on this host until they end.
+
+    Ctrl-C stops the tasks in order, and a second one kills them.
+    """
+    from corelet import agent
+
+    with reported(*agent.EXPLAINED_ERRORS):
+        config = _client_config(cpus)
+        checked = agent.check_job_files(files, config, variables=variables, var_files=var_files)
+        raise SystemExit(agent.run_jobs(checked, config))
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
+@job_variables
+def validate(
+    files: Sequence[Path], variables: Mapping[str, str], var_files: Sequence[Path]
+) -> None:
+    """Check job files, driver config included.
+
+    What is valid but would be refused on this host is shown as a warning.
+    """
+    from corelet import agent
+
+    with reported(*agent.EXPLAINED_ERRORS):
+        config = _client_config(None)
+        checked = agent.check_job_files(files, config, variables=variables, var_files=var_files)
+        for path, one in zip(files, checked, strict=True):
+            if one.refusals:
+                warning = f"Warning: corelet would refuse to run {path}:\n"
+                click.echo(printable(warning + agent.explain(one.file, one.refusals)), err=True)
+            click.echo(printable(f"{path} is a valid job"))
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@job_variables
+def parse(file: Path, variables: Mapping[str, str], var_files: Sequence[Path]) -> None:
+    """Print a job file as Nomad's JSON."""
+    from corelet.jobspec import JobFileError, load_job
+
+    with reported(JobFileError):
+        job = load_job(file, variables=variables, var_files=var_files, environ=os.environ)
+        click.echo(job.to_json())
+
+
+def _client_config(cpus: str | None) -> "ClientConfig":
+    from corelet.agent import ClientConfig
+    from corelet.cgroupslib import CpuSet
+
+    try:
+        reservable = None if cpus is None else CpuSet.parse(cpus)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="-cpus") from None
+    return ClientConfig(reservable_cpus=reservable).for_one_user()

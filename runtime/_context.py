@@ -1,0 +1,58 @@
+"""What the runners share, and the protocol between the runtime and its source of allocations."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import attrs
+import trio
+
+from corelet.hooks import AllocHook, TaskHook
+from corelet.model import Allocation, AllocStatus, Node
+from corelet.runtime._cores import Cores
+from corelet.runtime._plugins import AnyDriver
+from corelet.runtime._store import Store
+from corelet.runtime._task_state import Now
+
+
+class ControlPlane(Protocol):
+    async def next_desired(self) -> Sequence[Allocation]:
+        """The full set for this node: at once the first time, and then when it has changed.
+
+        An allocation that is left out is stopped, and its files and records are removed.
+        """
+
+    def update_node(self, node: Node) -> None: ...
+
+    def update_status(self, status: AllocStatus) -> None:
+        """A terminal status means that the allocation's cores and ports are free again."""
+
+
+class DriverSource(Protocol):
+    async def get(self, name: str) -> AnyDriver: ...
+
+
+@attrs.frozen
+class Clock:
+    """trio's clock, set near the wall clock so that a saved deadline outlives a restart."""
+
+    offset_s: float = attrs.Factory(lambda: time.time() - trio.current_time())
+    rng: random.Random = attrs.Factory(random.Random)
+
+    def now(self) -> Now:
+        return Now(time.time_ns(), trio.current_time() + self.offset_s, self.rng.random())
+
+
+@attrs.frozen(kw_only=True)
+class Context:
+    store: Store
+    cores: Cores
+    drivers: DriverSource
+    alloc_hooks: Sequence[AllocHook]
+    task_hooks: Sequence[TaskHook]
+    allocs_dir: Path
+    node: Callable[[], Node]
+    boot_id: str
+    clock: Clock = attrs.Factory(Clock)

@@ -1,0 +1,42 @@
+"""Shared tasks that no cgroup holds, and that must be told when `share` changes."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import attrs
+import trio
+
+
+@attrs.frozen
+class _Follower:
+    repin: Callable[[], Awaitable[None]]  # Moves the task to whatever `share` is by then.
+    # Held while the task starts, so that a start with the old cpus is waited for, not missed.
+    turn: trio.Lock = attrs.Factory(trio.Lock)
+
+
+@attrs.define(eq=False)
+class Followers:
+    _by_run: dict[str, _Follower] = attrs.Factory(dict)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_run)
+
+    @contextlib.asynccontextmanager
+    async def joining(
+        self, run_id: str, repin: Callable[[], Awaitable[None]]
+    ) -> AsyncIterator[None]:
+        follower = self._by_run[run_id] = _Follower(repin)
+        async with follower.turn:
+            yield
+
+    def leave(self, run_id: str) -> None:
+        self._by_run.pop(run_id, None)
+
+    async def repin_all(self) -> None:
+        async def repin(follower: _Follower) -> None:
+            async with follower.turn:
+                await follower.repin()
+
+        async with trio.open_nursery() as nursery:
+            for follower in self._by_run.values():
+                nursery.start_soon(repin, follower)

@@ -1,0 +1,46 @@
+"""A mailbox of calls, which their actor carries out one at a time."""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, TypeVarTuple
+
+import attrs
+import outcome
+import trio
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+
+@attrs.define(eq=False)
+class _Call:
+    function: Callable[..., Awaitable[Any]]
+    arguments: tuple[Any, ...]
+    done: trio.Event = attrs.Factory(trio.Event)
+    result: outcome.Outcome[Any] | None = None
+
+
+class CallQueue:
+    def __init__(self) -> None:
+        self._send, self._receive = trio.open_memory_channel[_Call](math.inf)
+
+    def post(self, function: Callable[[*Ts], Awaitable[None]], *arguments: *Ts) -> None:
+        """For a call that cannot fail, and whose end nobody waits for."""
+        self._send.send_nowait(_Call(function, arguments))
+
+    async def call(self, function: Callable[[*Ts], Awaitable[T]], *arguments: *Ts) -> T:
+        """The call is carried out even if the caller is cancelled meanwhile."""
+        call = _Call(function, arguments)
+        self._send.send_nowait(call)
+        await call.done.wait()
+        assert call.result is not None
+        value: T = call.result.unwrap()
+        return value
+
+    async def serve(self) -> None:
+        async for call in self._receive:
+            try:
+                call.result = outcome.Value(await call.function(*call.arguments))
+            except Exception as error:
+                call.result = outcome.Error(error)
+            call.done.set()

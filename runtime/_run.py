@@ -1,0 +1,266 @@
+"""The I/O of one run of a task: its hooks, its cgroup and its driver."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from signal import Signals
+from typing import Any
+
+import attrs
+import structlog
+
+from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, Limits, TaskCgroup
+from corelet.drivers import (
+    DriverError,
+    ExitResult,
+    LogSpec,
+    TaskDirs,
+    TaskRun,
+    decode_config,
+)
+from corelet.hooks import AllocSetup, HookError, TaskSetup
+from corelet.model import Allocation, EventType, InvalidError, Task
+from corelet.runtime._context import Context
+from corelet.runtime._plugins import AnyDriver, call_driver
+from corelet.runtime._store import StoreError, wait_durable
+from corelet.runtime._task_state import Ended, Note, unknown_exit
+from corelet.runtime._unclaimed import UnclaimedDriver
+
+START_DEADLINE_S = 300.0
+CALL_DEADLINE_S = 120.0
+
+log = structlog.get_logger()
+
+
+@attrs.frozen(kw_only=True)
+class RunSpec:
+    """What the hooks made of a run. It is saved, so that adopting a task depends on no hook."""
+
+    number: int
+    config: Mapping[str, Any]
+    env: Mapping[str, str]
+    user: str
+    dirs: TaskDirs
+    logs: LogSpec
+    cgroup: TaskCgroup
+
+
+def run_id_of(alloc: Allocation, task: Task, number: int) -> str:
+    """Built from no name in the job, so it is safe as a path, a unit or a container's name."""
+    index = [one.name for one in alloc.group.tasks].index(task.name)
+    return f"{alloc.id.replace('-', '')}.{index}.{number}"
+
+
+def task_key(alloc_id: str, task: str) -> str:
+    return f"{alloc_id}/{task}"
+
+
+@attrs.define(eq=False, kw_only=True)
+class Run:
+    _context: Context
+    _alloc: Allocation
+    _task: Task
+    _number: int
+    _note: Callable[[Note], None]
+    # Both are None until the run is prepared or adopted.
+    driver: AnyDriver | None = None
+    handle: TaskRun[Any] | None = None
+
+    @property
+    def id(self) -> str:
+        return run_id_of(self._alloc, self._task, self._number)
+
+    async def prepare(self, setup: AllocSetup) -> None:
+        spec = await self.describe(setup)
+        driver, handle = self._attached()
+        await call_driver(math.inf, driver.prepare, handle)
+        self._context.store.stage("run", task_key(self._alloc.id, self._task.name), spec)
+        await wait_durable(self._context.store)
+
+    async def describe(self, parent: AllocSetup) -> RunSpec:
+        driver = await self._context.drivers.get(self._task.driver)
+        setup = TaskSetup(
+            parent=parent,
+            node=self._context.node(),
+            task=self._task,
+            capabilities=driver.capabilities,
+            is_first_run=self._number == 1,
+            emit=lambda type_, message: self._note(Note(type_, message, {"message": message})),
+        )
+        for hook in self._context.task_hooks:
+            setup = await hook.prestart(setup)
+        config = decode_config(driver.task_config, setup.config)
+        if problems := driver.check(config, driver.config):
+            raise InvalidError(problems)
+        assert setup.logs is not None
+        seat = (self._alloc.id, self._task.name, self.id, driver.preferred_cpus(config))
+        spec = RunSpec(
+            number=self._number,
+            config=setup.config,
+            env=setup.env,
+            user=setup.user,
+            dirs=setup.dirs,
+            logs=setup.logs,
+            cgroup=await self._context.cores.seat(*seat),
+        )
+        self._attach(driver, config, spec)
+        return spec
+
+    async def restore(self, spec: RunSpec) -> None:
+        try:
+            driver = await self._context.drivers.get(self._task.driver)
+            self._attach(driver, decode_config(driver.task_config, spec.config), spec)
+        except (DriverError, InvalidError) as error:
+            self.disown(spec, str(error))
+
+    def disown(self, spec: RunSpec, why: str) -> None:
+        """Carry on without the driver, by the task's cgroup alone."""
+        self._emit(f"Watching the task without its driver: {why}")
+        self._attach(UnclaimedDriver(self._context.cores), None, spec)
+
+    async def launch(self) -> None:
+        driver, handle = self._attached()
+        cores = self._context.cores
+        async with cores.starting(handle.cgroup, handle.limits, self._pin) as cpus:
+            self.handle = handle = attrs.evolve(handle, cpus=cpus)
+            started = await call_driver(START_DEADLINE_S, driver.start, handle)
+        if started.pid and (escape := await cores.find_escape(handle.cgroup, started.pid)):
+            await self.kill()
+            raise DriverError(f"stopped the task, as its driver let it escape: {escape}")
+
+    async def adopt(self) -> bool:
+        """Whether an earlier agent had started the run."""
+        driver, handle = self._attached()
+        async with self._context.cores.starting(handle.cgroup, None, self._pin):
+            return await call_driver(CALL_DEADLINE_S, driver.recover, handle) is not None
+
+    async def wait(self) -> Ended:
+        driver, handle = self._attached()
+        try:
+            result = await call_driver(math.inf, driver.wait, handle)
+        except DriverError as error:
+            return unknown_exit(str(error))
+        cores = self._context.cores
+        # The kernel may have killed only a child, and a task that then succeeds has coped.
+        kills = await cores.blocking(cores.partitions.oom_kills, handle.cgroup)
+        if kills and result.exit_code != 0:
+            result = attrs.evolve(result, oom_killed=True)
+        return _describe_exit(result)
+
+    async def interrupt(self) -> None:
+        named = self._task.kill_signal
+        driver, _ = self._attached()
+        await self._stop(Signals[named] if named else driver.capabilities.stop_signal)
+
+    async def kill(self) -> None:
+        _, handle = self._attached()
+        with contextlib.suppress(CgroupError):  # Cleaning up tries again, and reports it.
+            await self._context.cores.kill(handle.cgroup)
+        await self._stop(Signals.SIGKILL)
+
+    async def clean(self) -> None:
+        """Safe to repeat, and for a run that got only part of the way."""
+        with contextlib.suppress(StoreError):
+            await self._context.store.flush()  # The driver is about to forget the exit status.
+        if self.driver is not None and self.handle is not None:
+            try:
+                await call_driver(CALL_DEADLINE_S, self.driver.destroy, self.handle)
+            except DriverError:
+                await self._context.cores.kill(self.handle.cgroup)
+                raise
+        await self._context.cores.vacate(self.id)
+        self._context.store.stage("run", task_key(self._alloc.id, self._task.name), None)
+
+    async def _stop(self, signal: Signals) -> None:
+        driver, handle = self._attached()
+        await self._try(driver.stop, handle, signal)
+
+    async def _pin(self, cpus: CpuSet) -> None:
+        driver, handle = self._attached()
+        await self._try(driver.pin, handle, cpus)
+
+    async def _try(self, method: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+        try:
+            await call_driver(CALL_DEADLINE_S, method, *arguments)
+        except DriverError as error:
+            self._emit(str(error))
+
+    def _emit(self, message: str) -> None:
+        self._note(Note(EventType.DRIVER, message, {"driver_message": message}))
+
+    def _attached(self) -> tuple[AnyDriver, TaskRun[Any]]:
+        assert self.driver is not None and self.handle is not None
+        return self.driver, self.handle
+
+    def _attach(self, driver: AnyDriver, config: object, spec: RunSpec) -> None:
+        alloc, node = self._alloc, self._context.node()
+        resources = alloc.resources[self._task.name]
+        self.driver = driver
+        self.handle = TaskRun(
+            id=self.id,
+            alloc_id=alloc.id,
+            namespace=alloc.job.namespace,
+            job_id=alloc.job.id,
+            job_name=alloc.job.name,
+            group_name=alloc.group_name,
+            task_name=self._task.name,
+            config=config,
+            env=spec.env,
+            user=spec.user,
+            dirs=spec.dirs,
+            logs=spec.logs,
+            ports=tuple(port for port in alloc.ports if port.task in ("", self._task.name)),
+            limits=Limits(
+                cpu_mhz=resources.cpu_mhz,
+                memory_mb=resources.memory_mb,
+                memory_max_mb=resources.memory_max_mb,
+            ),
+            node_cpu_mhz=node.cpu_mhz,
+            node_cpu_count=len(node.cpus),
+            cgroup=spec.cgroup,
+            cpus=NO_CPUS,
+            create_child_cgroup=functools.partial(self._context.cores.create_child, spec.cgroup),
+            emit=self._emit,
+        )
+
+
+def describe_failure(error: Exception) -> Ended:
+    """Why a run did not start, as its last event."""
+    message, recoverable = str(error), False
+    match error:
+        case HookError():
+            type_, recoverable = error.event, error.recoverable
+        case DriverError():
+            type_, recoverable = EventType.DRIVER_FAILURE, error.recoverable
+        case InvalidError():
+            type_ = EventType.FAILED_VALIDATION
+        case CgroupError():
+            type_, recoverable = EventType.SETUP_FAILURE, True
+        case _:
+            log.error("a fault while starting a task", exc_info=error)
+            type_, message = EventType.SETUP_FAILURE, f"internal error: {error!r}"
+    key = {
+        EventType.DRIVER_FAILURE: "driver_error",
+        EventType.FAILED_VALIDATION: "validation_error",
+    }.get(type_, "setup_error")
+    return Ended("failure" if recoverable else "fatal", Note(type_, message, {key: message}))
+
+
+def _describe_exit(result: ExitResult) -> Ended:
+    if result.exit_code is None:
+        return unknown_exit(result.message or "it ended while nothing was watching")
+    message = result.message or ("OOM Killed" if result.oom_killed else "")
+    parts = [f"Exit Code: {result.exit_code}"]
+    details = {
+        "exit_code": str(result.exit_code),
+        "signal": str(result.signal),
+        "oom_killed": str(result.oom_killed).lower(),
+    }
+    if result.signal:
+        parts.append(f"Signal: {result.signal}")
+    if message:
+        parts.append(f'Exit Message: "{message}"')
+        details["exit_message"] = message
+    note = Note(EventType.TERMINATED, ", ".join(parts), details)
+    return Ended("success" if result.exit_code == 0 else "failure", note)

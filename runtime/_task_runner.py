@@ -1,0 +1,234 @@
+"""The actor that owns one task: it feeds the state machine and carries out its effects."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+import attrs
+import structlog
+import trio
+
+from corelet.drivers import DriverError
+from corelet.hooks import AllocSetup
+from corelet.model import EventType, Task
+from corelet.runtime._context import Context
+from corelet.runtime._run import Run, RunSpec, describe_failure, task_key
+from corelet.runtime._task_state import (
+    ALIVE,
+    MAY_BE_ALIVE,
+    Cleaned,
+    Effect,
+    Ended,
+    Input,
+    Note,
+    Rebooted,
+    TaskMachine,
+    TaskRecord,
+    unknown_exit,
+)
+
+CLEANUP_TRIES = 6  # About half a minute. After that the task fails, and the tries go on.
+MAX_RETRY_S = 60.0
+
+log = structlog.get_logger()
+
+
+@attrs.frozen
+class SavedTask:
+    """What an earlier agent left of a task. Either part may have been lost."""
+
+    record: TaskRecord | None = None
+    spec: RunSpec | None = None
+
+
+class TaskRunner:
+    def __init__(
+        self,
+        context: Context,
+        task: Task,
+        saved: SavedTask,
+        *,
+        setup: Callable[[], AllocSetup],
+        report: Callable[[str, TaskRecord], None],
+    ) -> None:
+        self._context, self._setup, self._report = context, setup, report
+        self.task = task
+        self.record = saved.record or TaskRecord()
+        self.run: Run | None = None
+        self._saved_spec = saved.spec
+        self._send, self._mailbox = trio.open_memory_channel[Input](math.inf)
+        self._work = trio.CancelScope()  # Around what the current phase is waiting for.
+        if saved.record is None:
+            self.send(Note(EventType.RECEIVED, "Task received by client"))
+            if saved.spec is not None:
+                self.record = TaskRecord(phase="starting", run_number=saved.spec.number)
+
+    def send(self, input_: Input) -> None:
+        with contextlib.suppress(trio.ClosedResourceError):
+            self._send.send_nowait(input_)
+
+    def close(self) -> None:
+        """`serve` returns once what was sent is handled and the last run is cleaned up."""
+        self._send.close()
+
+    async def serve(self, rebooted: Literal["stop", "restart"] | None) -> None:
+        async with trio.open_nursery() as self._nursery:
+            await self._resume(rebooted)
+            while True:
+                deadline_s = self.record.deadline_s
+                input_: Input = "overdue"
+                try:
+                    with trio.move_on_at((deadline_s or math.inf) - self._context.clock.offset_s):
+                        input_ = await self._mailbox.receive()
+                except trio.EndOfChannel:
+                    return
+                self._step(input_)
+
+    def _step(self, input_: Input) -> None:
+        alloc = self._setup().alloc
+        machine = TaskMachine(self.task, is_batch=alloc.job.type in ("batch", "sysbatch"))
+        record, effect = machine.step(self.record, input_, self._context.clock.now())
+        if record != self.record:
+            self.record = record
+            self._context.store.stage("task", task_key(alloc.id, self.task.name), record)
+            self._report(self.task.name, record)
+        if input_ == "launched" and record.phase in ALIVE:
+            self._begin(self._watch)
+        if effect is not None:
+            self._carry_out(effect)
+
+    def _carry_out(self, effect: Effect) -> None:
+        match effect:
+            case "prepare":
+                self.run = self._new_run()
+                self._begin(self._prepare)
+            case "cancel":
+                self._work.cancel()
+            case "launch":
+                self._begin(self._launch)
+            case "signal":
+                self._nursery.start_soon(self._guard, self._interrupt, self.run)
+            case "kill":
+                self._nursery.start_soon(self._guard, Run.kill, self.run)
+            case "clean":
+                self._work.cancel()
+                self._nursery.start_soon(self._guard, self._clean, self.run)
+
+    def _new_run(self) -> Run:
+        return Run(
+            context=self._context,
+            alloc=self._setup().alloc,
+            task=self.task,
+            number=self.record.run_number,
+            note=self.send,
+        )
+
+    def _begin(self, work: Callable[[Run], Awaitable[Input]]) -> None:
+        """Start the phase's work. However it goes, it is answered with exactly one input."""
+        run, scope = self.run, trio.CancelScope()
+        self._work = scope
+        assert run is not None
+
+        async def answer() -> None:
+            result: Input = Ended("void")
+            with scope:
+                try:
+                    result = await work(run)
+                except Exception as error:
+                    result = describe_failure(error)
+            if self.run is run:
+                self.send(result)
+
+        self._nursery.start_soon(answer)
+
+    async def _guard(self, work: Callable[[Run], Awaitable[None]], run: Run | None) -> None:
+        assert run is not None
+        try:
+            await work(run)
+        except Exception:
+            log.exception("a fault while stopping a task", run=run.id)
+
+    async def _prepare(self, run: Run) -> Input:
+        await run.prepare(self._setup())
+        return "prepared"
+
+    async def _launch(self, run: Run) -> Input:
+        await run.launch()
+        return "launched"
+
+    async def _watch(self, run: Run) -> Input:
+        for hook in self._context.task_hooks:
+            await hook.poststart(self._setup().alloc, self.task)
+        return await run.wait()
+
+    async def _interrupt(self, run: Run) -> None:
+        try:
+            with trio.move_on_after(self.task.kill_timeout_ns / 1e9):
+                for hook in self._context.task_hooks:
+                    await hook.prekill(self._setup().alloc, self.task)
+        except Exception:
+            log.exception("a hook failed before a task was stopped", run=run.id)
+        if self.run is run and self.record.phase == "stopping":
+            await run.interrupt()
+
+    async def _clean(self, run: Run) -> None:
+        error = ""
+        try:
+            for hook in reversed(self._context.task_hooks):
+                await hook.exited(self._setup().alloc, self.task)
+        except Exception as fault:
+            error = f"a hook failed after the task ended: {fault}"
+        for tries in itertools.count(1):
+            try:
+                await run.clean()
+            except Exception as fault:
+                log.warning("cannot clean up after a task yet", run=run.id, reason=str(fault))
+                if tries == CLEANUP_TRIES:
+                    self.send(Cleaned(f"cannot clean up, so the cores stay held: {fault}"))
+                await trio.sleep(_retry_delay_s(tries))
+            else:
+                self.send(Cleaned(error))
+                return
+
+    async def _resume(self, rebooted: Literal["stop", "restart"] | None) -> None:
+        """Ask the driver what became of an earlier agent's run, and tell the state machine."""
+        phase, spec = self.record.phase, self._saved_spec
+        self._saved_spec = None
+        if spec is None and phase not in (*MAY_BE_ALIVE, "cleaning"):
+            return None
+        run = self.run = self._new_run()
+        if spec is not None:
+            await run.restore(spec)
+        elif phase in ("starting", *ALIVE):
+            try:
+                spec = await run.describe(self._setup())
+            except Exception as error:
+                self._step(describe_failure(error))
+                return
+        if phase not in MAY_BE_ALIVE:
+            self._carry_out("clean")
+        elif rebooted:
+            self._step(Rebooted(rebooted))
+        elif spec is not None and await self._adopt(run, spec):
+            self._step("launched")
+        else:
+            self._step(unknown_exit("the task is gone") if phase in ALIVE else Ended("void"))
+
+    async def _adopt(self, run: Run, spec: RunSpec) -> bool:
+        tries = 0
+        while True:
+            try:
+                return await run.adopt()
+            except DriverError as error:
+                tries += 1
+                if error.recoverable:
+                    log.warning("cannot adopt a task yet", run=run.id, reason=str(error))
+                    await trio.sleep(min(_retry_delay_s(tries), 5))
+                else:
+                    run.disown(spec, str(error))
+
+
+def _retry_delay_s(tries: int) -> float:
+    return min(2.0 ** min(tries - 1, 16), MAX_RETRY_S)

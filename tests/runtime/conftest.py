@@ -1,0 +1,15 @@
+import pytest
+
+from tests.runtime.harness import Host
+
+
+@pytest.fixture
+def machine():
+    """A host with no agent yet. The test itself must ask for `autojump_clock`."""
+    return Host()
+
+
+@pytest.fixture
+async def host(machine):
+    async with machine.agent():
+        yield machine

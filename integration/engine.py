@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tarfile
 import tempfile
@@ -36,8 +37,10 @@ class BorrowedEngine:
         self.host = host
         self.client = docker.APIClient(host, version="auto")
 
-    def restart(self, *, live_restore=False):
+    def restart(self, **_options):
         require(False, "cannot restart the engine in $CORELET_TEST_DOCKER_HOST")
+
+    stop = start = restart
 
 
 class Engine:
@@ -49,8 +52,11 @@ class Engine:
         self._directory = directory
         self._bridge = bridge
         self._dockerd = None
+        self._settings = {}
 
-    def start(self, *, live_restore=False):
+    def start(self, *, live_restore=False, settings=None):
+        """`settings` are more of daemon.json, until the next stop."""
+        self._settings = settings or {}
         config = self._write_config(live_restore)
         self._dockerd = _spawn(self._directory, "dockerd", "--config-file", config)
         wait_until_ready(self._dockerd, self._directory / "dockerd.log", self._connect)
@@ -70,9 +76,9 @@ class Engine:
         _end(self._dockerd)
         self._dockerd = None
 
-    def restart(self, *, live_restore=False):
+    def restart(self, *, live_restore=False, settings=None):
         self.stop(live_restore=live_restore)
-        self.start(live_restore=live_restore)
+        self.start(live_restore=live_restore, settings=settings)
 
     def _connect(self):
         with contextlib.suppress(docker.errors.DockerException, requests.RequestException):
@@ -99,7 +105,7 @@ class Engine:
             "live-restore": live_restore,
         }
         path = directory / "daemon.json"
-        path.write_text(json.dumps(settings))
+        path.write_text(json.dumps(settings | self._settings))
         return path
 
     def _shut_down(self):
@@ -172,6 +178,11 @@ def import_busybox(client, image):
     client.import_image_from_data(
         buffer.getvalue(), repository, tag, changes=["ENV PATH=/bin", 'CMD ["sh"]']
     )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def wait_until_ready(process, log, is_ready):

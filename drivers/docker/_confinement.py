@@ -1,4 +1,4 @@
-"""How an engine is made to put a container on its own cpus, and the proof that it did."""
+"""How an engine is made to put a container on its own cpus."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,22 +31,12 @@ def confinement(
     )
 
 
-def cgroups_of(pid: int, container_id: str) -> list[str]:
-    """The cgroups of a container's process. Empty unless that is what `pid` is to us, now."""
+def is_in_container(pid: int, container_id: str) -> bool:
+    """Whether a pid from the engine is, now and in our namespace, one of that container's."""
     try:
-        text = Path(f"/proc/{pid}/cgroup").read_text()
+        return container_id in Path(f"/proc/{pid}/cgroup").read_text()
     except OSError:
-        return []
-    return [line.split(":", 2)[2] for line in text.splitlines()] if container_id in text else []
-
-
-def require_inside(cgroup: TaskCgroup, cgroups: list[str]) -> None:
-    parent = f"/{cgroup.path.strip('/')}/"
-    if cgroup.path and cgroups and not any(path.startswith(parent) for path in cgroups):
-        raise _refusal(
-            f"it put the container in {cgroups[-1]}, not in {cgroup.path}. "
-            "Run the agent in the engine's cgroup namespace."
-        )
+        return False
 
 
 def _refusal(reason: str) -> DriverError:

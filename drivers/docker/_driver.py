@@ -25,7 +25,7 @@ from corelet.drivers import (
 )
 from corelet.drivers.docker._check import find_problems
 from corelet.drivers.docker._config import PluginConfig, TaskConfig
-from corelet.drivers.docker._confinement import cgroups_of, confinement, require_inside
+from corelet.drivers.docker._confinement import confinement, is_in_container
 from corelet.drivers.docker._containers import Container, Containers
 from corelet.drivers.docker._engine import Engine, NoEngineError, unless_refused
 from corelet.drivers.docker._events import Events, Watch
@@ -85,7 +85,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._events.follow)
             async for task in self._spawned:
-                nursery.start_soon(task)
+                nursery.start_soon(_contain_faults, task)
 
     async def fingerprint(self) -> Fingerprint:
         describe = functools.partial(
@@ -117,20 +117,13 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
     async def start(self, run: Run) -> Started:
         self._require_allowed(run)
         state = self._state(run)
-        container_id = await self._create(run, state)
+        await self._create(run, state)
         if self._is_logged(run) and not await self.host.keeper.find(run):
             state.attached_at = self._events.losses
             await self._output.attach(run)
         await self._containers.start(run.id)
-
         container = await self._containers.find(run.id)
-        cgroups = cgroups_of(container.pid, container_id) if container else []
-        try:
-            require_inside(run.cgroup, cgroups)
-        except DriverError:
-            await self._containers.signal(run.id, Signals.SIGKILL)
-            raise
-        return Started(container.pid if container and cgroups else None)
+        return _started(container) if container else Started(None)
 
     async def wait(self, run: Run) -> ExitResult:
         state = self._state(run)
@@ -169,7 +162,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             return None
         if await self.host.keeper.find(run):
             state.attached_at = self._events.losses
-        return Started(container.pid if cgroups_of(container.pid, container.id) else None)
+        return _started(container)
 
     def exec(
         self, run: Run, argv: Sequence[str], *, tty: bool
@@ -194,7 +187,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
                 if not dry_run:
                     await self._containers.remove(run_id)
 
-    async def _create(self, run: Run, state: _RunState) -> str:
+    async def _create(self, run: Run, state: _RunState) -> None:
         # Asked afresh: after a restart with another cgroup driver, a parent means another place.
         info = await self._engine.describe("/info")
         cpus = state.cpus or run.cpus
@@ -211,7 +204,6 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
                 await self._containers.pin(run.id, state.cpus)
         elif info["CgroupDriver"] == "cgroupfs":
             await run.create_child_cgroup(container_id)
-        return container_id
 
     async def _look(self, run: Run, state: _RunState, watch: Watch) -> None:
         """Note the container's exit, or else keep it attached until there may be news of it."""
@@ -270,6 +262,18 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
 
     def _is_logged(self, run: Run) -> bool:
         return not (run.logs.disabled or self.config.disable_log_collection)
+
+
+async def _contain_faults(task: Callable[[], Awaitable[None]]) -> None:
+    """One task's fault must not end the events stream, on which every container depends."""
+    try:
+        await task()
+    except Exception:
+        _log.exception("a background task of the docker driver failed")
+
+
+def _started(container: Container) -> Started:
+    return Started(container.pid if is_in_container(container.pid, container.id) else None)
 
 
 def _exit_result(container: Container | None, watch: Watch) -> ExitResult:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Starts a task that lives as long as the driver serves. The task must not raise.
+# Starts a task that lives as long as the driver serves.
 Spawn = Callable[[Callable[[], Awaitable[None]]], None]
 
 _DEFAULT_ENDPOINT = "unix:///var/run/docker.sock"

@@ -80,7 +80,7 @@ class Events:
                 attributes = event.get("Actor", {}).get("Attributes", {})
                 for watch in self._watches:
                     if watch.run_id == attributes.get(RUN_LABEL):
-                        if event.get("Action") == "die":
+                        if event.get("Action") == "die" and "exitCode" in attributes:
                             watch.exit_code = int(attributes["exitCode"])
                         watch.changed.set()
         _log.warning("lost the connection to the Docker Engine", endpoint=self._engine.endpoint)

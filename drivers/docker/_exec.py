@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from corelet.drivers import DriverError, ExecSession
-from corelet.drivers.docker._confinement import cgroups_of
+from corelet.drivers.docker._confinement import is_in_container
 from corelet.drivers.docker._engine import Engine, RefusedError, Spawn, receive
 from corelet.drivers.docker._frames import STDERR, Frames, stream_pair
 
@@ -107,7 +107,7 @@ class _Session:
             await trio.aclose_forcefully(stream)
         while (state := await self._inspect())["ExitCode"] is None and not state["Pid"]:  # noqa: ASYNC110
             await trio.sleep(0.01)  # It is still being started.
-        if state["Running"] and cgroups_of(state["Pid"], state["ContainerID"]):
+        if state["Running"] and is_in_container(state["Pid"], state["ContainerID"]):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(state["Pid"], signal.SIGKILL)
 

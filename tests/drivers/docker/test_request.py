@@ -5,7 +5,7 @@ import pytest
 
 from corelet.cgroupslib import CpuSet, Limits, TaskCgroup
 from corelet.drivers import DriverError
-from corelet.drivers.docker._confinement import confinement, require_inside
+from corelet.drivers.docker._confinement import confinement
 from corelet.drivers.docker._paths import HostPaths
 from corelet.drivers.docker._request import build_request
 from corelet.drivers.docker._syntax import Image
@@ -207,9 +207,3 @@ def test_the_parent_is_named_as_the_engines_driver_wants():
 def test_an_engine_that_cannot_confine_is_refused(cgroup, info, reason):
     with pytest.raises(DriverError, match=reason):
         confine(cgroup, **info)
-
-
-def test_a_container_found_elsewhere_is_refused():
-    require_inside(PLAIN, ["/", "/corelet/share/t/abc"])
-    with pytest.raises(DriverError, match="cgroup namespace"):
-        require_inside(PLAIN, ["/../corelet/share/t/abc"])

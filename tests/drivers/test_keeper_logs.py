@@ -132,7 +132,8 @@ def test_a_successor_logs_a_half_handled_chunk_once(tmp_path, monkeypatch, writt
                 raise KilledError
 
             monkeypatch.setattr(out, "write", write_and_die)
-            pytest.raises(KilledError, first.pump)
+            with pytest.raises(KilledError):
+                first.pump()
         for rest in (b"", data[250:]):
             engine.sendall(rest)
             with source() as (successor, _):

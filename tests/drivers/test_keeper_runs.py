@@ -170,6 +170,21 @@ async def test_a_stream_is_logged_to_its_end_and_another_may_follow(keeper, run)
     assert (logged(run), logged(run, "stderr")) == ("first\nsecond\n", "FIRST\nSECOND\n")
 
 
+async def test_a_stream_must_be_a_socket(keeper, run):
+    with open(os.devnull) as null, pytest.raises(DriverError, match="must be a socket"):
+        await keeper.capture(run, null.fileno())
+
+
+async def test_the_agent_keeps_no_descriptor_of_a_forgotten_run(keeper, run):
+    before = os.listdir("/proc/self/fd")
+    await keeper.launch(run, shell(run, "exec sleep 600"))
+    for tty in (False, True):
+        async with keeper.exec(run, shell(run, "true"), tty=tty):
+            pass
+    await keeper.forget(run)
+    assert set(os.listdir("/proc/self/fd")) <= set(before)
+
+
 async def test_a_session_has_three_pipes(keeper, run):
     await keeper.launch(run, shell(run, "exec sleep 600"))
     async with keeper.exec(run, shell(run, "cat; echo err >&2; exit 5"), tty=False) as session:

@@ -48,7 +48,7 @@ def look_up(program: Message) -> User:
 
 
 def become(user: User) -> None:
-    if os.geteuid() in {user.uid} - {0}:
+    if user.uid == os.geteuid() != 0:
         return  # Without root we could not even set our own groups again.
     with attempting(f"run the task as {user.name}", "Only an agent run as root can change user"):
         if set(user.groups) != set(os.getgroups()):

@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import socket
+import stat
 import time
 from collections.abc import Callable
 
@@ -213,7 +214,10 @@ class Run:
                 signal.pidfd_send_signal(self._pidfd, number)
 
     def capture(self, logs: Message, stream_fd: int, checkpoint_fd: int) -> None:
-        key = str(os.fstat(stream_fd).st_ino)
+        facts = os.fstat(stream_fd)
+        if not stat.S_ISSOCK(facts.st_mode):
+            raise RefusalError("cannot log the task's output: the stream must be a socket")
+        key = str(facts.st_ino)
         if key not in self.streams:
             self._use_logs(logs)
             with attempting("log the task's output"):

@@ -17,6 +17,17 @@ def frame(channel: int, payload: bytes) -> bytes:
     return _HEADER.pack(channel, len(payload)) + payload
 
 
+def channel_text(data: bytes, channel: int) -> bytes:
+    """What the frames in `data` hold for one channel. The last may be cut short."""
+    parts, offset = [], 0
+    while offset + _HEADER.size <= len(data):
+        source, size = _HEADER.unpack_from(data, offset)
+        offset += _HEADER.size + size
+        if source == channel:
+            parts.append(data[offset - size : offset])
+    return b"".join(parts)
+
+
 @attrs.define(eq=False)
 class Frames:
     """Each frame's channel and payload, until the stream ends or breaks."""

@@ -1,7 +1,8 @@
 """Where a task's log file stops in the engine's own log, so that the rest can be added.
 
 Attached output carries no position. So the file's last write says roughly where to look in the
-engine's stamped lines, and its last bytes say exactly.
+engine's stamped lines, and its last bytes say exactly. The gap's other end is found likewise, from
+the time of the new attachment and its first bytes.
 """
 
 import contextlib
@@ -15,8 +16,8 @@ import attrs
 from corelet.drivers import LogSpec
 
 SEARCH_S = 2.0  # How far from the file's last write its last line is looked for.
+SKEW_S = 0.05  # The engine may stamp a line a little after it has sent it to us.
 
-_SKEW_S = 0.05  # The engine may stamp a line a little after the keeper has written it.
 _TAIL_BYTES = 4096
 
 
@@ -46,10 +47,20 @@ def count_logged(lines: Sequence[Line], end: LogEnd) -> int:
         for count, offset in enumerate(offsets, 1)
         if end.tail and text.endswith(end.tail[-offset:], 0, offset)
     ]
-    in_time = [count for count in matches if lines[count - 1].time <= end.time + _SKEW_S]
+    in_time = [count for count in matches if lines[count - 1].time <= end.time + SKEW_S]
     if matches:
         return in_time[-1] if in_time else matches[0]
     return sum(line.time <= end.time for line in lines)
+
+
+def count_before(lines: Sequence[Line], upcoming: bytes) -> int:
+    """How many of `lines` come before the place where `upcoming` takes over from them."""
+    text = b"".join(line.text for line in lines)
+    offsets = itertools.accumulate((len(line.text) for line in lines), initial=0)
+    for count, offset in enumerate(offsets):
+        if upcoming and text.startswith(memoryview(upcoming)[: len(text) - offset], offset):
+            return count
+    return len(lines)
 
 
 def read_log_end(logs: LogSpec, stream_name: str) -> LogEnd:

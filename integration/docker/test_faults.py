@@ -88,6 +88,24 @@ async def test_output_written_with_nobody_attached_is_made_up(bench, nursery):
     assert (log(ended), log(ended, "stderr")) == ("0\n1\nlast\n", "e0\ne1\n")
 
 
+async def test_a_chatty_task_loses_and_repeats_nothing_across_gaps(bench):
+    run = bench.new_run("until [ -e /local/end ]; do echo $((i += 1)); usleep 500; done")
+    await bench.start(run)
+    for _ in range(4):
+        await bench.host.keeper.forget(run)
+        bench.new_driver()
+        await bench.driver.recover(run)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(bench.driver.wait, run)
+            size = len(log(run)) + 2000
+            await eventually(lambda size=size: len(log(run)) > size)
+            nursery.cancel_scope.cancel()
+    await end(bench, run)
+    await bench.finish(run)
+    numbers = [int(line) for line in log(run).split()]
+    assert numbers == list(range(1, len(numbers) + 1))
+
+
 async def test_a_gap_that_cannot_be_filled_is_reported(bench):
     run = bench.new_run(STEPS, logging={"type": "none"})
     await bench.start(run)

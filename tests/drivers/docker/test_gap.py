@@ -1,6 +1,6 @@
 import pytest
 
-from corelet.drivers.docker._gap import Line, LogEnd, count_logged, read_log_end
+from corelet.drivers.docker._gap import Line, LogEnd, count_before, count_logged, read_log_end
 from tests.drivers.docker.support import make_run
 
 COUNTING = [Line(10 + number / 1000, b"%d\n" % number) for number in range(5)]
@@ -21,6 +21,14 @@ ALIKE = [Line(10 + number, b"tick\n") for number in range(5)]
 )
 def test_count_logged(lines, end, count):
     assert count_logged(lines, end) == count
+
+
+@pytest.mark.parametrize(
+    ("upcoming", "count"),
+    [(b"3\n4\n5\n6\n", 3), (b"1\n2", 1), (b"0\n1\n2\n3\n4\n", 0), (b"5\n", 5), (b"", 5)],
+)
+def test_count_before(upcoming, count):
+    assert count_before(COUNTING, upcoming) == count
 
 
 def test_the_end_is_in_the_newest_file_that_has_any(tmp_path):

@@ -1,6 +1,7 @@
 """One module for each thing that is done around an allocation or a task."""
 
 from corelet.hooks._cpu_partitions import CpuPartitions
+from corelet.hooks._denied_users import DeniedUsers
 from corelet.hooks._directories import (
     AllocDirectories,
     AnnounceTaskDirectory,
@@ -19,6 +20,7 @@ __all__ = [
     "AllocSetup",
     "AnnounceTaskDirectory",
     "CpuPartitions",
+    "DeniedUsers",
     "Environment",
     "GroupShutdownDelay",
     "HookError",

@@ -1,6 +1,7 @@
 """Configuration, and the one place that wires the parts together."""
 
 from corelet.agent._client_config import ClientConfig
+from corelet.agent._config import AgentConfig, ConfigError, load_config
 from corelet.agent._data_dir import DataDirError
 from corelet.agent._job_files import check_job_files, explain
 from corelet.agent._run import run_jobs
@@ -13,6 +14,7 @@ from corelet.scheduler import PlacementError
 # Their text is all that a user needs.
 EXPLAINED_ERRORS = (
     CgroupError,
+    ConfigError,
     DataDirError,
     DriverError,
     FingerprintError,
@@ -22,4 +24,13 @@ EXPLAINED_ERRORS = (
     StoreError,
 )
 
-__all__ = ["EXPLAINED_ERRORS", "ClientConfig", "check_job_files", "explain", "run_jobs"]
+__all__ = [
+    "EXPLAINED_ERRORS",
+    "AgentConfig",
+    "ClientConfig",
+    "ConfigError",
+    "check_job_files",
+    "explain",
+    "load_config",
+    "run_jobs",
+]

@@ -7,7 +7,7 @@ import attrs
 
 from corelet.cgroupslib import NO_CPUS, CpuSet
 from corelet.drivers import decode_config
-from corelet.hooks import DENIED_VARIABLES
+from corelet.hooks import DENIED_VARIABLES, DeniedUsers
 from corelet.runtime import AnyDriver, NodeSettings
 
 
@@ -19,11 +19,17 @@ class ClientConfig:
     host_cpus: CpuSet = NO_CPUS  # Kept for the host: no task runs on them.
     chroot_env: Mapping[str, str] | None = None
     denied_env: frozenset[str] = DENIED_VARIABLES
+    denied_users: DeniedUsers = DeniedUsers()
+    allowed_drivers: frozenset[str] = frozenset()  # Empty for all.
+    denied_drivers: frozenset[str] = frozenset()
     # Each `plugin` block's `config`, as Nomad's JSON would hold it.
     plugins: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
 
     def plugin_config(self, name: str, driver: type[AnyDriver]) -> Any:
         return decode_config(driver.plugin_config, self.plugins.get(name, {}))
+
+    def allows_driver(self, name: str) -> bool:
+        return name in (self.allowed_drivers or {name}) - self.denied_drivers
 
     def allowed_cpus(self, online: CpuSet) -> CpuSet:
         return (online if self.reservable_cpus is None else self.reservable_cpus) - self.host_cpus

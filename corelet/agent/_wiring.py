@@ -16,7 +16,7 @@ from corelet.agent._data_dir import DataDir
 from corelet.cgroupslib import CpuSet, Split, Topology, confine_process, open_partitions
 from corelet.drivers import Host
 from corelet.drivers.keeper import open_keeper
-from corelet.model import Node
+from corelet.model import DriverInfo, Node
 from corelet.placement import pick_cpus
 from corelet.runtime import (
     Context,
@@ -29,6 +29,11 @@ from corelet.runtime import (
 )
 
 _STARTED_ON = CpuSet.of(os.sched_getaffinity(0))
+_NOT_ALLOWED = DriverInfo(
+    detected=False,
+    healthy=False,
+    description="driver.allowlist or driver.denylist in client.options rules it out",
+)
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -36,18 +41,21 @@ class Runtime:
     """Everything that a `Client` needs, and what the operator should know of it."""
 
     context: Context = attrs.field(init=False)
+    config: ClientConfig
     plugins: Plugins
     node: Node
     shortfalls: tuple[str, ...]
 
     async def fingerprint_drivers(self, names: Iterable[str]) -> None:
-        async def fingerprint(name: str) -> None:
-            info = await self.plugins.fingerprint(name)
-            self.node = with_driver(self.node, name, info)
-
         async with trio.open_nursery() as nursery:
             for name in names:
-                nursery.start_soon(fingerprint, name)
+                nursery.start_soon(self.fingerprint_driver, name)
+
+    async def fingerprint_driver(self, name: str) -> DriverInfo:
+        is_allowed = self.config.allows_driver(name)
+        info = await self.plugins.fingerprint(name) if is_allowed else _NOT_ALLOWED
+        self.node = with_driver(self.node, name, info)
+        return info
 
 
 @contextlib.asynccontextmanager
@@ -80,6 +88,7 @@ async def open_runtime(
             has_tmpfs = await in_thread(hooks.can_mount_tmpfs, data.private)
             on_disk = "Each task's secrets folder is on disk, since only root can mount a tmpfs."
             runtime = Runtime(
+                config=config,
                 plugins=Plugins(
                     host=Host(agent_id=node_id, keeper=keeper, chroot_env=config.chroot_env),
                     configure=config.plugin_config,
@@ -103,6 +112,7 @@ async def open_runtime(
                     hooks.AnnounceTaskDirectory(),
                     hooks.Logs(),
                     hooks.Environment(dict(os.environ), config.cgroup_parent, config.denied_env),
+                    config.denied_users,
                 ),
                 allocs_dir=data.allocs,
                 node=lambda: runtime.node,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from corelet.cli._options import FILE, job_variables, option, reported
+from corelet.cli._options import FILE, config_paths, job_variables, option, reported
 from corelet.terminal import printable
 
 if TYPE_CHECKING:
@@ -17,9 +17,14 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
 @job_variables
+@config_paths
 @option("cpus", metavar="LIST", help="Use only these cpus, such as 4-7,12.")
 def run(
-    files: Sequence[Path], variables: Mapping[str, str], var_files: Sequence[Path], cpus: str | None
+    files: Sequence[Path],
+    variables: Mapping[str, str],
+    var_files: Sequence[Path],
+    configs: Sequence[Path],
+    cpus: str | None,
 ) -> None:
     """Run job files on this host until they end.
 
@@ -28,7 +33,7 @@ def run(
     from corelet import agent
 
     with reported(*agent.EXPLAINED_ERRORS):
-        config = _client_config(cpus)
+        config = _client_config(configs, cpus)
         checked = agent.check_job_files(files, config, variables=variables, var_files=var_files)
         raise SystemExit(agent.run_jobs(checked, config))
 
@@ -36,8 +41,12 @@ def run(
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
 @job_variables
+@config_paths
 def validate(
-    files: Sequence[Path], variables: Mapping[str, str], var_files: Sequence[Path]
+    files: Sequence[Path],
+    variables: Mapping[str, str],
+    var_files: Sequence[Path],
+    configs: Sequence[Path],
 ) -> None:
     """Check job files, driver config included.
 
@@ -46,7 +55,7 @@ def validate(
     from corelet import agent
 
     with reported(*agent.EXPLAINED_ERRORS):
-        config = _client_config(None)
+        config = _client_config(configs, None)
         checked = agent.check_job_files(files, config, variables=variables, var_files=var_files)
         for path, one in zip(files, checked, strict=True):
             if one.refusals:
@@ -64,15 +73,20 @@ def parse(file: Path, variables: Mapping[str, str], var_files: Sequence[Path]) -
 
     with reported(JobFileError):
         job = load_job(file, variables=variables, var_files=var_files, environ=os.environ)
-        click.echo(job.to_json())
+        click.echo(job.to_json().encode())
 
 
-def _client_config(cpus: str | None) -> "ClientConfig":
-    from corelet.agent import ClientConfig
+def _client_config(configs: Sequence[Path], cpus: str | None) -> "ClientConfig":
+    import attrs
+
+    from corelet.agent import load_config
     from corelet.cgroupslib import CpuSet
 
+    config = load_config(configs)
+    for warning in config.warnings:
+        click.echo(printable(f"Warning: {warning}"), err=True)
     try:
-        reservable = None if cpus is None else CpuSet.parse(cpus)
+        reservable = config.client.reservable_cpus if cpus is None else CpuSet.parse(cpus)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="-cpus") from None
-    return ClientConfig(reservable_cpus=reservable).for_one_user()
+    return attrs.evolve(config.client, reservable_cpus=reservable).for_one_user()

@@ -34,6 +34,12 @@ def job_variables(command: F) -> F:
     return var(var_file(command))
 
 
+def config_paths(command: F) -> F:
+    """Adds the parameter `configs`."""
+    text = "Read the agent's configuration from a file or a folder. Later ones override."
+    return option("config", "configs", multiple=True, type=FILE, help=text)(command)
+
+
 @contextlib.contextmanager
 def reported(*kinds: type[Exception]) -> Iterator[None]:
     """End the command with the text of any such error, however deep in nurseries it arose."""

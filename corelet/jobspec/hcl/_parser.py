@@ -13,6 +13,7 @@ from corelet.jobspec.hcl._values import parse_number
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _DIGITS = re.compile(r"[0-9]+")
 _DOT = re.compile(r"\.(?!\.\.)")
+_DOTTED_NAME = re.compile(r"[^\W\d][\w.-]*")
 _EQUALS = re.compile(r"=(?!=)")
 _FULL_SPLAT = re.compile(r"\[\s*\*\s*\]")
 _HEREDOC = re.compile(rf"<<(-?)({NAME.pattern})[ \t]*\n")
@@ -25,8 +26,9 @@ _BINDING = {symbol: rank for rank, row in enumerate(_LOOSEST_FIRST) for symbol i
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
-def parse(source: Source) -> syntax.Body:
-    return _Parser(source).body(opened=None)
+def parse(source: Source, *, hcl1: bool = False) -> syntax.Body:
+    """With `hcl1`, a body's names may be quoted or dotted, and its items may share a line."""
+    return _Parser(source, hcl1=hcl1).body(opened=None)
 
 
 def parse_expression(source: Source) -> syntax.Expression:
@@ -39,8 +41,9 @@ def parse_expression(source: Source) -> syntax.Expression:
 
 
 class _Parser(Scanner):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, hcl1: bool = False) -> None:
         super().__init__(source)
+        self._hcl1 = hcl1
         # Both are about the attribute being read.
         self._references: list[syntax.Reference] = []
         self._escaped: set[str] = set()
@@ -55,13 +58,7 @@ class _Parser(Scanner):
             if self.take("}") if opened else not self.peek():
                 return syntax.Body(attributes, tuple(blocks))
             at = self.here()
-            if self.peek() == '"':
-                raise HclError(
-                    "an argument's name cannot be quoted. For keys that need quotes, "
-                    'assign a map, as in env = { "a.b" = 1 }.',
-                    at,
-                )
-            name = self.name("an argument or a block")
+            name = self._item_name(at)
             if not self.match(_EQUALS):
                 blocks.append(self._block(at, name))
             elif name in attributes:
@@ -69,8 +66,23 @@ class _Parser(Scanner):
                 raise HclError(f"{quote(name)} is already set on line {first}. Keep one.", at)
             else:
                 attributes[name] = self._attribute(at, name)
-            if self.peek() not in ("\n", "", "}"):
+            if self._hcl1:
+                self.take(",")
+            elif self.peek() not in ("\n", "", "}"):
                 raise self.unexpected(f"a new line after {quote(name)}")
+
+    def _item_name(self, at: Position) -> str:
+        if self.peek() != '"':
+            dotted = self.match(_DOTTED_NAME) if self._hcl1 else None
+            return dotted[0] if dotted else self.name("an argument or a block")
+        name = self._primary() if self._hcl1 else None
+        if isinstance(name, syntax.Literal):
+            return str(name.value)
+        raise HclError(
+            "an argument's name cannot be quoted. For keys that need quotes, "
+            'assign a map, as in env = { "a.b" = 1 }.',
+            at,
+        )
 
     def _attribute(self, at: Position, name: str) -> syntax.Attribute:
         self._references, self._escaped = [], set()

@@ -1,0 +1,182 @@
+"""An agent's whole configuration, from its files and flags."""
+
+import ipaddress
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import attrs
+
+from corelet.agent._client_config import ClientConfig
+from corelet.agent._config_files import config_files
+from corelet.agent._settings import Settings
+from corelet.hooks import DENIED_VARIABLES, DeniedUsers
+from corelet.jobspec.hcl import HclError
+from corelet.runtime import NodeSettings
+
+# The setting that each flag of `corelet agent` overrides.
+_FLAGS = {
+    "bind": "bind_addr",
+    "data-dir": "data_dir",
+    "dc": "datacenter",
+    "log-json": "log_json",
+    "log-level": "log_level",
+    "node": "name",
+}
+
+
+class ConfigError(Exception):
+    """The configuration has a mistake, or asks for something unsafe."""
+
+
+@attrs.frozen(kw_only=True)
+class TlsFiles:
+    cert: Path
+    key: Path
+    client_ca: Path | None  # If set, every caller must show a certificate that it signed.
+
+
+@attrs.frozen(kw_only=True)
+class HttpConfig:
+    address: str = "127.0.0.1"
+    port: int = 4646
+    advertise: str = ""
+    needs_token: bool = False
+    tls: TlsFiles | None = None
+    socket: Path | None = None  # None for the usual place.
+    group_id: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class AgentConfig:
+    client: ClientConfig = ClientConfig()
+    http: HttpConfig = HttpConfig()
+    data_dir: Path | None = None
+    log_level: str = "info"
+    log_json: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+def load_config(paths: Sequence[Path], flags: Mapping[str, object] | None = None) -> AgentConfig:
+    """Blocks. Each path is a file or a folder. Later files override earlier, and flags all."""
+    settings = Settings()
+    try:
+        for path in config_files(paths):
+            settings.add_file(path)
+        for flag, value in (flags or {}).items():
+            if value:
+                settings.add_flag(flag, _FLAGS[flag], value)
+        return AgentConfig(
+            client=_client(settings),
+            http=_http(settings),
+            warnings=_warnings(settings),
+            **settings.given(data_dir="data_dir", log_level="log_level", log_json="log_json"),
+        )
+    except HclError as error:
+        raise ConfigError(str(error)) from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _warnings(settings: Settings) -> tuple[str, ...]:
+    names = ", ".join(sorted(settings.without_effect))
+    return (f"these settings have no effect in corelet: {names}",) if names else ()
+
+
+def _client(settings: Settings) -> ClientConfig:
+    values = settings.values
+    if not values.get("client.enabled", not values.get("server.enabled")):
+        message = (
+            "cannot be only a server: corelet runs its jobs on this host. "
+            "To allow that, write client { enabled = true }."
+        )
+        raise settings.mistake(message, "client.enabled", "server.enabled")
+    # An option that is given replaces its default, even with nothing.
+    users, option = DeniedUsers(), "client.options."
+    return ClientConfig(
+        node=_node(settings),
+        plugins=settings.plugins,
+        denied_env=values.get(f"{option}env.denylist", DENIED_VARIABLES),
+        denied_users=DeniedUsers(
+            users=values.get(f"{option}user.denylist", users.users),
+            drivers=values.get(f"{option}user.checked_drivers", users.drivers),
+        ),
+        **settings.given(
+            cgroup_parent="client.cgroup_parent",
+            reservable_cpus="client.reservable_cores",
+            host_cpus="client.reserved.cores",
+            chroot_env="client.chroot_env",
+            allowed_drivers=f"{option}driver.allowlist",
+            denied_drivers=f"{option}driver.denylist",
+        ),
+    )
+
+
+def _node(settings: Settings) -> NodeSettings:
+    node = NodeSettings(
+        **settings.given(
+            name="name",
+            datacenter="datacenter",
+            region="region",
+            node_class="client.node_class",
+            node_pool="client.node_pool",
+            meta="client.meta",
+            network_interface="client.network_interface",
+            cpu_total_compute="client.cpu_total_compute",
+            memory_total_mb="client.memory_total_mb",
+            disk_total_mb="client.disk_total_mb",
+            reserved_cpu_mhz="client.reserved.cpu",
+            reserved_memory_mb="client.reserved.memory",
+            reserved_disk_mb="client.reserved.disk",
+            reserved_ports="client.reserved.reserved_ports",
+            min_dynamic_port="client.min_dynamic_port",
+            max_dynamic_port="client.max_dynamic_port",
+        )
+    )
+    if node.min_dynamic_port > node.max_dynamic_port:
+        message = (
+            f"cannot give out ports from {node.min_dynamic_port} to {node.max_dynamic_port}. "
+            "Make min_dynamic_port the lower."
+        )
+        raise settings.mistake(message, "client.min_dynamic_port", "client.max_dynamic_port")
+    return node
+
+
+def _http(settings: Settings) -> HttpConfig:
+    http = HttpConfig(
+        tls=_tls(settings),
+        group_id=settings.values.get("corelet.group"),
+        **settings.given(address="bind_addr") | settings.given(address="addresses.http"),
+        **settings.given(
+            port="ports.http",
+            advertise="advertise.http",
+            needs_token="acl.enabled",
+            socket="corelet.socket",
+        ),
+    )
+    is_guarded = http.needs_token or (http.tls and http.tls.client_ca)
+    if not is_guarded and not ipaddress.ip_address(http.address).is_loopback:
+        message = (
+            f"cannot serve the API on {http.address} to all comers: whoever can submit a job can "
+            "be root. Add acl { enabled = true }, or tls with verify_https_client = true, "
+            "or use 127.0.0.1."
+        )
+        raise settings.mistake(message, "addresses.http", "bind_addr")
+    return http
+
+
+def _tls(settings: Settings) -> TlsFiles | None:
+    values = settings.values
+    verifies = values.get("tls.verify_https_client")
+    if not values.get("tls.http"):
+        if verifies:
+            message = "cannot check callers' certificates without TLS. Add http = true."
+            raise settings.mistake(message, "tls.verify_https_client")
+        return None
+    for name in ("cert_file", "key_file", *(["ca_file"] if verifies else [])):
+        if not values.get(f"tls.{name}"):
+            raise settings.mistake(f"cannot serve TLS without {name}. Add it.", "tls.http")
+    return TlsFiles(
+        cert=values["tls.cert_file"],
+        key=values["tls.key_file"],
+        client_ca=values["tls.ca_file"] if verifies else None,
+    )

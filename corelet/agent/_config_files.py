@@ -1,0 +1,83 @@
+"""Reads configuration files, HCL or JSON, into one kind of tree that remembers its lines.
+
+In that tree a block is a list of objects, one for each time that it is written, and a label is a
+further level. That is how Nomad's JSON spells them.
+"""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from corelet.jobspec import hcl
+from corelet.jobspec.hcl import HclError, Located, Position
+from corelet.model import WirePath
+
+
+def config_files(paths: Sequence[Path]) -> Iterator[Path]:
+    """A folder stands for its .hcl and .json files in order of name, less an editor's lock."""
+    for path in paths:
+        if not path.is_dir():
+            yield path
+            continue
+        for file in sorted(path.iterdir()):
+            is_wanted = file.suffix in (".hcl", ".json") and not file.name.startswith(".#")
+            if is_wanted and not file.is_dir():
+                yield file
+
+
+def read_tree(path: Path) -> Located:
+    source = hcl.Source.read(path)
+    if source.text.lstrip().startswith("{"):
+        return hcl.read_json(source)
+    return _body(source.at(0), hcl.parse(source, hcl1=True))
+
+
+def members(name: str, block: Located) -> Iterator[tuple[str, Located]]:
+    """What is inside a block or a map, however often it is written."""
+    for each in block.value if isinstance(block.value, list) else [block]:
+        if not isinstance(each.value, dict):
+            raise HclError(f"{hcl.quote(name)} is a block. Write {name} {{ }}.", block.at)
+        yield from each.value.items()
+
+
+def plain(node: Located) -> Any:
+    if isinstance(node.value, dict):
+        return {key: plain(member) for key, member in node.value.items()}
+    if isinstance(node.value, list):
+        return [plain(member) for member in node.value]
+    return float(node.value) if isinstance(node.value, Fraction) else node.value
+
+
+def locate(node: Located, path: WirePath) -> Position:
+    for step in path:
+        node = node.value[step]
+    return node.at
+
+
+def _body(at: Position, body: hcl.Body) -> Located:
+    found = {name: _value(one.at, one.expression) for name, one in body.attributes.items()}
+    for block in body.blocks:
+        if block.type in body.attributes:
+            first = body.attributes[block.type].at.line
+            raise HclError(f"{hcl.quote(block.type)} is also set on line {first}.", block.at)
+        content = _body(block.at, block.body)
+        for label in reversed(block.labels):
+            content = Located(block.at, {label: content})
+        found.setdefault(block.type, Located(block.at, [])).value.append(content)
+    return Located(at, found)
+
+
+def _value(at: Position, expression: hcl.Expression) -> Located:
+    if isinstance(expression, hcl.ListOf):
+        return Located(at, [_value(item.at, item) for item in expression.items])
+    if isinstance(expression, hcl.ObjectOf):
+        name = hcl.Scope().evaluate
+        items = expression.items
+        return Located(at, {name(key, hcl.to_string): _value(key.at, item) for key, item in items})
+    # Inside quotes `${name}` is plain text. A bare name is a mistake.
+    scope = hcl.Scope(passes_unknown_names=not isinstance(expression, hcl.Reference))
+    value: hcl.Value = scope.evaluate(expression)
+    if isinstance(value, list | dict):
+        raise HclError("an agent's configuration computes nothing. Write the value out.", at)
+    return Located(at, value)

@@ -1,0 +1,154 @@
+"""Every setting of a Nomad agent, and what corelet does with it.
+
+A name is the path through the blocks. A setting is honoured, means nothing here, or is refused
+because ignoring it would be unsafe. Any other name is a mistake.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from corelet.agent import _values as read
+from corelet.jobspec.hcl import to_bool, to_string
+
+HONOURED: Mapping[str, Callable[[Any], Any]] = {
+    "name": to_string,
+    "datacenter": to_string,
+    "region": to_string,
+    "data_dir": read.absolute_path,
+    "log_level": read.log_level,
+    "log_json": to_bool,
+    "bind_addr": read.ip_address,
+    "addresses.http": read.ip_address,
+    "advertise.http": read.host_and_port,
+    "ports.http": read.port,
+    "acl.enabled": to_bool,
+    "tls.http": to_bool,
+    "tls.ca_file": read.path,
+    "tls.cert_file": read.path,
+    "tls.key_file": read.path,
+    "tls.verify_https_client": to_bool,
+    "server.enabled": to_bool,
+    "server.bootstrap_expect": read.one_server,
+    "client.enabled": to_bool,
+    "client.node_class": to_string,
+    "client.node_pool": to_string,
+    "client.network_interface": read.interface,
+    "client.cpu_total_compute": read.count,
+    "client.memory_total_mb": read.count,
+    "client.disk_total_mb": read.count,
+    "client.min_dynamic_port": read.port,
+    "client.max_dynamic_port": read.port,
+    "client.cgroup_parent": to_string,
+    "client.reservable_cores": read.cpus,
+    "client.reserved.cores": read.cpus,
+    "client.reserved.cpu": read.count,
+    "client.reserved.memory": read.count,
+    "client.reserved.disk": read.count,
+    "client.reserved.reserved_ports": read.ports,
+    "client.gc_interval": read.seconds,
+    "client.gc_max_allocs": read.count,
+    "client.gc_disk_usage_threshold": read.percent,
+    "client.gc_inode_usage_threshold": read.percent,
+    "client.options.driver.allowlist": read.names,
+    "client.options.driver.denylist": read.names,
+    "client.options.env.denylist": read.names,
+    "client.options.user.denylist": read.names,
+    "client.options.user.checked_drivers": read.names,
+    "corelet.socket": read.absolute_path,
+    "corelet.group": read.group_id,
+}
+
+# Blocks whose keys the operator chooses.
+MAPS: Mapping[str, Callable[[Any], Any]] = {
+    "client.meta": to_string,
+    "client.chroot_env": to_string,
+}
+
+FORMER_NAMES = {
+    "client.options.driver.whitelist": "client.options.driver.allowlist",
+    "client.options.driver.blacklist": "client.options.driver.denylist",
+    "client.options.env.blacklist": "client.options.env.denylist",
+    "client.options.user.blacklist": "client.options.user.denylist",
+}
+
+# By block. Nothing inside one of these is looked at.
+_WITHOUT_EFFECT = {
+    "": """
+        autopilot consul disable_anonymous_signature disable_update_check enable_debug
+        enable_syslog eventlog http_api_response_headers keyring leave_on_interrupt
+        leave_on_terminate log_file log_include_location log_rotate_bytes log_rotate_duration
+        log_rotate_max_files plugin_dir reporting rpc sentinel syslog_facility telemetry ui vault
+    """,
+    "acl": """
+        policy_ttl replication_token role_ttl token_max_expiration_ttl token_min_expiration_ttl
+        token_ttl
+    """,
+    "addresses": "rpc serf",
+    "advertise": "rpc serf",
+    "audit": "filter sink",
+    "ports": "rpc serf",
+    "limits": """
+        http_max_conns_per_client https_handshake_timeout rpc_handshake_timeout
+        rpc_max_conns_per_client
+    """,
+    "tls": """
+        rpc rpc_upgrade_mode tls_cipher_suites tls_min_version tls_prefer_server_cipher_suites
+        verify_server_hostname
+    """,
+    "server": """
+        acl_token_gc_threshold authoritative_region batch_eval_gc_threshold client_introduction
+        csi_plugin_gc_threshold csi_volume_claim_gc_interval csi_volume_claim_gc_threshold data_dir
+        deploy_query_rate_limit deployment_gc_threshold enable_event_broker enabled_schedulers
+        encrypt eval_gc_threshold event_buffer_size failover_heartbeat_ttl heartbeat_grace
+        job_default_priority job_gc_interval job_gc_threshold job_max_count job_max_priority
+        job_max_source_size job_tracked_versions license_path max_heartbeats_per_second
+        min_heartbeat_ttl node_gc_threshold non_voting_server num_schedulers oidc_issuer
+        plan_rejection_tracker protocol_version raft_boltdb raft_multiplier raft_protocol
+        raft_snapshot_interval raft_snapshot_threshold raft_trailing_logs redundancy_zone
+        rejoin_after_leave retry_interval retry_max root_key_gc_interval root_key_gc_threshold
+        root_key_rotation_threshold search start_timeout upgrade_version
+    """,
+    "server.default_scheduler_config": """
+        memory_oversubscription_enabled preemption_config scheduler_algorithm
+    """,
+    "client": """
+        alloc_mounts_dir artifact bind_wildcard_default_host_network bridge_network_hairpin_mode
+        bridge_network_name bridge_network_subnet bridge_network_subnet_ipv6 client_max_port
+        client_min_port cni_config_dir cni_path common_plugin_dir cpu_disable_dmidecode
+        disk_free_mb drain_on_shutdown fingerprint gc_parallel_destroys gc_volumes_on_node_gc
+        host_network host_volume host_volume_plugin_dir host_volumes_dir log_file max_kill_timeout
+        network_speed no_host_uuid node_max_allocs nomad_service_discovery preferred_address_family
+        template users
+    """,
+    "client.options": """
+        fingerprint.allowlist fingerprint.blacklist fingerprint.denylist fingerprint.whitelist
+        fingerprint.network.disallow_link_local
+    """,
+}
+WITHOUT_EFFECT = frozenset(
+    f"{block}.{name}".lstrip(".")
+    for block, names in _WITHOUT_EFFECT.items()
+    for name in names.split()
+)
+
+_ALONE = "corelet does not join Nomad servers. Remove it, and jobs are placed on this host."
+_ONE_DIRECTORY = "corelet keeps all its files under data_dir. Remove it, or move data_dir."
+
+# Each with the reason. One that is false or empty asks for nothing, and is let through.
+REFUSED = {
+    "client.servers": _ALONE,
+    "client.server_join": _ALONE,
+    "server.server_join": _ALONE,
+    "server.retry_join": _ALONE,
+    "server.start_join": _ALONE,
+    "client.alloc_dir": _ONE_DIRECTORY,
+    "client.state_dir": _ONE_DIRECTORY,
+    "client.disable_remote_exec": "whoever may call the API may run commands in tasks. Remove it.",
+    "audit.enabled": "corelet keeps no audit log. Remove it.",
+    "server.default_scheduler_config.pause_eval_broker": "jobs would still be placed. Remove it.",
+    "server.default_scheduler_config.reject_job_registration": (
+        "jobs would still be accepted. Remove it."
+    ),
+}
+
+SETTINGS = frozenset({*HONOURED, *MAPS, *FORMER_NAMES, *WITHOUT_EFFECT, *REFUSED, "plugin"})

@@ -1,0 +1,126 @@
+"""The kinds of value in an agent's configuration. Each raises `HclError` without a place."""
+
+import grp
+import ipaddress
+import re
+from pathlib import Path
+
+from corelet.cgroupslib import CpuSet
+from corelet.jobspec import hcl
+from corelet.jobspec.hcl import HclError, Value
+
+LOG_LEVELS = ("trace", "debug", "info", "warn", "error", "off")
+_LAST_PORT = 65535
+_HOST_AND_PORT = re.compile(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?", re.ASCII)
+
+
+def count(value: Value) -> int:
+    return _between(0, 2**53, hcl.to_int(value))
+
+
+def port(value: Value) -> int:
+    return _between(0, _LAST_PORT, hcl.to_int(value))
+
+
+def percent(value: Value) -> float:
+    if not 0 <= (number := hcl.to_number(value)) <= 100:
+        raise HclError(f"expected a percentage from 0 to 100, but found {float(number):g}.")
+    return float(number)
+
+
+def seconds(value: Value) -> float:
+    if not isinstance(value, str) or (nanoseconds := hcl.to_duration(value)) < 0:
+        raise hcl.mismatch('a duration such as "30s" or "1h30m"', value)
+    return nanoseconds / 1e9
+
+
+def names(value: Value) -> frozenset[str]:
+    return frozenset(filter(None, map(str.strip, hcl.to_string(value).split(","))))
+
+
+def ports(value: Value) -> frozenset[int]:
+    found: set[int] = set()
+    for part in names(value):
+        first, is_range, last = (text.strip() for text in part.partition("-"))
+        low, high = port(first), port(last if is_range else first)
+        if low > high:
+            raise HclError(f"the range {hcl.quote(part)} runs backwards. Write the low end first.")
+        found.update(range(low, high + 1))
+    return frozenset(found)
+
+
+def cpus(value: Value) -> CpuSet:
+    try:
+        return CpuSet.parse(hcl.to_string(value).replace(" ", ""))
+    except ValueError as error:
+        raise HclError(str(error)) from None
+
+
+def log_level(value: Value) -> str:
+    level = hcl.to_string(value).lower()
+    if level and level not in LOG_LEVELS:
+        raise hcl.mismatch(f"one of {', '.join(LOG_LEVELS)}", value)
+    return level
+
+
+def path(value: Value) -> Path | None:
+    text = hcl.to_string(value)
+    if "\0" in text:
+        raise hcl.mismatch("a path", value)
+    return Path(text).absolute() if text else None
+
+
+def absolute_path(value: Value) -> Path | None:
+    if hcl.to_string(value)[:1] not in ("", "/"):
+        raise hcl.mismatch('an absolute path, which begins with "/"', value)
+    return path(value)
+
+
+def ip_address(value: Value) -> str:
+    text = _without_template(value)
+    try:
+        return text and str(ipaddress.ip_address("127.0.0.1" if text == "localhost" else text))
+    except ValueError:
+        raise hcl.mismatch('one IP address, such as "127.0.0.1"', value) from None
+
+
+def host_and_port(value: Value) -> str:
+    text = _without_template(value)
+    if text.count(":") > 1 and not text.startswith("["):
+        return f"[{ip_address(text)}]"
+    found = _HOST_AND_PORT.fullmatch(text)
+    if text and not found:
+        raise hcl.mismatch('a host or an address, with or without ":PORT"', value)
+    if found and found[2]:
+        port(found[2])
+    return text
+
+
+def interface(value: Value) -> str:
+    return _without_template(value)
+
+
+def group_id(value: Value) -> int:
+    name = hcl.to_string(value)
+    try:
+        return count(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
+    except (KeyError, ValueError):
+        raise HclError(f"this host has no group {hcl.quote(name)}. Make it first.") from None
+
+
+def one_server(value: Value) -> int:
+    if (servers := count(value)) > 1:
+        raise HclError(f"corelet cannot be one of {servers} servers. Write 1, or remove it.")
+    return servers
+
+
+def _without_template(value: Value) -> str:
+    if "{{" in (text := hcl.to_string(value)):
+        raise HclError("corelet does not fill in address templates. Write the result instead.")
+    return text
+
+
+def _between(low: int, high: int, number: int) -> int:
+    if not low <= number <= high:
+        raise HclError(f"expected a number from {low} to {high}, but found {number}.")
+    return number

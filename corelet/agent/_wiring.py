@@ -13,6 +13,7 @@ import trio
 from corelet import hooks
 from corelet.agent._client_config import ClientConfig
 from corelet.agent._data_dir import DataDir
+from corelet.agent._systemd import keeper_launcher
 from corelet.cgroupslib import CpuSet, Split, Topology, confine_process, open_partitions
 from corelet.drivers import Host
 from corelet.drivers.keeper import open_keeper
@@ -64,13 +65,14 @@ async def open_runtime(
 ) -> AsyncIterator[Runtime]:
     """The caller holds the data directory's lock and the claim on the cpus.
 
-    With `outlive`, tasks and their cgroups stay when the block ends.
+    With `outlive`, tasks stay when the block ends. The cgroups go once no allocation is left.
     """
     in_thread = trio.to_thread.run_sync
     allowed = config.allowed_cpus(topology.cpus)
+    launcher = keeper_launcher() if outlive else ()
     async with (
         open_store(data.state) as store,
-        open_keeper(data.keeper, outlive=outlive) as keeper,
+        open_keeper(data.keeper, outlive=outlive, launcher=launcher) as keeper,
         trio.open_nursery() as nursery,
     ):
         node_id = await _node_id(store)
@@ -121,7 +123,7 @@ async def open_runtime(
             yield runtime
         finally:
             nursery.cancel_scope.cancel()
-            if not outlive and not cores.statistics().holdings:
+            if not cores.statistics().holdings:
                 with trio.CancelScope(shield=True):
                     await in_thread(partitions.tear_down)
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from signal import Signals
 from typing import Any
@@ -105,10 +105,13 @@ class KeeperClient:
 
 
 @contextlib.asynccontextmanager
-async def open_keeper(directory: Path, *, outlive: bool) -> AsyncIterator[KeeperClient]:
+async def open_keeper(
+    directory: Path, *, outlive: bool, launcher: Sequence[str] = ()
+) -> AsyncIterator[KeeperClient]:
     """Connect to the keeper in `directory`, or start one.
 
     Without `outlive`, it kills its tasks and exits when this block or this process ends.
+    `launcher` is a command to start each keeper through.
     """
     # Shielded, so that a cancelled caller can still clean up through the keeper.
     serving = trio.CancelScope(shield=True)
@@ -118,7 +121,7 @@ async def open_keeper(directory: Path, *, outlive: bool) -> AsyncIterator[Keeper
             await link.serve()
 
     failure = None
-    async with contextlib.aclosing(Link(directory, outlive=outlive)) as link:
+    async with contextlib.aclosing(Link(directory, outlive=outlive, launcher=launcher)) as link:
         await link.connect()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(serve)

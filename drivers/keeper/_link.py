@@ -39,12 +39,13 @@ class _Call:
 class Link:
     """A call stays here until it is answered, and is sent again to each new keeper."""
 
-    def __init__(self, directory: Path, *, outlive: bool) -> None:
+    def __init__(self, directory: Path, *, outlive: bool, launcher: Sequence[str] = ()) -> None:
         self.pid = 0
         self.reaper_pid = 0
         self.replaced = trio.Event()
         self._directory = directory.absolute()
         self._outlive = outlive
+        self._launcher = launcher
         self._socket: socket.socket | None = None
         self._ids = itertools.count(1)
         self._calls: dict[int, _Call] = {}
@@ -93,7 +94,7 @@ class Link:
 
     async def _start_keeper(self) -> None:
         started = await trio.run_process(
-            [sys.executable, "-I", "-S", "-X", "utf8", _MAIN, self._directory],
+            [*self._launcher, sys.executable, "-I", "-S", "-X", "utf8", _MAIN, self._directory],
             stdout=subprocess.DEVNULL,
             stdin=subprocess.DEVNULL,
             capture_stderr=True,

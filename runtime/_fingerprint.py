@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import shutil
+import signal
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -82,6 +83,7 @@ def fingerprint_host(
         **{f"numa.node{id_}.cores": node.cpus for id_, node in topology.nodes.items()},
         "memory.totalbytes": memory_bytes,
         "os.cgroups.version": {"v1": "1", "affinity": ""}.get(partitions.backend, "2"),
+        "os.signals": ",".join(signal.Signals.__members__),
         **_distribution(),
         "unique.hostname": host.nodename,
         "unique.network.ip-address": addresses[0],

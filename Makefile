@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+TOOLS := $(CURDIR)/.tools
+
+export PATH := $(PATH):$(TOOLS)/nomad/bin:/usr/sbin:/sbin
+
+.PHONY: run test test-full lint test-tools constraints
+
+run: $(VENV)/has-corelet
+	$(BIN)/corelet run examples/lifecycle.nomad.hcl
+
+test: lint test-tools
+	$(BIN)/pytest -m "not full"
+
+test-full: lint test-tools
+	$(BIN)/pytest
+
+lint: $(VENV)/has-dev-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-tools:
+	scripts/install-test-tools $(TOOLS)
+
+# Pins every dependency at its newest version.
+constraints:
+	scripts/pin-dependencies $(PYTHON) > constraints.new
+	mv constraints.new constraints.txt
+
+$(BIN)/pip:
+	scripts/make-venv $(PYTHON) $(VENV)
+
+$(VENV)/has-corelet: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/has-dev-tools: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	@touch $@ $(VENV)/has-corelet

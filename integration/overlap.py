@@ -1,0 +1,70 @@
+"""Two jobs, each a main task and a poststart sidecar with four cores, beside a shared neighbour.
+
+It runs on a machine with 20 cpus, and prints what the kernel showed as JSON, for each driver.
+"""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from integration.running import IDLE, Run, job, mask_of, parse_cpus, partition_cpus, pids_of, task
+
+OWNERS = [(name, role) for name in ("one", "two") for role in ("main", "side")]
+
+# Only builtins, so that it is the first thing that the first process does.
+FIRST_ACT = (
+    'while read -r key value; do [ "$key" = Cpus_allowed_list: ] && echo "mine $value"; '
+    "done < /proc/self/status"
+)
+
+
+def pinned_job(name, driver, script):
+    cores = "resources {\ncores = 4\nmemory = 64\n}"
+    sidecar = 'lifecycle {\nhook = "poststart"\nsidecar = true\n}\n'
+    main = task("main", script, driver=driver, body=cores)
+    return job(name, main, task("side", script, driver=driver, body=sidecar + cores))
+
+
+def look(neighbour, owners):
+    pids = {f"{name}.{role}": pids_of(name, role)[0] for name, role in owners}
+    partitions = dict(partition_cpus(pid) for pid in [neighbour, *pids.values()])
+    return {
+        "masks": {label: sorted(mask_of(pid)) for label, pid in pids.items()},
+        "neighbour": sorted(mask_of(neighbour)),
+        **{name: sorted(cpus) for name, cpus in partitions.items()},
+    }
+
+
+def under_run(driver, folder):
+    script = f"{FIRST_ACT}; {IDLE}"
+    jobs = {name: pinned_job(name, driver, script) for name in ("one", "two")}
+    jobs["neighbour"] = job("neighbour", task("t", script, driver=driver), type="service")
+    for name, text in jobs.items():
+        (folder / name).write_text(text)
+    run = Run([folder / name for name in jobs])
+    try:
+        first = {
+            f"{name}.{role}": run.wait_for(rf"{name}\.g\[0\]\.{role} +\| mine (\S+)")[1]
+            for name, role in [*OWNERS, ("neighbour", "t")]
+        }
+        neighbour = pids_of("neighbour")[0]
+        seen = {"first": {label: sorted(parse_cpus(text)) for label, text in first.items()}}
+        seen["both"] = look(neighbour, OWNERS)
+        for name, others in ("one", OWNERS[2:]), ("two", []):
+            os.kill(pids_of(name, "main")[0], signal.SIGTERM)
+            run.wait_for(rf"{name}\.g\[0\] +\* complete")
+            seen[f"after {name}"] = look(neighbour, others)
+        run.interrupt()
+        return seen | {"status": run.finish(), "output": run.text}
+    finally:
+        run.close()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as home:
+        results = {driver: under_run(driver, Path(home)) for driver in sys.argv[1:]}
+    results["left"] = [str(path) for path in Path("/sys/fs/cgroup").glob("**/corelet*")]
+    print(json.dumps(results))

@@ -5,6 +5,7 @@ be committed stays staged and is tried again, so a full disk loses nothing while
 """
 
 import contextlib
+import json
 import os
 import sqlite3
 from collections.abc import AsyncIterator, Mapping
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 import attrs
-import msgspec
 import structlog
 import trio
 
@@ -168,7 +168,7 @@ class _Database:
         values = {}
         for key, text in rows:
             try:
-                values[key] = from_plain(cls, msgspec.json.decode(text))
+                values[key] = from_plain(cls, json.loads(text))
             except Exception as error:
                 log.error("set aside a damaged record", kind=kind, key=key, reason=str(error))
                 self._set_aside(kind, key, text, str(error))
@@ -184,7 +184,9 @@ class _Database:
                 if value is None:
                     self.connection.execute("DELETE FROM records WHERE kind = ? AND key = ?", place)
                 else:
-                    self.connection.execute(upsert, (*place, msgspec.json.encode(to_plain(value))))
+                    # Unlike faster codecs, this one keeps the bytes of a non-UTF-8 environment.
+                    text = json.dumps(to_plain(value), separators=(",", ":"))
+                    self.connection.execute(upsert, (*place, text))
 
     def _set_aside(self, kind: str, key: str, text: bytes, reason: str) -> None:
         # With no room to move it, the record stays, and is reported again at the next start.

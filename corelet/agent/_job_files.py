@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 
 from corelet.agent._client_config import ClientConfig
-from corelet.jobspec import JobFile, JobFileError, load_job
+from corelet.jobspec import JobFile, JobFileError, load_jobs
 from corelet.model import InvalidError, Job, Problem, job_from_wire, unsupported
 from corelet.runtime import check_driver_configs
 
@@ -28,10 +28,8 @@ def check_job_files(
     variables: Mapping[str, str],
     var_files: Sequence[Path],
 ) -> list[CheckedJob]:
-    return [
-        _check(load_job(path, variables=variables, var_files=var_files, environ=os.environ), config)
-        for path in paths
-    ]
+    files = load_jobs(paths, variables=variables, var_files=var_files, environ=os.environ)
+    return [_check(file, config) for file in files]
 
 
 def _check(file: JobFile, config: ClientConfig) -> CheckedJob:

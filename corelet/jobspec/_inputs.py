@@ -26,6 +26,7 @@ class Settings:
     environ: Mapping[str, str]
     files: Sequence[Source]
     arguments: Mapping[str, str]
+    of_other_jobs: frozenset[str] = frozenset()  # Names that may be set without being declared.
 
 
 @attrs.define
@@ -39,6 +40,10 @@ class _Variable:
 
 def is_json(source: Source) -> bool:
     return source.text.lstrip().startswith("{")
+
+
+def declared_names(body: hcl.Body) -> set[str]:
+    return {name for name, _ in _declarations(body, Scope())}
 
 
 def job_scope(body: hcl.Body, settings: Settings, scope: Scope) -> tuple[Scope, frozenset[str]]:
@@ -132,10 +137,13 @@ def _override(
     for name, variable in variables.items():
         if (key := _ENVIRONMENT_PREFIX + name) in settings.environ:
             set_from_text(variable, settings.environ[key], f"<{key}>")
+    not_ours = settings.of_other_jobs - variables.keys()
     for assignment in assignments:
-        declared(assignment.name, assignment.at).setting = assignment.expression
+        if assignment.name not in not_ours:
+            declared(assignment.name, assignment.at).setting = assignment.expression
     for name, text in settings.arguments.items():
-        set_from_text(declared(name), text, f"<-var {name}>")
+        if name not in not_ours:
+            set_from_text(declared(name), text, f"<-var {name}>")
 
 
 def _value(name: str, variable: _Variable, constants: Scope, scope: Scope) -> Value:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from corelet.jobspec import hcl
 from corelet.jobspec._from_hcl import job_from_hcl
 from corelet.jobspec._from_json import job_from_json
-from corelet.jobspec._inputs import Settings, is_json, job_scope
+from corelet.jobspec._inputs import Settings, declared_names, is_json, job_scope
 from corelet.jobspec._schema import LITERALS
 from corelet.jobspec.hcl import HclError, Located, Source
 
@@ -58,10 +58,25 @@ def load_job(
     environ: Mapping[str, str] = {},
 ) -> JobFile:
     """Reads a job from disk. Functions such as `file` read from the job's own folder."""
+    return load_jobs([path], variables=variables, var_files=var_files, environ=environ)[0]
+
+
+def load_jobs(
+    paths: Sequence[Path],
+    *,
+    variables: Mapping[str, str] = {},
+    var_files: Sequence[Path] = (),
+    environ: Mapping[str, str] = {},
+) -> list[JobFile]:
+    """The same for several jobs. A variable is set in those that declare it."""
     with _rendered_errors():
-        source = Source.read(path)
-        settings = Settings(environ, [Source.read(each) for each in var_files], variables)
-        return _read(source, settings, path.parent)
+        sources = [Source.read(path) for path in paths]
+        bodies = [hcl.parse(each) for each in sources if len(sources) > 1 and not is_json(each)]
+        declared = frozenset(name for body in bodies for name in declared_names(body))
+        settings = Settings(environ, [Source.read(each) for each in var_files], variables, declared)
+        return [
+            _read(each, settings, path.parent) for each, path in zip(sources, paths, strict=True)
+        ]
 
 
 def parse_job(
@@ -83,7 +98,7 @@ def _rendered_errors() -> Iterator[None]:
 
 def _read(source: Source, settings: Settings, folder: Path | None) -> JobFile:
     if is_json(source):
-        if settings.arguments or settings.files:
+        if (settings.arguments or settings.files) and not settings.of_other_jobs:
             raise HclError("a JSON job has no variables. Drop -var and -var-file.", source.at(0))
         return JobFile(job_from_json(source))
     body = hcl.parse(source)

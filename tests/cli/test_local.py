@@ -51,6 +51,12 @@ def test_parse_takes_variables_from_every_source(corelet, tmp_path, flags, env, 
     assert job["TaskGroups"][0]["Tasks"][0]["Config"]["args"] == [word]
 
 
+def test_with_several_files_a_variable_need_be_declared_in_only_one(corelet, tmp_path):
+    (tmp_path / "other.hcl").write_text(JOB.replace("word", "noun"))
+    assert corelet("validate", "-var=word=1", "-var=noun=2", "other.hcl").exit_code == 0
+    assert "no such variable" in corelet("validate", "-var=verb=3", "other.hcl").stderr
+
+
 @pytest.mark.parametrize("command", ["validate", "run"])
 @pytest.mark.parametrize(
     ("right", "wrong", "where", "advice"),

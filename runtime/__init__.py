@@ -10,6 +10,7 @@ from corelet.runtime._fingerprint import (
     with_driver,
 )
 from corelet.runtime._log_files import LogChunk, LogCursor
+from corelet.runtime._mailbox import CallQueue
 from corelet.runtime._plugins import AnyDriver, Plugins, installed_drivers
 from corelet.runtime._store import Store, StoreError, open_store
 from corelet.runtime._validation import DriverFindings, check_driver_configs
@@ -17,6 +18,7 @@ from corelet.runtime._watcher import Watcher, open_watcher
 
 __all__ = [
     "AnyDriver",
+    "CallQueue",
     "Client",
     "Clock",
     "Context",

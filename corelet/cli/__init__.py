@@ -4,8 +4,27 @@ import importlib
 
 import click
 
+_GROUPS = {
+    "alloc": "Look at and into a job's allocations.",
+    "job": "Run, watch and stop jobs on an agent.",
+    "node": "Look at the hosts that run jobs.",
+}
 # Each command's module, and its name there.
 _COMMANDS = {
+    "alloc exec": ("_alloc_exec", "execute"),
+    "alloc fs": ("_alloc_files", "fs"),
+    "alloc logs": ("_alloc_files", "logs"),
+    "alloc restart": ("_alloc_control", "restart"),
+    "alloc signal": ("_alloc_control", "signal"),
+    "alloc status": ("_alloc_status", "status"),
+    "alloc stop": ("_alloc_control", "stop"),
+    "job inspect": ("_job_status", "inspect"),
+    "job plan": ("_job_run", "plan"),
+    "job restart": ("_job_control", "restart"),
+    "job run": ("_job_run", "run"),
+    "job status": ("_job_status", "status"),
+    "job stop": ("_job_control", "stop"),
+    "node status": ("_node_status", "status"),
     "parse": ("_local", "parse"),
     "run": ("_local", "run"),
     "validate": ("_local", "validate"),
@@ -13,13 +32,21 @@ _COMMANDS = {
 
 
 class _LazyGroup(click.Group):
+    prefix = ""  # What its commands' keys begin with.
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(_COMMANDS)
+        keys = (key for key in _COMMANDS if key.startswith(self.prefix))
+        return sorted({key.removeprefix(self.prefix).split()[0] for key in keys})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        key = self.prefix + cmd_name
+        if key in _GROUPS:
+            group = _LazyGroup(cmd_name, help=_GROUPS[key])
+            group.prefix = f"{key} "
+            return group
+        if key not in _COMMANDS:
             return None
-        module, name = _COMMANDS[cmd_name]
+        module, name = _COMMANDS[key]
         command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
         return command
 

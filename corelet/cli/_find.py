@@ -1,0 +1,182 @@
+"""From what the user typed to one job, allocation, task or node, and completions of the same."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+import click
+
+from corelet.cli._api import Api, Wire
+from corelet.cli._command import take_api
+from corelet.cli._format import alloc_table, table
+from corelet.cli._http import CliError
+from corelet.cli._options import F, option
+
+COMPLETION_TIMEOUT_S = 2
+
+Completer = Callable[[click.Context, click.Parameter, str], list[str]]
+
+
+def find_job(api: Api, prefix: str) -> Wire:
+    matches = api.get("jobs", prefix=prefix) if prefix else []
+    matches = [job for job in matches if job["ID"] == prefix] or matches
+    job = _only(matches, "job", prefix, "corelet job status -namespace='*'", _job_choices)
+    found: Wire = api.beside(job).get(f"job/{job['ID']}")
+    return found
+
+
+def find_alloc(api: Api, prefix: str) -> Wire:
+    matches = _allocs_from(api, prefix) if prefix else []
+    alloc = _only(
+        matches, "allocation", prefix, "corelet job status JOB", lambda all: alloc_table(all, True)
+    )
+    return _whole_alloc(api, alloc)
+
+
+def find_alloc_of_job(api: Api, prefix: str, group: str | None) -> Wire:
+    """The newest, and a running one if there is any."""
+    job = find_job(api, prefix)
+    allocs = api.beside(job).get(f"job/{job['ID']}/allocations")
+    allocs = [alloc for alloc in allocs if group in (None, alloc["TaskGroup"])]
+    if not allocs:
+        where = f" in group {group!r}" if group else ""
+        raise CliError(
+            f"cannot find an allocation of job {job['ID']!r}{where}. See `corelet job status`."
+        )
+    best = max(allocs, key=lambda alloc: (alloc["ClientStatus"] == "running", alloc["CreateIndex"]))
+    return _whole_alloc(api, best)
+
+
+def find_target(api: Api, prefix: str, by_job: bool, group: str | None) -> Wire:
+    """The allocation that `target_arguments` name."""
+    if group and not by_job:
+        raise click.UsageError("-group chooses among a job's allocations. Add -job.")
+    return find_alloc_of_job(api, prefix, group) if by_job else find_alloc(api, prefix)
+
+
+def find_node(api: Api, prefix: str) -> Wire:
+    matches = _by_uuid(api, "nodes", prefix) if prefix else []
+    node = _only(matches, "node", prefix, "corelet node status", _node_choices)
+    found: Wire = api.get(f"node/{node['ID']}")
+    return found
+
+
+def tasks_of(alloc: Wire) -> list[Wire]:
+    groups = alloc["Job"]["TaskGroups"]
+    return list(next(group["Tasks"] for group in groups if group["Name"] == alloc["TaskGroup"]))
+
+
+def find_task(alloc: Wire, name: str | None) -> str:
+    """With no name, the allocation's only task, or else its only main task."""
+    tasks = tasks_of(alloc)
+    if name:
+        chosen = [task for task in tasks if task["Name"] == name]
+    else:
+        chosen = [task for task in tasks if not task.get("Lifecycle")] or tasks
+    if len(chosen) == 1:
+        return str(chosen[0]["Name"])
+    problem = f"cannot find task {name!r} in" if name else "cannot choose a task of"
+    names = ", ".join(repr(task["Name"]) for task in tasks)
+    raise CliError(f"{problem} allocation {alloc['ID'][:8]}. Give -task one of: {names}.")
+
+
+def _only(
+    matches: Sequence[Wire], kind: str, prefix: str, lister: str, show: Callable[[list[Wire]], str]
+) -> Wire:
+    if not matches:
+        raise CliError(f"cannot find any {kind} whose ID begins {prefix!r}. Try `{lister}`.")
+    if len(matches) > 1:
+        raise CliError(
+            f"cannot tell which {kind} {prefix!r} means. Name one of these:\n\n{show([*matches])}"
+        )
+    return matches[0]
+
+
+def _job_choices(jobs: list[Wire]) -> str:
+    keys = ("ID", "Namespace", "Type", "Status")
+    return table(keys, ([job[key] for key in keys] for job in jobs))
+
+
+def _node_choices(nodes: list[Wire]) -> str:
+    keys = ("ID", "Name", "Status")
+    return table(keys, ([node[key] for key in keys] for node in nodes))
+
+
+def _whole_alloc(api: Api, stub: Wire) -> Wire:
+    alloc: Wire = api.beside(stub).get(f"allocation/{stub['ID']}")
+    return alloc
+
+
+def _allocs_from(api: Api, prefix: str) -> list[Wire]:
+    # An allocation's ID is unique, so its namespace need not be given.
+    return _by_uuid(api._replace(namespace=api.namespace or "*"), "allocations", prefix)
+
+
+def _by_uuid(api: Api, path: str, prefix: str) -> list[Wire]:
+    if not re.fullmatch("[0-9a-f-]*", prefix):
+        return []
+    # Nomad takes only whole bytes.
+    asked = prefix[: min(8, len(prefix.partition("-")[0])) // 2 * 2]
+    return [one for one in api.get(path, prefix=asked) if one["ID"].startswith(prefix)]
+
+
+def _completer(candidates: Callable[[Api, Wire, str], Iterable[str]]) -> Completer:
+    def complete(ctx: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+        parameters = dict(ctx.params)
+        api = take_api(parameters)._replace(timeout_s=COMPLETION_TIMEOUT_S)
+        try:
+            found = set(candidates(api, parameters, typed))
+        except (CliError, click.UsageError):
+            return []
+        # A shell puts these on the command line as they are, so offer none that it would act on.
+        return sorted(
+            one for one in found if one.startswith(typed) and re.fullmatch(r"[\w./:@+-]+", one)
+        )
+
+    return complete
+
+
+def _job_ids(api: Api, _parameters: Wire, typed: str) -> list[str]:
+    return [job["ID"] for job in api.get("jobs", prefix=typed)]
+
+
+def _alloc_ids(api: Api, parameters: Wire, typed: str) -> list[str]:
+    if parameters.get("by_job"):
+        return _job_ids(api, parameters, typed)
+    return [alloc["ID"] for alloc in _allocs_from(api, typed)]
+
+
+def _task_names(api: Api, parameters: Wire, _typed: str) -> list[str]:
+    if prefix := parameters.get("allocation"):
+        alloc = find_target(api, prefix, parameters.get("by_job", False), parameters.get("group"))
+        return [task["Name"] for task in tasks_of(alloc)]
+    # As a rule -task is typed before the allocation is.
+    return [name for alloc in _allocs_from(api, "") for name in alloc.get("TaskStates") or ()]
+
+
+complete_job = _completer(_job_ids)
+complete_task = _completer(_task_names)
+complete_alloc = _completer(_alloc_ids)
+complete_node = _completer(lambda api, _, typed: (n["ID"] for n in _by_uuid(api, "nodes", typed)))
+
+
+def alloc_argument(command: F) -> F:
+    return click.argument("allocation", shell_complete=complete_alloc)(command)
+
+
+def target_arguments(command: F) -> F:
+    """Adds the parameters `allocation`, `by_job` and `group`."""
+    job = option("job", "by_job", is_flag=True, help="ALLOCATION is a job: use one of its own.")
+    group = option("group", metavar="NAME", help="With -job, use an allocation of this group.")
+    return alloc_argument(job(group(command)))
+
+
+def task_option(command: F) -> F:
+    return option("task", metavar="NAME", shell_complete=complete_task, help="The task.")(command)
+
+
+def task_argument(command: F) -> F:
+    """Adds `task` and `task_word`: Nomad takes either, and the flag wins."""
+    word = click.argument(
+        "task_word", metavar="[TASK]", required=False, shell_complete=complete_task
+    )
+    return word(task_option(command))

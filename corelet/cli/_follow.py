@@ -1,0 +1,168 @@
+"""Follows a change to a job with blocking queries, and prints its tasks' events meanwhile."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from corelet.cli._api import BLOCKING_WAIT_S, Api, Wire
+from corelet.cli._format import placement_failures, plural, say, short, timestamp, warn
+from corelet.cli._http import CliError
+from corelet.terminal import one_line
+
+NOT_PLACED = 2  # Nomad's exit status for a job that does not fit.
+STEADY_S = 1.0  # A program that dies as it starts is "running" for a moment, too.
+
+Progress = Literal["starting", "running", "complete"]
+
+
+class EventPrinter:
+    """Prints each task event once. Those of the allocations that it is made with are old news."""
+
+    def __init__(self, earlier: Iterable[Wire], verbose: bool) -> None:
+        self._verbose = verbose
+        self._seen = set(_events(earlier))
+
+    def show(self, allocs: Iterable[Wire]) -> None:
+        for event in sorted(set(_events(allocs)) - self._seen):
+            self._seen.add(event)
+            time_ns, alloc_id, task, kind, message = event
+            where = f"{short(alloc_id, self._verbose)} {task}"
+            say(one_line(f"{timestamp(time_ns)}  {where}  {kind}: {message}".removesuffix(": ")))
+
+
+def _events(allocs: Iterable[Wire]) -> Iterator[tuple[int, str, str, str, str]]:
+    for alloc in allocs:
+        for task, state in (alloc.get("TaskStates") or {}).items():
+            for event in state.get("Events") or ():
+                yield event["Time"], alloc["ID"], task, event["Type"], event["DisplayMessage"]
+
+
+def is_over(alloc: Wire) -> bool:
+    return alloc["ClientStatus"] not in ("pending", "running")
+
+
+def wait_evaluated(api: Api, eval_id: str) -> Wire:
+    evaluations = api.watch(f"evaluation/{eval_id}")
+    evaluation: Wire = next(one for one in evaluations if one["Status"] != "pending")
+    if evaluation["Status"] == "failed":
+        raise CliError(
+            f"cannot schedule job {evaluation['JobID']!r}: {evaluation.get('StatusDescription')}. "
+            "Look at the agent's log."
+        )
+    return evaluation
+
+
+def report_unplaced(evaluation: Wire) -> bool:
+    if failures := placement_failures(evaluation):
+        warn(failures)
+        if evaluation.get("BlockedEval") or evaluation["Status"] == "blocked":
+            warn("The job waits, and is placed when it fits. `corelet job stop` withdraws it.")
+    return bool(failures)
+
+
+def follow_job(api: Api, job_id: str, eval_id: str, events: EventPrinter) -> int:
+    """Until all of the job runs, or a part of it fails or cannot be placed."""
+    evaluation = wait_evaluated(api, eval_id)
+    if report_unplaced(evaluation):
+        return NOT_PLACED
+    path = f"job/{job_id}"
+    job = api.get(path)
+    index, steady_at = 0, None
+    while True:
+        wait_s = BLOCKING_WAIT_S if steady_at is None else steady_at - time.monotonic()
+        allocs, index = api.get_after(f"{path}/allocations", index, wait_s)
+        events.show(allocs)
+        state = progress(job, allocs, since_index=evaluation["CreateIndex"])
+        if state == "starting":
+            steady_at = None
+            if (status := _obstacle(api, job, evaluation)) is not None:
+                return status
+            continue
+        steady_at = steady_at or time.monotonic() + STEADY_S
+        if state == "complete" or time.monotonic() >= steady_at:
+            count = plural(len(_current(job, allocs)), "allocation")
+            say(one_line(f'Job "{job_id}" is {state}, with {count}.'))
+            return 0
+
+
+def _obstacle(api: Api, job: Wire, evaluation: Wire) -> int | None:
+    """The exit status, if something other than its allocations means that waiting is no use."""
+    now = api.get_if_any(f"job/{job['ID']}")
+    if now is None or now["Stop"] or now["Version"] != job["Version"]:
+        raise CliError(
+            f"cannot follow job {job['ID']!r}: it was stopped or changed meanwhile. "
+            "See `corelet job status`."
+        )
+    for later in api.get(f"job/{job['ID']}/evaluations"):
+        is_new = later["CreateIndex"] > evaluation["CreateIndex"]
+        if is_new and later["Status"] == "blocked" and report_unplaced(later):
+            return NOT_PLACED
+    if evaluation.get("DeploymentID"):
+        deployment = api.get(f"deployment/{evaluation['DeploymentID']}")
+        if deployment["Status"] in ("failed", "cancelled"):
+            raise CliError(f"cannot deploy job {job['ID']!r}: {deployment['StatusDescription']}.")
+        groups = deployment["TaskGroups"].values()
+        if any(
+            0 < group["DesiredCanaries"] <= group["HealthyAllocs"]
+            and not (group["Promoted"] or group["AutoPromote"])
+            for group in groups
+        ):
+            say("The canaries are healthy, and wait to be promoted.")
+            return 0
+    return None
+
+
+def progress(job: Wire, allocs: list[Wire], *, since_index: int) -> Progress:
+    """Raises if an allocation has failed, unless that was long ago and it has been replaced."""
+    current = _current(job, allocs)
+    new = [alloc for alloc in allocs if alloc["CreateIndex"] >= since_index]
+    for alloc in (*new, *current):
+        if alloc["ClientStatus"] in ("failed", "lost"):
+            raise failure_of(alloc)
+    wanted = sum(group["Count"] for group in job["TaskGroups"])
+    if job["Type"] in ("system", "sysbatch"):
+        wanted = len({alloc["NodeID"] for alloc in allocs if alloc["DesiredStatus"] == "run"})
+    if len(current) < wanted or not all(has_started(job, alloc) for alloc in current):
+        return "starting"
+    return "complete" if all(map(is_over, current)) else "running"
+
+
+def _current(job: Wire, allocs: list[Wire]) -> list[Wire]:
+    return [
+        alloc
+        for alloc in allocs
+        if alloc["JobVersion"] == job["Version"]
+        and alloc["DesiredStatus"] == "run"
+        and not alloc.get("NextAllocation")
+    ]
+
+
+def has_started(job: Wire, alloc: Wire) -> bool:
+    """An allocation is "running" from its first prestart task on, so ask its main tasks."""
+    if alloc["ClientStatus"] != "running":
+        return bool(alloc["ClientStatus"] == "complete")
+    states = alloc.get("TaskStates") or {}
+    if any(state["Failed"] for state in states.values()):
+        return False  # The allocation fails once its other tasks have stopped.
+    group = next(group for group in job["TaskGroups"] if group["Name"] == alloc["TaskGroup"])
+    mains = (task["Name"] for task in group["Tasks"] if not task.get("Lifecycle"))
+    return all(name in states and states[name]["State"] != "pending" for name in mains)
+
+
+def failure_of(alloc: Wire) -> CliError:
+    states = alloc.get("TaskStates") or {}
+    task = next((name for name, state in states.items() if state["Failed"]), None)
+    alloc_id = short(alloc["ID"])
+    why = f"task {task!r} failed" if task else f"it is {alloc['ClientStatus']}"
+    return CliError(
+        f"cannot run allocation {alloc_id} of job {alloc['JobID']!r}: {why}. "
+        f"See `corelet alloc status {alloc_id}` and `corelet alloc logs -stderr {alloc_id} TASK`."
+    )
+
+
+def wait_stopped(api: Api, job_id: str, alloc_ids: set[str], events: EventPrinter) -> None:
+    for allocs in api.watch(f"job/{job_id}/allocations"):
+        stopping = [alloc for alloc in allocs if alloc["ID"] in alloc_ids]
+        events.show(stopping)
+        if all(map(is_over, stopping)):
+            return

@@ -1,0 +1,259 @@
+"""The commands that stop and restart jobs."""
+
+import math
+import re
+import time
+from collections.abc import Sequence
+
+import click
+
+from corelet.cli._api import Api, Wire
+from corelet.cli._command import (
+    client_command,
+    detach_flag,
+    flag,
+    no_shutdown_delay_flag,
+    verbose_flag,
+)
+from corelet.cli._find import complete_job, complete_task, find_job
+from corelet.cli._follow import (
+    EventPrinter,
+    failure_of,
+    has_started,
+    is_over,
+    report_unplaced,
+    wait_evaluated,
+    wait_stopped,
+)
+from corelet.cli._format import can_ask, plural, say, short, warn
+from corelet.cli._http import CliError
+from corelet.cli._options import option
+from corelet.terminal import one_line
+
+
+@client_command(refuses="eval-priority global")
+@click.argument("prefixes", metavar="JOB...", nargs=-1, required=True, shell_complete=complete_job)
+@detach_flag
+@flag("purge", help="Forget the job and its allocations at once.")
+@no_shutdown_delay_flag
+@flag("yes", help="Do not ask when JOB is only the start of an ID.")
+@verbose_flag
+def stop(
+    api: Api,
+    prefixes: Sequence[str],
+    detach: bool,
+    purge: bool,
+    no_shutdown_delay: bool,
+    yes: bool,
+    verbose: bool,
+) -> None:
+    """Stop jobs, and wait until their tasks have ended."""
+    # Find them all first, so that a mistake in one name stops none.
+    jobs = [_confirmed(find_job(api, prefix), prefix, "stop", yes) for prefix in prefixes]
+    stopping = []
+    for job in jobs:
+        path = f"job/{job['ID']}"
+        allocs = api.beside(job).get(f"{path}/allocations")
+        reply = api.beside(job).delete(path, purge=purge, no_shutdown_delay=no_shutdown_delay)
+        if detach:
+            say(reply.get("EvalID") or "")
+        else:
+            stopping.append((job, allocs))
+    for job, allocs in stopping:
+        alloc_ids = {alloc["ID"] for alloc in allocs}
+        wait_stopped(api.beside(job), job["ID"], alloc_ids, EventPrinter(allocs, verbose))
+        say(one_line(f'Job "{job["ID"]}" is {"purged" if purge else "stopped"}.'))
+
+
+def _confirmed(job: Wire, typed: str, verb: str, yes: bool) -> Wire:
+    if job["ID"] != typed and not yes:
+        if not can_ask():
+            raise CliError(
+                f"cannot {verb} job {job['ID']!r} by a part of its ID. Give all of it, or -yes."
+            )
+        if not click.confirm(f"{verb.title()} job {job['ID']!r}?", err=True):
+            raise CliError(f"Job {job['ID']!r} is left as it is.")
+    return job
+
+
+def _batch_size(_context: click.Context, _option: click.Parameter, text: str) -> str:
+    if not re.fullmatch("[1-9][0-9]{0,8}%?", text):
+        raise click.BadParameter(f"{text!r} is no size. Write a number such as 2, or 25%.")
+    return text
+
+
+def _seconds(_context: click.Context, _option: click.Parameter, text: str | None) -> float:
+    if text is None:
+        return 0
+    from corelet.jobspec import hcl
+
+    try:
+        return max(0, min(hcl.to_duration(text), 2**62)) / 1e9
+    except hcl.HclError:
+        raise click.BadParameter(f"cannot use {text!r}. Write a duration such as 30s.") from None
+
+
+@client_command()
+@click.argument("prefix", metavar="JOB", shell_complete=complete_job)
+@option("group", "groups", multiple=True, metavar="NAME", help="Only this group. May be repeated.")
+@option(
+    "task",
+    "tasks",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=complete_task,
+    help="Only this task. May be repeated.",
+)
+@flag("all-tasks", help="Run finished tasks again too, in lifecycle order.")
+@flag("reschedule", help="Replace the allocations with new ones.")
+@no_shutdown_delay_flag
+@option("batch-size", default="1", metavar="N|N%", callback=_batch_size, help="How many at once.")
+@option("batch-wait", "wait_s", metavar="DURATION", callback=_seconds, help="Pause between them.")
+@option("on-error", type=click.Choice(["ask", "fail"]), default="ask", help="After a failure.")
+@flag("yes", help="Ask nothing: take a part of an ID, and go on after a failure.")
+@verbose_flag
+def restart(
+    api: Api,
+    prefix: str,
+    groups: Sequence[str],
+    tasks: Sequence[str],
+    all_tasks: bool,
+    reschedule: bool,
+    no_shutdown_delay: bool,
+    batch_size: str,
+    wait_s: float,
+    on_error: str,
+    yes: bool,
+    verbose: bool,
+) -> None:
+    """Restart a job's allocations, a batch at a time.
+
+    Each batch runs again before the next one begins.
+    """
+    from concurrent.futures import Future
+    from threading import Thread
+
+    if tasks and (all_tasks or reschedule):
+        raise click.UsageError("-task cannot go with -all-tasks or -reschedule. Drop one.")
+    if no_shutdown_delay and not reschedule:
+        raise click.UsageError("-no-shutdown-delay works only with -reschedule.")
+    job = _confirmed(find_job(api, prefix), prefix, "restart", yes)
+    api = api.beside(job)
+    allocs = chosen_allocs(job, api.get(f"job/{job['ID']}/allocations"), groups, tasks)
+
+    def restart_one(alloc: Wire, outcome: Future[None]) -> None:
+        try:
+            if reschedule:
+                _replace(api, job, alloc, no_shutdown_delay, verbose)
+            else:
+                _restart_in_place(api, alloc, tasks, all_tasks, verbose)
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    failures = 0
+    for number, batch in enumerate(batches(allocs, batch_size)):
+        if number:
+            time.sleep(wait_s)
+        say(f"Restarting {', '.join(short(alloc['ID'], verbose) for alloc in batch)}")
+        outcomes: list[Future[None]] = [Future() for _ in batch]
+        for pair in zip(batch, outcomes, strict=True):
+            # Not a pool: that would hold up Ctrl-C until its threads had ended.
+            Thread(target=restart_one, args=pair, daemon=True).start()
+        earlier_failures = failures
+        for outcome in outcomes:
+            try:
+                outcome.result()
+            except CliError as error:
+                failures += 1
+                warn(str(error))
+        if (
+            failures > earlier_failures
+            and batch[-1] is not allocs[-1]
+            and not _go_on(on_error, yes)
+        ):
+            break
+    if failures:
+        raise CliError(f"cannot restart all of job {job['ID']!r}. See `corelet job status`.")
+    say(one_line(f'Job "{job["ID"]}" is restarted, with {plural(len(allocs), "allocation")}.'))
+
+
+def _go_on(on_error: str, yes: bool) -> bool:
+    return on_error == "ask" and (yes or (can_ask() and click.confirm("Go on?", err=True)))
+
+
+def chosen_allocs(
+    job: Wire, allocs: list[Wire], groups: Sequence[str], tasks: Sequence[str]
+) -> list[Wire]:
+    names = {one["Name"]: {task["Name"] for task in one["Tasks"]} for one in job["TaskGroups"]}
+    _check_known("group", groups, set(names))
+    names = {group: names[group] for group in groups or names}
+    _check_known("task", tasks, set().union(*names.values()))
+    chosen = [
+        alloc
+        for alloc in allocs
+        if (alloc["ClientStatus"], alloc["DesiredStatus"]) == ("running", "run")
+        and alloc["TaskGroup"] in names
+        and (not tasks or names[alloc["TaskGroup"]].intersection(tasks))
+    ]
+    return sorted(chosen, key=lambda alloc: (alloc["CreateIndex"], alloc["Name"]))
+
+
+def _check_known(kind: str, given: Sequence[str], known: set[str]) -> None:
+    for name in given:
+        if name not in known:
+            choices = ", ".join(map(repr, sorted(known)))
+            raise CliError(f"cannot find {kind} {name!r}. Give -{kind} one of: {choices}.")
+
+
+def batches(allocs: list[Wire], size_text: str) -> list[list[Wire]]:
+    size = int(size_text.removesuffix("%"))
+    if size_text.endswith("%"):
+        size = max(1, math.ceil(len(allocs) * size / 100))
+    return [allocs[start : start + size] for start in range(0, len(allocs), size)]
+
+
+def _restart_in_place(
+    api: Api, stub: Wire, tasks: Sequence[str], all_tasks: bool, verbose: bool
+) -> None:
+    path = f"allocation/{stub['ID']}"
+    before = api.get(path)  # Earlier batches took time.
+    events = EventPrinter([before], verbose)
+    named = [name for name in before["TaskStates"] if name in tasks]
+    for name in named or [""]:
+        api.patient().put(f"client/{path}/restart", {"TaskName": name, "AllTasks": all_tasks})
+    restarts = {
+        name: state["Restarts"]
+        for name, state in before["TaskStates"].items()
+        if state["State"] == "running" and (not named or name in named)
+    }
+    for alloc in api.watch(path):
+        events.show([alloc])
+        if alloc["ClientStatus"] in ("failed", "lost"):
+            raise failure_of(alloc)
+        states = alloc["TaskStates"]
+        if is_over(alloc) or all(_is_back(states[name], n) for name, n in restarts.items()):
+            return
+
+
+def _is_back(state: Wire, restarts_before: int) -> bool:
+    if state["State"] == "dead":
+        return not state["Failed"]
+    return bool(state["State"] == "running" and state["Restarts"] > restarts_before)
+
+
+def _replace(api: Api, job: Wire, old: Wire, no_shutdown_delay: bool, verbose: bool) -> None:
+    path = f"job/{job['ID']}/allocations"
+    earlier = api.get(path)
+    known_ids, events = {alloc["ID"] for alloc in earlier}, EventPrinter(earlier, verbose)
+    reply = api.put(f"allocation/{old['ID']}/stop", {}, no_shutdown_delay=no_shutdown_delay)
+    if report_unplaced(wait_evaluated(api, reply["EvalID"])):
+        raise CliError(f"cannot place a replacement for allocation {short(old['ID'])}.")
+    for allocs in api.watch(path):
+        named = [alloc for alloc in allocs if alloc["Name"] == old["Name"]]
+        events.show(named)
+        for new in (alloc for alloc in named if alloc["ID"] not in known_ids):
+            if has_started(job, new):
+                return
+            if is_over(new):
+                raise failure_of(new)

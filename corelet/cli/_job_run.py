@@ -1,0 +1,185 @@
+"""The commands that send a job file to an agent."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from corelet.cli._api import Api, RefusedError, Wire
+from corelet.cli._command import client_command, detach_flag, flag, verbose_flag
+from corelet.cli._follow import EventPrinter, follow_job
+from corelet.cli._format import placement_failures, say, say_sections, short, warn
+from corelet.cli._http import CliError
+from corelet.cli._options import FILE, F, job_variables, option
+from corelet.terminal import one_line
+
+if TYPE_CHECKING:
+    from corelet.jobspec import JobFile
+
+_REFUSED = "hcl2-strict policy-override vault-namespace"
+_MARKS = {"Added": "+ ", "Deleted": "- ", "Edited": "+/- "}
+_UPDATES = {
+    "Place": "create",
+    "Stop": "destroy",
+    "Migrate": "migrate",
+    "InPlaceUpdate": "in-place update",
+    "DestructiveUpdate": "create/destroy update",
+    "Canary": "canary",
+    "Ignore": "ignore",
+}
+
+
+def _job_file(command: F) -> F:
+    is_json = flag("json", expose_value=False, help="FILE is JSON. It is recognised anyway.")
+    return click.argument("file", type=FILE)(job_variables(is_json(command)))
+
+
+@client_command(
+    refuses=f"{_REFUSED} consul-namespace eval-priority preserve-counts preserve-resources ui"
+)
+@_job_file
+@detach_flag
+@option("check-index", type=click.IntRange(0), metavar="N", help="Only if the job's index is N.")
+@flag("output", help="Print the job's JSON, and do not submit it.")
+@verbose_flag
+def run(
+    api: Api,
+    file: Path,
+    variables: Mapping[str, str],
+    var_files: Sequence[Path],
+    detach: bool,
+    check_index: int | None,
+    output: bool,
+    verbose: bool,
+) -> int:
+    """Submit a job, and follow it until it runs or fails.
+
+    FILE is - for stdin. Exits 0 once it runs, 2 if it does not fit, and 1 on any other failure.
+    """
+    job_file = _load(file, variables, var_files)
+    if output:
+        click.echo(job_file.to_json())
+        return 0
+    job = job_file.runnable
+    api, job_id = _api_for(api, job), job["ID"]
+    events = EventPrinter([] if detach else api.get(f"job/{job_id}/allocations"), verbose)
+    body: Wire = {"Job": job}
+    if check_index is not None:
+        body |= {"EnforceIndex": True, "JobModifyIndex": check_index}
+    with _mistakes_located(job_file):
+        reply = api.put("jobs", body)
+    _show_warnings(reply)
+    eval_id = reply.get("EvalID")
+    if detach or not eval_id:  # A periodic or parameterized job starts nothing yet.
+        say("Job registration successful" + (f"\nEvaluation ID: {eval_id}" if eval_id else ""))
+        return 0
+    try:
+        say(one_line(f'Job "{job_id}" is registered, with evaluation {short(eval_id, verbose)}.'))
+        return follow_job(api, job_id, eval_id, events)
+    except KeyboardInterrupt:
+        warn("\nThe job carries on. See `corelet job status`, or end it with `corelet job stop`.")
+        raise
+
+
+@client_command(refuses=_REFUSED, failure_status=255)
+@_job_file
+@flag("diff", default=True, help="Show what differs from the agent's job. On by default.")
+@flag("verbose", help="Show the fields of what is added or removed, too.")
+def plan(
+    api: Api,
+    file: Path,
+    variables: Mapping[str, str],
+    var_files: Sequence[Path],
+    diff: bool,
+    verbose: bool,
+) -> int:
+    """Show what running a job file would do.
+
+    Exits 0 if no allocation would change, 1 if any would, and 255 on an error.
+    """
+    job_file = _load(file, variables, var_files)
+    job = job_file.runnable
+    with _mistakes_located(job_file):
+        reply = _api_for(api, job).put(f"job/{job['ID']}/plan", {"Job": job, "Diff": diff})
+    _show_warnings(reply)
+    updates = (reply.get("Annotations") or {}).get("DesiredTGUpdates") or {}
+    counts = {
+        group: {words: one[key] for key, words in _UPDATES.items() if one.get(key)}
+        for group, one in sorted(updates.items())
+    }
+    outcomes = (
+        one_line(f'Group "{group}": ' + (", ".join(f"{n} {w}" for w, n in one.items()) or "empty"))
+        for group, one in counts.items()
+    )
+    failures = placement_failures(reply)
+    index = reply["JobModifyIndex"]
+    say_sections(
+        "\n".join(diff_lines("Job", reply["Diff"], verbose)) if diff and reply.get("Diff") else "",
+        "\n".join(outcomes),
+        failures or "All allocations can be placed.",
+        f"Job Modify Index: {index}\n"
+        f"To run it only if the job is still as it is now, give `job run` -check-index={index}.",
+    )
+    return int(bool(failures) or any(one.keys() - {"ignore"} for one in counts.values()))
+
+
+def diff_lines(kind: str, diff: Wire, verbose: bool, indent: str = "") -> Iterator[str]:
+    name = diff.get("Name") or diff.get("ID")
+    heading = f'{kind} "{name}"' if kind else name
+    notes = "".join(f" ({note})" for note in diff.get("Annotations") or ())
+    yield one_line(f"{indent}{_MARKS.get(diff['Type'], '')}{heading}{notes}")
+    indent += "  "
+    shows_fields = verbose or diff["Type"] == "Edited"
+    for field in (diff.get("Fields") or ()) if shows_fields else ():
+        old, new = f'"{field["Old"]}"', f'"{field["New"]}"'
+        if values := {"Added": new, "Deleted": old, "Edited": f"{old} => {new}"}.get(field["Type"]):
+            yield one_line(f"{indent}{_MARKS[field['Type']]}{field['Name']}: {values}")
+    for key, part_kind in {"Objects": "", "TaskGroups": "Group", "Tasks": "Task"}.items():
+        for part in diff.get(key) or ():
+            if part["Type"] != "None" and (part_kind or shows_fields):
+                yield from diff_lines(part_kind, part, verbose, indent)
+
+
+def _load(file: Path, variables: Mapping[str, str], var_files: Sequence[Path]) -> "JobFile":
+    from corelet.jobspec import JobFileError, load_job
+
+    path = Path("/dev/stdin") if file == Path("-") else file
+    try:
+        return load_job(path, variables=variables, var_files=var_files, environ=os.environ)
+    except JobFileError as error:
+        raise CliError(str(error)) from None
+
+
+def _api_for(api: Api, job: Wire) -> Api:
+    """As in Nomad, what the file says wins over flags and variables."""
+    return api.beside(job)._replace(region=job.get("Region") or api.region)
+
+
+@contextlib.contextmanager
+def _mistakes_located(job_file: "JobFile") -> Iterator[None]:
+    """The agent is the judge of a job. Our own checks only find the lines that it objects to."""
+    try:
+        yield
+    except RefusedError as refusal:
+        if refusal.status not in (400, 500):  # Nomad answers 500 to an invalid job.
+            raise
+        from corelet.model import InvalidError, job_from_wire, unsupported
+
+        try:
+            problems = tuple(unsupported(job_from_wire(job_file.runnable)))
+        except InvalidError as error:
+            problems = error.problems
+        else:
+            problems = tuple(one for one in problems if one.message in refusal.reason)
+        lines = list(dict.fromkeys(map(job_file.explain, problems)))
+        if not problems or not all(one.message in refusal.reason for one in problems):
+            lines.append(str(refusal))
+        raise CliError("\n".join(lines)) from None
+
+
+def _show_warnings(reply: Wire) -> None:
+    if warnings := reply.get("Warnings"):
+        warn(f"Warning: {warnings.strip()}")

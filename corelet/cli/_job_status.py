@@ -1,0 +1,145 @@
+"""The commands that show jobs."""
+
+import click
+
+from corelet.cli._api import Api, Wire
+from corelet.cli._command import client_command, flag, json_flag, verbose_flag
+from corelet.cli._find import complete_job, find_job
+from corelet.cli._format import (
+    alloc_table,
+    fields,
+    placement_failures,
+    say,
+    say_json,
+    say_sections,
+    table,
+    timestamp,
+)
+from corelet.cli._format import short as short_id
+from corelet.cli._http import CliError
+from corelet.cli._options import option
+
+_COUNTS = ("Queued", "Starting", "Running", "Failed", "Complete", "Lost")
+
+
+@client_command(refuses="t ui")
+@click.argument("prefix", metavar="[JOB]", required=False, shell_complete=complete_job)
+@flag("all-allocs", help="Include allocations of an earlier job with the same ID.")
+@flag("evals", help="List the job's evaluations.")
+@flag("short", help="Show only the job's own fields.")
+@json_flag
+@verbose_flag
+def status(
+    api: Api,
+    prefix: str | None,
+    all_allocs: bool,
+    evals: bool,
+    short: bool,
+    as_json: bool,
+    verbose: bool,
+) -> None:
+    """List the jobs, or show one with its allocations."""
+    jobs = api.get("jobs") if prefix is None else [find_job(api, prefix)]
+    if as_json:
+        say_json([_details(api, job, all_allocs) for job in jobs])
+    elif prefix is None:
+        say(_job_table(jobs, api.namespace == "*") if jobs else "No running jobs")
+    elif short:
+        say(_job_fields(jobs[0]))
+    else:
+        details = _details(api, jobs[0], all_allocs)
+        groups = sorted((details["Summary"].get("Summary") or {}).items())
+        counts = ([name, *(group.get(key, 0) for key in _COUNTS)] for name, group in groups)
+        say_sections(
+            _job_fields(jobs[0]),
+            "Summary\n" + table(("Task Group", *_COUNTS), counts),
+            _eval_table(details["Evaluations"], verbose) if evals or verbose else "",
+            _why_waiting(details["Evaluations"]),
+            _deployment(details["LatestDeployment"], verbose),
+            "Allocations\n" + alloc_table(details["Allocations"], verbose),
+        )
+
+
+@client_command(refuses="t hcl with-vars")
+@click.argument("prefix", metavar="JOB", shell_complete=complete_job)
+@option("version", type=click.IntRange(0), metavar="N", help="Show this version of the job.")
+@flag("json", "is_bare", help='Leave out the {"Job": ...} around it.')
+def inspect(api: Api, prefix: str, version: int | None, is_bare: bool) -> None:
+    """Print a job as the agent has it, in JSON."""
+    job = find_job(api, prefix)
+    if version is not None:
+        kept = api.beside(job).get(f"job/{job['ID']}/versions")["Versions"]
+        versions = {one["Version"]: one for one in kept}
+        if version not in versions:
+            raise CliError(
+                f"cannot find version {version} of job {job['ID']!r}. "
+                f"Name one of: {', '.join(map(str, sorted(versions)))}."
+            )
+        job = versions[version]
+    say_json(job if is_bare else {"Job": job})
+
+
+def _details(api: Api, job: Wire, all_allocs: bool) -> Wire:
+    api, path = api.beside(job), f"job/{job['ID']}"
+    return {
+        "Allocations": api.get(f"{path}/allocations", all=all_allocs),
+        "Evaluations": api.get(f"{path}/evaluations"),
+        "LatestDeployment": api.get(f"{path}/deployment"),
+        "Summary": api.get(f"{path}/summary"),
+    }
+
+
+def _status_of(job: Wire) -> str:
+    return f"{job['Status']}{' (stopped)' if job.get('Stop') else ''}"
+
+
+def _job_table(jobs: list[Wire], with_namespace: bool) -> str:
+    keys = ["ID", *(["Namespace"] if with_namespace else []), "Type", "Priority"]
+    rows = (
+        [*(job[key] for key in keys), _status_of(job), timestamp(job["SubmitTime"])] for job in jobs
+    )
+    return table([*keys, "Status", "Submit Date"], rows)
+
+
+def _job_fields(job: Wire) -> str:
+    return fields(
+        {
+            "ID": job["ID"],
+            "Name": job["Name"],
+            "Submit Date": timestamp(job["SubmitTime"]),
+            "Type": job["Type"],
+            "Priority": job["Priority"],
+            "Datacenters": ",".join(job.get("Datacenters") or ()),
+            "Namespace": job["Namespace"],
+            "Version": job["Version"],
+            "Status": _status_of(job),
+        }
+    )
+
+
+def _eval_table(evaluations: list[Wire], verbose: bool) -> str:
+    rows = (
+        (short_id(one["ID"], verbose), one["TriggeredBy"], one["Status"], bool(failed))
+        for one in sorted(evaluations, key=lambda one: -one["CreateIndex"])
+        for failed in [one.get("FailedTGAllocs")]
+    )
+    return "Evaluations\n" + table(("ID", "Triggered By", "Status", "Placement Failures"), rows)
+
+
+def _why_waiting(evaluations: list[Wire]) -> str:
+    failed = [one for one in evaluations if one.get("FailedTGAllocs")]
+    if not failed or not any(one["Status"] == "blocked" for one in evaluations):
+        return ""
+    latest = max(failed, key=lambda one: one["CreateIndex"])
+    return "Placement Failure\n" + placement_failures(latest)
+
+
+def _deployment(deployment: Wire | None, verbose: bool) -> str:
+    if not deployment:
+        return ""
+    shown = {
+        "ID": short_id(deployment["ID"], verbose),
+        "Status": deployment["Status"],
+        "Description": deployment["StatusDescription"],
+    }
+    return "Latest Deployment\n" + fields(shown)

@@ -80,7 +80,9 @@ class LogCursor:
         name = f"{self.task}.{self.stream}.{self.index}"
         file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
         try:
-            if stat.S_ISREG(os.fstat(file).st_mode):
+            status = os.fstat(file)
+            # With a second name, it could be a secret that was linked here.
+            if stat.S_ISREG(status.st_mode) and status.st_nlink <= 1:
                 while data := os.pread(file, CHUNK_BYTES, self.offset):
                     yield data
         finally:

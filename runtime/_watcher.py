@@ -1,4 +1,4 @@
-"""Tells of changes in directories, all through one inotify descriptor."""
+"""Tells of changes in directories and files, all through one inotify descriptor."""
 
 import contextlib
 from collections import defaultdict
@@ -18,9 +18,20 @@ class Watcher:
     _inotify: inotify_simple.INotify
     _callbacks: dict[int, list[Callable[[], None]]] = attrs.Factory(lambda: defaultdict(list))
 
+    def watching(
+        self, directory: Path, on_change: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        return self._watching(directory, _CHANGES | _FLAGS.ONLYDIR | _FLAGS.DONT_FOLLOW, on_change)
+
+    def watching_file(
+        self, descriptor: int, on_change: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        changes = _FLAGS.MODIFY | _FLAGS.MOVE_SELF | _FLAGS.ATTRIB  # The last tells of an unlink.
+        return self._watching(Path(f"/proc/self/fd/{descriptor}"), changes, on_change)
+
     @contextlib.contextmanager
-    def watching(self, directory: Path, on_change: Callable[[], None]) -> Iterator[None]:
-        watch = self._inotify.add_watch(directory, _CHANGES | _FLAGS.ONLYDIR | _FLAGS.DONT_FOLLOW)
+    def _watching(self, path: Path, mask: int, on_change: Callable[[], None]) -> Iterator[None]:
+        watch = self._inotify.add_watch(path, mask)
         self._callbacks[watch].append(on_change)
         try:
             yield

@@ -1,1 +1,17 @@
 """Nomad's HTTP API."""
+
+from corelet.api._agent_routes import agent_routes
+from corelet.api._client_routes import client_routes
+from corelet.api._serve import ApiHandle, serve_api
+from corelet.api._settings import ApiLimits, ApiSettings, ApiStartError, TlsSettings
+
+__all__ = [
+    "ApiHandle",
+    "ApiLimits",
+    "ApiSettings",
+    "ApiStartError",
+    "TlsSettings",
+    "agent_routes",
+    "client_routes",
+    "serve_api",
+]

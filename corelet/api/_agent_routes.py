@@ -1,0 +1,77 @@
+"""What the agent says of itself: /v1/agent/ and /v1/metrics."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import trio
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from corelet.api._http import ApiError, json_response
+from corelet.model import Node, quote
+from corelet.runtime.operations import Operations
+
+
+def agent_routes(
+    operations: Operations, *, find_trouble: Callable[[], str] = lambda: ""
+) -> list[BaseRoute]:
+    """`find_trouble` says why the agent cannot take work now, or gives an empty string."""
+
+    async def self_(request: Request) -> Response:
+        node = operations.node
+        config = {
+            "Region": node.region,
+            "Datacenter": node.datacenter,
+            "NodeName": node.name,
+            "Version": {"Version": _nomad_version(node)},
+            "Client": {"Enabled": True},
+            "Server": {"Enabled": True},
+            "UI": {"Enabled": False, "ShowCLIHints": False},
+        }
+        client = {"node_id": node.id, "num_allocations": str(len(operations.allocations()))}
+        stats = {"client": client, "nomad": {"server": "true", "leader": "true"}}
+        return json_response({"config": config, "member": _member(node, request), "stats": stats})
+
+    async def members(request: Request) -> Response:
+        node = operations.node
+        own = {"ServerName": node.name, "ServerRegion": node.region, "ServerDC": node.datacenter}
+        return json_response(own | {"Members": [_member(node, request)]})
+
+    async def health(request: Request) -> Response:
+        trouble = find_trouble()
+        verdict = {"ok": not trouble, "message": trouble or "ok"}
+        response = json_response({"client": verdict, "server": verdict})
+        response.status_code = 500 if trouble else 200
+        return response
+
+    async def metrics(request: Request) -> Response:
+        if (format_ := request.query_params.get("format") or "prometheus") != "prometheus":
+            raise ApiError(400, f"cannot give metrics as {quote(format_)}: ask for prometheus")
+        module = await trio.to_thread.run_sync(importlib.import_module, "corelet.api._metrics")
+        response: Response = await module.render_metrics(operations)
+        return response
+
+    return [
+        Route("/v1/agent/self", self_),
+        Route("/v1/agent/members", members),
+        Route("/v1/agent/health", health),
+        Route("/v1/metrics", metrics),
+    ]
+
+
+def _member(node: Node, request: Request) -> dict[str, Any]:
+    address, port = request.scope.get("server") or ("127.0.0.1", 0)
+    tags = {"role": "nomad", "id": node.id, "region": node.region, "dc": node.datacenter}
+    return {
+        "Name": f"{node.name}.{node.region}",
+        "Addr": address,
+        "Port": port,
+        "Status": "alive",
+        "Tags": tags | {"build": _nomad_version(node)},
+    }
+
+
+def _nomad_version(node: Node) -> str:
+    return node.attributes.get("nomad.version", "")

@@ -1,0 +1,144 @@
+"""Who is at the other end of a local socket, by the kernel's record. Everything here blocks."""
+
+import array
+import contextlib
+import errno
+import os
+import pwd
+import re
+import select
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+# Every task's cgroup is named after its run, whatever the backend and the parent.
+_RUN_ID = re.compile(rb"[0-9a-f]{32}\.[0-9]+\.[0-9]+")
+
+_SO_PEERGROUPS, _SO_PEERPIDFD = 59, 77
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
+_TCP_ESTABLISHED = 1
+_NETLINK_HEADER = struct.Struct("=IHHII")
+_DIAG_REPLY = struct.Struct("=BB2x4s32s12x12xII")  # Family, state, ports, addresses, uid, inode.
+
+
+class UnknownCallerError(Exception):
+    """The kernel cannot say who is calling."""
+
+
+@attrs.frozen(kw_only=True)
+class Caller:
+    uid: int
+    gids: frozenset[int]
+    is_task: bool = False
+
+
+def unix_caller(connection: socket.socket) -> Caller:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, uid, gid = struct.unpack("=iII", credentials)
+    gids = array.array("I", [gid])
+    with contextlib.suppress(OSError):  # Over 256 groups do not fit, and then only one counts.
+        gids.frombytes(connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024))
+    try:
+        is_task = _is_task(pid)
+        if _has_peer_ended(connection):  # Then the pid may have been another process's.
+            raise ProcessLookupError
+    except OSError:
+        raise UnknownCallerError("the process that connected is gone, or out of sight") from None
+    return Caller(uid=uid, gids=frozenset(gids), is_task=is_task)
+
+
+def tcp_owner(connection: socket.socket) -> tuple[int, int]:
+    """The uid and the inode of the socket at the other end."""
+    family = connection.family
+    try:
+        ends = (connection.getpeername(), connection.getsockname())
+        ports = struct.pack("!HH", *(end[1] for end in ends))
+        addresses = b"".join(socket.inet_pton(family, end[0]).ljust(16, b"\0") for end in ends)
+        query = struct.pack("=BB2xI", family, socket.IPPROTO_TCP, 1 << _TCP_ESTABLISHED)
+        query += ports + addresses + bytes(4) + b"\xff" * 8  # Any interface, any cookie.
+        size = _NETLINK_HEADER.size + len(query)
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+            header = _NETLINK_HEADER.pack(size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
+            kernel.send(header + query)
+            reply, (sender, _) = kernel.recvfrom(8192, socket.MSG_DONTWAIT)
+    except OSError as error:
+        raise UnknownCallerError(f"cannot look up its socket ({error.strerror})") from None
+    if sender != 0 or _NETLINK_HEADER.unpack_from(reply)[1] != _SOCK_DIAG_BY_FAMILY:
+        raise UnknownCallerError("the kernel has no record of its socket")
+    _, state, found_ports, _, uid, inode = _DIAG_REPLY.unpack_from(reply, _NETLINK_HEADER.size)
+    # A closed socket reads as root's, and with no match the kernel may offer a listener.
+    if state != _TCP_ESTABLISHED or not inode or found_ports != ports:
+        raise UnknownCallerError("its socket is closed")
+    return uid, inode
+
+
+def tcp_caller(uid: int, inode: int) -> Caller:
+    """A TCP socket records no process, so one that holds it has to be found."""
+    for pid in _holders(inode):
+        with contextlib.suppress(OSError):
+            caller = Caller(uid=uid, gids=_gids_of_process(pid), is_task=_is_task(pid))
+            if _holds(pid, inode):  # Still, so what was read was that process's.
+                return caller
+    if os.geteuid() in (0, uid):
+        raise UnknownCallerError("no process in sight holds its socket")
+    # An agent that is not root cannot look into other users' processes.
+    return Caller(uid=uid, gids=_gids_of_user(uid))
+
+
+def names_a_task(cgroups: bytes, own_cgroups: bytes) -> bool:
+    """Given two /proc/PID/cgroup files. An agent may itself be another agent's task."""
+    return bool(set(_RUN_ID.findall(cgroups)) - set(_RUN_ID.findall(own_cgroups)))
+
+
+def _is_task(pid: int) -> bool:
+    cgroups = Path(f"/proc/{pid}/cgroup").read_bytes()
+    # Read last: under v1, an exiting process shows the root cgroup.
+    flags = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[6])
+    if flags & 0x4:  # PF_EXITING
+        raise ProcessLookupError
+    return names_a_task(cgroups, Path("/proc/self/cgroup").read_bytes())
+
+
+def _has_peer_ended(connection: socket.socket) -> bool:
+    try:
+        pidfd = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
+    except OSError as error:
+        return error.errno != errno.ENOPROTOOPT  # Before Linux 6.5 there is no telling.
+    try:
+        poller = select.poll()
+        poller.register(pidfd, select.POLLIN)
+        return bool(poller.poll(0))
+    finally:
+        os.close(pidfd)
+
+
+def _holders(inode: int) -> Iterator[int]:
+    # Newest first: a caller is most often a command that has just been started.
+    pids = sorted((int(name) for name in os.listdir("/proc") if name.isdecimal()), reverse=True)
+    return (pid for pid in pids if _holds(pid, inode))
+
+
+def _holds(pid: int, inode: int) -> bool:
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(entry.path) == f"socket:[{inode}]":
+                    return True
+    return False
+
+
+def _gids_of_process(pid: int) -> frozenset[int]:
+    lines = Path(f"/proc/{pid}/status").read_bytes().split(b"\n")
+    fields = {name: value.split() for name, _, value in (line.partition(b":") for line in lines)}
+    return frozenset(map(int, [fields[b"Gid"][1], *fields[b"Groups"]]))
+
+
+def _gids_of_user(uid: int) -> frozenset[int]:
+    try:
+        user = pwd.getpwuid(uid)
+    except KeyError:
+        return frozenset()
+    return frozenset(os.getgrouplist(user.pw_name, user.pw_gid))

@@ -1,0 +1,215 @@
+"""The routes under /v1/client/: the node's operations, as Nomad's HTTP API has them."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Literal, TypeVar
+
+import attrs
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, WebSocketRoute
+from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket
+
+from corelet.api._exec_route import serve_exec
+from corelet.api._http import ApiError, flag, json_response, read_json, until_disconnect
+from corelet.model import quote
+from corelet.runtime.operations import (
+    Frame,
+    Frames,
+    OperationError,
+    Operations,
+    Position,
+    alloc_usage_to_wire,
+    file_to_wire,
+    host_usage_to_wire,
+)
+
+T = TypeVar("T", bound=str)
+
+_STATUSES = {"invalid": 400, "forbidden": 403, "missing": 404, "conflict": 409, "unavailable": 503}
+_STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
+_ORIGINS: tuple[Literal["start", "end"], ...] = ("start", "end")
+_WRITES = ["PUT", "POST"]
+
+
+def client_routes(operations: Operations) -> list[BaseRoute]:
+    def route(
+        path: str,
+        handler: Callable[[Operations, Request], Awaitable[Response]],
+        methods: list[str] | None = None,
+    ) -> Route:
+        async def endpoint(request: Request) -> Response:
+            with _refusals():
+                return await handler(operations, request)
+
+        return Route(f"/v1/client/{path}", endpoint, methods=methods)
+
+    async def exec_(websocket: WebSocket) -> None:
+        with _refusals():
+            await serve_exec(operations, websocket)
+
+    return [
+        route("stats", _host_stats),
+        route("fs/logs/{id}", _logs),
+        route("fs/ls/{id}", _ls),
+        route("fs/stat/{id}", _stat),
+        route("fs/cat/{id}", _read),
+        route("fs/readat/{id}", _read),
+        route("fs/stream/{id}", _stream),
+        route("allocation/{id}/stats", _alloc_stats),
+        route("allocation/{id}/checks", _checks),
+        route("allocation/{id}/signal", _signal, _WRITES),
+        route("allocation/{id}/restart", _restart, _WRITES),
+        route("allocation/{id}/exec", _exec_without_upgrade),
+        WebSocketRoute("/v1/client/allocation/{id}/exec", exec_),
+    ]
+
+
+async def _host_stats(operations: Operations, request: Request) -> Response:
+    node_id = request.query_params.get("node_id")
+    if node_id and node_id != operations.node.id:
+        raise ApiError(404, f"cannot find node {quote(node_id)}: this is {operations.node.id}")
+    return json_response(host_usage_to_wire(await operations.host_usage()))
+
+
+async def _alloc_stats(operations: Operations, request: Request) -> Response:
+    tasks = (await operations.usage([_id(request)]))[_id(request)]
+    if only := request.query_params.get("task"):
+        tasks = {name: usage for name, usage in tasks.items() if name == only}
+    return json_response(alloc_usage_to_wire(tasks))
+
+
+async def _checks(operations: Operations, request: Request) -> Response:
+    return json_response(operations.checks(_id(request)))
+
+
+async def _signal(operations: Operations, request: Request) -> Response:
+    body = await _fields(request, Task="", Signal="")
+    await operations.signal(_id(request), body["Task"], body["Signal"])
+    return json_response({})
+
+
+async def _restart(operations: Operations, request: Request) -> Response:
+    body = await _fields(request, TaskName="", AllTasks=False)
+    await operations.restart(_id(request), body["TaskName"], all_tasks=body["AllTasks"])
+    return json_response({})
+
+
+async def _exec_without_upgrade(operations: Operations, request: Request) -> Response:
+    raise ApiError(400, "cannot run a command over plain HTTP: open a websocket")
+
+
+async def _ls(operations: Operations, request: Request) -> Response:
+    entries = await operations.list_files(_id(request), request.query_params.get("path", "/"))
+    return json_response([file_to_wire(entry) for entry in entries])
+
+
+async def _stat(operations: Operations, request: Request) -> Response:
+    info = await operations.stat_file(_id(request), _required(request, "path"))
+    return json_response(file_to_wire(info))
+
+
+async def _read(operations: Operations, request: Request) -> Response:
+    path, limit_bytes = _required(request, "path"), _count(request, "limit")
+    source = operations.read_file(_id(request), path, _position(request), limit_bytes=limit_bytes)
+    return _Streamed(source, is_plain=True)
+
+
+async def _stream(operations: Operations, request: Request) -> Response:
+    follow = flag(request, "follow") or not request.query_params.get("follow")
+    path = _required(request, "path")
+    source = operations.read_file(_id(request), path, _position(request), follow=follow)
+    return _Streamed(source, is_plain=False)
+
+
+async def _logs(operations: Operations, request: Request) -> Response:
+    task, stream = _required(request, "task"), _one_of(_STREAMS, "type", _required(request, "type"))
+    follow = flag(request, "follow")
+    source = operations.logs(_id(request), task, stream, _position(request), follow=follow)
+    return _Streamed(source, is_plain=flag(request, "plain"))
+
+
+class _Streamed(Response):
+    """Opens its source before it answers, so that a refusal still has its own status."""
+
+    def __init__(self, source: AbstractAsyncContextManager[Frames], *, is_plain: bool) -> None:
+        self._source, self._is_plain = source, is_plain
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        kind = b"text/plain; charset=utf-8" if self._is_plain else b"application/json"
+        # A task's file must never be taken for a page of this origin.
+        headers = [(b"content-type", kind), (b"x-content-type-options", b"nosniff")]
+        body = functools.partial(dict, type="http.response.body")
+        with _refusals():
+            async with until_disconnect(Request(scope, receive)), self._source as frames:
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                if scope["method"] != "HEAD":
+                    async for frame in frames:
+                        data = frame.data if self._is_plain else _encode(frame)
+                        await send(body(body=data, more_body=True))
+        await send(body())
+
+
+def _encode(frame: Frame) -> bytes:
+    fields = zip(("Data", "File", "Offset", "FileEvent"), attrs.astuple(frame), strict=True)
+    return msgspec.json.encode({name: value for name, value in fields if value})
+
+
+@contextlib.contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except OperationError as error:
+        raise ApiError(_STATUSES[error.kind], str(error)) from None
+
+
+def _id(request: Request) -> str:
+    return str(request.path_params["id"])
+
+
+def _required(request: Request, name: str) -> str:
+    if not (value := request.query_params.get(name)):
+        raise ApiError(400, f"cannot serve the request: give the parameter {name}")
+    return value
+
+
+def _one_of(choices: tuple[T, ...], name: str, given: str) -> T:
+    if given not in choices:
+        fix = " or ".join(choices)
+        raise ApiError(400, f"cannot read the parameter {name}={quote(given)}: write {fix}")
+    return choices[choices.index(given)]
+
+
+def _count(request: Request, name: str) -> int:
+    text = request.query_params.get(name) or "0"
+    if not (text.isascii() and text.isdecimal() and len(text) <= 19):
+        raise ApiError(400, f"cannot read the parameter {name}={quote(text)}: write a byte count")
+    return int(text)
+
+
+def _position(request: Request) -> Position:
+    origin = _one_of(_ORIGINS, "origin", request.query_params.get("origin") or "start")
+    return Position(origin, _count(request, "offset"))
+
+
+async def _fields(request: Request, **defaults: str | bool) -> dict[str, Any]:
+    """A misspelt field is refused, since leaving out the task means all of them."""
+    body = await read_json(request)
+    if not isinstance(body, dict | None):
+        raise ApiError(400, "cannot read the request's body: write a JSON object")
+    names = {name.lower(): name for name in defaults}  # Nomad ignores the case of keys.
+    fields = dict(defaults)
+    for key, value in (body or {}).items():
+        name = names.get(key.lower())
+        if name is None:
+            raise ApiError(400, f"cannot read the field {quote(key)}: use {' or '.join(defaults)}")
+        if value is not None:
+            if type(value) is not type(defaults[name]):
+                fix = "a string" if isinstance(defaults[name], str) else "true or false"
+                raise ApiError(400, f"cannot read the field {name}: write {fix}")
+            fields[name] = value
+    return fields

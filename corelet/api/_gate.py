@@ -1,0 +1,140 @@
+"""What every request passes through: the access rules, the limits, and errors made into replies."""
+
+from collections.abc import Sequence
+
+import structlog
+import trio
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import PlainTextResponse
+from starlette.routing import BaseRoute, Router
+from starlette.types import Message, Receive, Scope, Send
+from starlette.websockets import WebSocketDisconnect
+
+from corelet.api._access import Access
+from corelet.api._connection import Connection
+from corelet.api._http import ApiError, body_too_large, lone_errors
+
+log = structlog.get_logger()
+
+
+class Gate:
+    def __init__(self, routes: Sequence[BaseRoute], access: Access) -> None:
+        self._router = Router(routes, redirect_slashes=False, default=_no_such_route)
+        self._access = access
+        self._limits = access.settings.limits
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection: Connection = scope["state"]["connection"]
+        try:
+            await self._admit(scope, connection)
+            if scope["type"] == "http":
+                receive = await self._read_ahead(Headers(scope=scope), receive)
+        except ApiError as error:
+            log.debug("refused a request", path=scope["path"][:200], reason=error.message)
+            await _last_reply(error, scope, receive, send)
+        except ClientDisconnect:
+            pass
+        else:
+            if await self._route(scope, receive, send) and scope["type"] == "http":
+                return
+        connection.end()
+
+    async def _admit(self, scope: Scope, connection: Connection) -> None:
+        if not scope["http_version"].startswith("1"):
+            raise ApiError(505, "cannot speak HTTP/2: use HTTP/1.1")
+        size = len(scope["raw_path"]) + len(scope["query_string"])
+        size += sum(len(name) + len(value) for name, value in scope["headers"])
+        if size > (limit := self._limits.header_bytes):
+            raise ApiError(431, f"cannot read the request: its headers are over {limit} bytes")
+        headers = Headers(scope=scope)
+        self._access.check_site(
+            headers,
+            local_address="" if connection.is_unix else scope["server"][0],
+            is_tls=scope["scheme"] in ("https", "wss"),
+        )
+        has_token = self._access.check_token(headers, is_unix=connection.is_unix)
+        if not has_token and not connection.is_trusted:
+            with connection.plain_socket() as plain:
+                await self._access.check_socket(plain)
+            connection.is_trusted = True
+        connection.admit()
+
+    async def _read_ahead(self, headers: Headers, receive: Receive) -> Receive:
+        """Take the whole body now, so that no route acts on a request that is then refused."""
+        limits, body = self._limits, bytearray()
+        if int(headers.get("content-length", "0")) > limits.body_bytes:
+            raise body_too_large(limits.body_bytes)
+        with trio.move_on_after(limits.body_s) as patience:
+            while (message := await receive())["type"] == "http.request":
+                body += message["body"]
+                if len(body) > limits.body_bytes:
+                    raise body_too_large(limits.body_bytes)
+                if not message["more_body"]:
+                    break
+            else:
+                raise ClientDisconnect
+        if patience.cancelled_caught:
+            raise ApiError(408, f"cannot read the request: its body took over {limits.body_s} s")
+        unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return replay
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> bool:
+        """Whether the caller got a whole reply."""
+        has_begun = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        scope["app"] = self._router  # With this set, the router raises its 405 for us to word.
+        try:
+            with lone_errors():
+                await self._router(scope, receive, send_and_note)
+            return True
+        except (ClientDisconnect, WebSocketDisconnect):
+            return False
+        except HTTPException as error:
+            failure = error
+        except Exception:
+            log.exception("a fault in the API", path=scope["path"][:200])
+            failure = ApiError(500, "internal error: the agent's log has the details")
+        if not has_begun:
+            await _reply(failure, scope)(scope, receive, send)
+        return not has_begun
+
+
+async def _no_such_route(scope: Scope, receive: Receive, send: Send) -> None:
+    raise ApiError(404, f"cannot serve {_path(scope)}: corelet has no such route")
+
+
+def _reply(error: HTTPException, scope: Scope) -> PlainTextResponse:
+    message, headers = error.detail, dict(error.headers or {})
+    if "Allow" in headers:
+        message = f"cannot {scope['method'][:20]} {_path(scope)}: use {headers['Allow']}"
+    headers["X-Content-Type-Options"] = "nosniff"
+    return PlainTextResponse(message.encode(errors="replace"), error.status_code, headers)
+
+
+async def _last_reply(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+    async def discard_input() -> None:  # hypercorn waits for room in the queue of input.
+        while True:
+            await receive()
+
+    reply = _reply(error, scope)
+    reply.headers["Connection"] = "close"
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(discard_input)
+        await reply(scope, receive, send)
+        nursery.cancel_scope.cancel()
+
+
+def _path(scope: Scope) -> str:
+    """As it was sent, and so with no control character in it."""
+    return str(scope["raw_path"][:200].decode("ascii"))

@@ -1,0 +1,168 @@
+"""The listeners. We accept, so that each request is tied to its socket; hypercorn speaks HTTP."""
+
+import contextlib
+import errno
+import functools
+import os
+import socket
+import ssl
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import hypercorn
+import structlog
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from starlette.routing import BaseRoute
+
+from corelet.api._access import Access
+from corelet.api._connection import Connection, linger
+from corelet.api._gate import Gate
+from corelet.api._settings import ApiSettings, ApiStartError, find_group, load_certificates
+
+_BACKLOG = 1024
+_PING_EVERY_S = 10  # Finds a caller that left while its input was waiting to be read.
+
+log = structlog.get_logger()
+
+
+@attrs.define(eq=False)
+class ApiHandle:
+    host: str
+    port: int
+    _settings: ApiSettings
+    tls_context: ssl.SSLContext | None
+
+    @property
+    def address(self) -> str:
+        """As a node's `HTTPAddr`."""
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.tls_context else 'http'}://{self.address}"
+
+    async def reload_certificates(self) -> None:
+        """For new connections. After an `ApiStartError` the old certificates stay in use."""
+        if tls := self._settings.tls:
+            self.tls_context = await trio.to_thread.run_sync(load_certificates, tls)
+
+
+async def serve_api(
+    routes: Sequence[BaseRoute],
+    settings: ApiSettings,
+    *,
+    task_status: trio.TaskStatus[ApiHandle] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    settings.check()
+    gid = await trio.to_thread.run_sync(find_group, settings.group)
+    handle = ApiHandle(settings.address, settings.port, settings, None)
+    await handle.reload_certificates()
+    server = _Server(Gate(routes, Access(settings, gid)), settings, handle)
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(_listen_on_tcp(settings))]
+        handle.port = sockets[0].getsockname()[1]
+        if settings.socket_path is not None:
+            sockets.append(stack.enter_context(_listen_on_unix(settings.socket_path, gid)))
+        listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(one)) for one in sockets]
+        async with trio.open_nursery() as nursery:
+            for listener in listeners:
+                seats = trio.Semaphore(settings.limits.connections)
+                welcome = functools.partial(server.welcome, seats)
+                nursery.start_soon(trio.serve_listeners, welcome, [listener])
+            task_status.started(handle)
+
+
+class _Server:
+    def __init__(self, gate: Gate, settings: ApiSettings, handle: ApiHandle) -> None:
+        app: Any = gate  # starlette and hypercorn each have their own types for ASGI.
+        self._app = ASGIWrapper(app)
+        self._limits, self._handle = settings.limits, handle
+        self._context = WorkerContext(None)
+        self._config = hypercorn.Config.from_mapping(
+            include_server_header=False,
+            keep_alive_timeout=settings.limits.idle_s,
+            keep_alive_max_requests=1 << 62,
+            h11_max_incomplete_size=settings.limits.header_bytes,
+            websocket_max_message_size=settings.limits.message_bytes,
+            websocket_ping_interval=_PING_EVERY_S,
+        )
+
+    async def welcome(self, seats: trio.Semaphore, stream: trio.SocketStream) -> None:
+        connection = Connection(stream, self._limits)
+        tls = None if connection.is_unix else self._handle.tls_context
+        try:
+            seats.acquire_nowait()
+        except trio.WouldBlock:
+            if tls is None:
+                await self._turn_away(stream)
+            return
+        transport: Any = connection
+        if tls is not None:
+            transport = trio.SSLStream(connection, tls, server_side=True, https_compatible=True)
+        state: Any = {"connection": connection}
+        try:
+            await connection.run(
+                TCPServer(self._app, self._config, self._context, state, transport).run
+            )
+        except Exception:
+            log.exception("a fault in a connection to the API")
+        finally:
+            seats.release()
+
+    async def _turn_away(self, stream: trio.SocketStream) -> None:
+        why = f"cannot take another connection: {self._limits.connections} are open. Close some."
+        reply = "HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\n"
+        reply += f"Content-Type: text/plain\r\nContent-Length: {len(why)}\r\n\r\n{why}"
+        # Only for a moment: these connections are not counted.
+        with trio.move_on_after(0.05), contextlib.suppress(trio.BrokenResourceError):
+            await stream.send_all(reply.encode())
+            await linger(stream)
+
+
+def _listen_on_tcp(settings: ApiSettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.address else socket.AF_INET
+    place = (settings.address, settings.port)
+    try:
+        return socket.create_server(place, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        fix = "Choose another address or port."
+        if error.errno == errno.EADDRINUSE:
+            fix = "Stop the agent or program that has it, or set ports { http = ... }."
+        raise ApiStartError(
+            f"cannot listen on {settings.address} port {settings.port}: "
+            f"{os.strerror(error.errno or errno.EINVAL)}. {fix}"
+        ) from None
+
+
+@contextlib.contextmanager
+def _listen_on_unix(path: Path, gid: int | None) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            _remove_stale_socket(path)
+            listener.bind(os.fspath(path))
+            if gid is not None:
+                os.chown(path, -1, gid)
+            path.chmod(0o600 if gid is None else 0o660)
+            listener.listen(_BACKLOG)  # Nobody can connect before this.
+        except OSError as error:
+            raise ApiStartError(
+                f"cannot listen on the socket {path}: {error.strerror or error}. Choose a free "
+                "path of under 108 bytes, and a group that the agent's user belongs to."
+            ) from None
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _remove_stale_socket(path: Path) -> None:
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(os.fspath(path)) == errno.ECONNREFUSED:
+                path.unlink()

@@ -1,0 +1,100 @@
+"""Where the API listens, who may call it, and its limits."""
+
+import grp
+import ipaddress
+import ssl
+from pathlib import Path
+
+import attrs
+
+from corelet.api._http import MAX_BODY_BYTES
+from corelet.model import quote
+
+
+class ApiStartError(Exception):
+    """The API cannot be served with these settings."""
+
+
+@attrs.frozen(kw_only=True)
+class TlsSettings:
+    cert_file: Path
+    key_file: Path
+    ca_file: Path | None = None
+    verify_https_client: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class ApiLimits:
+    body_bytes: int = MAX_BODY_BYTES
+    header_bytes: int = 64 << 10
+    message_bytes: int = 1 << 20  # Of one websocket message.
+    connections: int = 512  # For each listener, so a crowd on TCP cannot close the Unix socket.
+    admission_s: float = 10  # From connecting until the first request has been let in.
+    body_s: float = 60
+    idle_s: float = 120  # Between requests, and until the next one's headers are complete.
+    stalled_s: float = 600  # For a caller that has stopped reading.
+
+
+@attrs.frozen(kw_only=True)
+class ApiSettings:
+    address: str = "127.0.0.1"
+    port: int = 4646  # Zero for any free one.
+    socket_path: Path | None = None
+    group: str | None = None  # A name or a number.
+    token: str | None = attrs.field(default=None, repr=False)  # Set when ACLs are on.
+    tls: TlsSettings | None = None
+    allowed_hosts: frozenset[str] = attrs.field(default=frozenset(), converter=frozenset)
+    limits: ApiLimits = ApiLimits()
+
+    @property
+    def is_mutual_tls(self) -> bool:
+        return self.tls is not None and self.tls.verify_https_client
+
+    def check(self) -> None:
+        try:
+            is_loopback = ipaddress.ip_address(self.address).is_loopback
+        except ValueError:
+            raise ApiStartError(
+                f"cannot listen on {quote(self.address)}: write an IP address, such as 127.0.0.1"
+            ) from None
+        if self.token is not None and not self.token.strip():
+            raise ApiStartError(
+                "cannot use an empty operator token: delete its file to have a new one made"
+            )
+        if not is_loopback and self.token is None and not self.is_mutual_tls:
+            raise ApiStartError(
+                f"cannot listen on {self.address}: anyone who reached it could run jobs as root. "
+                "Listen on 127.0.0.1, or set acl { enabled = true }, or demand client "
+                "certificates with tls { http = true, verify_https_client = true }."
+            )
+
+
+def find_group(group: str | None) -> int | None:
+    if not group:
+        return None
+    try:
+        return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+    except (KeyError, ValueError):
+        raise ApiStartError(
+            f"cannot open the API to the group {quote(group)}: there is none. Create it first."
+        ) from None
+
+
+def load_certificates(tls: TlsSettings) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # No authority is trusted but the one named.
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.set_alpn_protocols(["http/1.1"])
+    what = f"the certificate {tls.cert_file} with the key {tls.key_file}"
+    try:
+        context.load_cert_chain(tls.cert_file, tls.key_file, password="")  # Never prompt.
+        if tls.verify_https_client:
+            if tls.ca_file is None:
+                raise ApiStartError("cannot verify clients' certificates: set ca_file as well")
+            what = f"the authority {tls.ca_file}"
+            context.load_verify_locations(tls.ca_file)
+            context.verify_mode = ssl.CERT_REQUIRED
+    except OSError as error:
+        raise ApiStartError(
+            f"cannot load {what}: {error.strerror}. Give readable, unencrypted PEM files."
+        ) from None
+    return context

@@ -1,0 +1,27 @@
+"""What an operator can do to the allocations on this node, however the call arrives."""
+
+from corelet.runtime.operations._errors import OperationError
+from corelet.runtime.operations._exec import ExecInput, ExecOutput, Resize, relay
+from corelet.runtime.operations._files import FileInfo
+from corelet.runtime.operations._operations import Operations
+from corelet.runtime.operations._sampler import HostUsage, TaskUsage
+from corelet.runtime.operations._streams import Frame, Frames, Position
+from corelet.runtime.operations._wire import alloc_usage_to_wire, file_to_wire, host_usage_to_wire
+
+__all__ = [
+    "ExecInput",
+    "ExecOutput",
+    "FileInfo",
+    "Frame",
+    "Frames",
+    "HostUsage",
+    "OperationError",
+    "Operations",
+    "Position",
+    "Resize",
+    "TaskUsage",
+    "alloc_usage_to_wire",
+    "file_to_wire",
+    "host_usage_to_wire",
+    "relay",
+]

@@ -1,0 +1,254 @@
+"""Finds the allocation and the task that a call names, and checks that it can be done."""
+
+import contextlib
+import functools
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from signal import Signals
+from typing import Any, TypeVar
+
+import trio
+
+from corelet.cgroupslib import Split, TaskCgroup
+from corelet.drivers import DriverError, ExecSession, TaskRun
+from corelet.model import Allocation, AllocStatus, EventType, Node, quote
+from corelet.runtime._alloc_runner import AllocRunner
+from corelet.runtime._client import Client
+from corelet.runtime._context import Context
+from corelet.runtime._log_files import LogCursor, Stream
+from corelet.runtime._plugins import AnyDriver, call_driver
+from corelet.runtime._store import StoreError
+from corelet.runtime._task_runner import TaskRunner
+from corelet.runtime._task_state import ALIVE, Note
+from corelet.runtime._watcher import Watcher
+from corelet.runtime.operations import _streams as streams
+from corelet.runtime.operations._errors import OperationError
+from corelet.runtime.operations._files import AllocFiles, FileInfo
+from corelet.runtime.operations._sampler import HostUsage, Sampler, TaskUsage
+from corelet.runtime.operations._streams import Changes, Frames, Position
+
+T = TypeVar("T")
+
+SIGNAL_DEADLINE_S = 30.0
+
+
+class Operations:
+    """Every method raises `OperationError` for a call that cannot be carried out."""
+
+    def __init__(self, client: Client, context: Context, watcher: Watcher) -> None:
+        self._client, self._context, self._watcher = client, context, watcher
+        self._threads = trio.CapacityLimiter(8)  # Readers must not hold up the start of a task.
+        self._sampler = Sampler(context.cores.partitions, self._blocking, self._running_cgroups)
+
+    @property
+    def node(self) -> Node:
+        return self._context.node()
+
+    @property
+    def split(self) -> Split:
+        return self._context.cores.statistics().split
+
+    def allocations(self) -> list[tuple[Allocation, AllocStatus]]:
+        return [(runner.setup.alloc, runner.status) for runner in self._client.runners.values()]
+
+    def checks(self, alloc_id: str) -> dict[str, object]:
+        """The results of service checks, of which corelet runs none."""
+        self._runner(alloc_id)
+        return {}
+
+    @contextlib.asynccontextmanager
+    async def logs(
+        self, alloc_id: str, task: str, stream: Stream, position: Position, *, follow: bool
+    ) -> AsyncIterator[Frames]:
+        runner = self._runner(alloc_id)
+        found = _task(runner, task)
+        action = f"cannot read the logs of task {quote(task)}"
+        if found.task.log_config.disabled:
+            raise OperationError("missing", f"{action}: its job has disabled them")
+        if not found.record.state.started_at_ns:
+            raise OperationError("missing", f"{action}: it has not started yet")
+        cursor = LogCursor(runner.setup.task_dirs(task).alloc / "logs", task, stream)
+        watch = functools.partial(self._watcher.watching, cursor.directory)
+        with Changes().told_by(watch) if follow else contextlib.nullcontext() as changes:
+            backlog_bytes = await self._blocking(streams.seek, cursor, position)
+            frames = streams.log_frames(self._blocking, cursor, backlog_bytes, changes)
+            async with contextlib.aclosing(frames):
+                yield frames
+
+    async def list_files(self, alloc_id: str, path: str) -> list[FileInfo]:
+        return await self._blocking(self._files(alloc_id).entries, path)
+
+    async def stat_file(self, alloc_id: str, path: str) -> FileInfo:
+        return await self._blocking(self._files(alloc_id).stat, path)
+
+    @contextlib.asynccontextmanager
+    async def read_file(
+        self,
+        alloc_id: str,
+        path: str,
+        position: Position,
+        *,
+        limit_bytes: int = 0,
+        follow: bool = False,
+    ) -> AsyncIterator[Frames]:
+        """A limit of zero is none. It does not apply when following."""
+        with contextlib.ExitStack() as stack:
+            file = await self._blocking(self._files(alloc_id).open, path)
+            stack.callback(os.close, file)
+            size = (await self._blocking(os.fstat, file)).st_size
+            start = position.within(size)
+            if follow:
+                watch = functools.partial(self._watcher.watching_file, file)
+                changes = stack.enter_context(Changes().told_by(watch))
+                home = streams.place_of(file).removesuffix(" (deleted)")
+                frames = streams.followed_file_frames(
+                    self._blocking, file, path, start, changes, home=home
+                )
+            else:
+                end = min(start + (limit_bytes or size), size)
+                frames = streams.file_frames(self._blocking, file, path, start, end)
+            async with contextlib.aclosing(frames):
+                yield frames
+
+    @contextlib.asynccontextmanager
+    async def exec(
+        self, alloc_id: str, task: str, argv: Sequence[str], *, tty: bool
+    ) -> AsyncIterator[ExecSession]:
+        if not argv or not argv[0] or any("\0" in word for word in argv):
+            raise OperationError("invalid", "cannot run the command: it is empty or has a NUL")
+        driver, run = _live_run(_task(self._runner(alloc_id), task), "run a command in")
+        if not driver.capabilities.exec:
+            raise OperationError(
+                "invalid", f"cannot run a command in task {quote(task)}: its driver has no exec"
+            )
+        with _driver_errors():
+            async with driver.exec(run, argv, tty=tty) as session:
+                yield session
+
+    async def signal(self, alloc_id: str, task: str, name: str) -> None:
+        """With no task named, every one that is running gets the signal."""
+        signal = Signals.__members__.get("SIG" + name.upper().removeprefix("SIG"))
+        if signal is None:
+            raise OperationError(
+                "invalid", f"cannot send the signal {quote(name)}: name one such as SIGHUP"
+            )
+        chosen = _choose(self._runner(alloc_id), task, "signal")
+        targets = [(one, *_live_run(one, "signal")) for one in chosen]
+        for one, driver, _ in targets:
+            if not driver.capabilities.signal:
+                raise OperationError(
+                    "invalid", f"cannot signal task {quote(one.task.name)}: its driver sends none"
+                )
+        message, details = f"Task being sent signal {signal.name}", {"task_signal": signal.name}
+        # Not cancelled halfway, with only some of the tasks signalled.
+        with trio.CancelScope(shield=True), _driver_errors():
+            for one, driver, run in targets:
+                one.send(Note(EventType.SIGNALING, message, details))
+                await call_driver(SIGNAL_DEADLINE_S, driver.signal, run, signal)
+
+    async def restart(self, alloc_id: str, task: str, *, all_tasks: bool) -> None:
+        """One task, or those that are running, or with `all_tasks` the finished ones too."""
+        if task and all_tasks:
+            raise OperationError("invalid", "cannot restart both one task and all: ask for one")
+        await self._flush("cannot restart")  # So that a full disk is a refusal.
+        runner = self._runner(alloc_id)
+        if runner.is_ending or runner.status.is_terminal:
+            raise OperationError(
+                "conflict", f"cannot restart allocation {alloc_id}: it is stopping or has ended"
+            )
+        if all_tasks:
+            chosen = [one for one in runner.tasks.values() if not _is_poststop(one)]
+        else:
+            chosen = _choose(runner, task, "restart")
+        await runner.restart(frozenset(one.task.name for one in chosen))
+        await self._flush("the restart has begun, but would not outlive the agent")
+
+    async def usage(self, alloc_ids: Sequence[str]) -> dict[str, dict[str, TaskUsage]]:
+        """By allocation, then by running task."""
+        cgroups = {alloc_id: _cgroups(self._runner(alloc_id)) for alloc_id in alloc_ids}
+        names = {cgroup.name for tasks in cgroups.values() for cgroup in tasks.values()}
+        usages = await self._sampler.tasks(names, self._mhz_per_cpu())
+        return {
+            alloc_id: {task: usages[one.name] for task, one in tasks.items() if one.name in usages}
+            for alloc_id, tasks in cgroups.items()
+        }
+
+    async def host_usage(self) -> HostUsage:
+        return await self._sampler.host(self._context.allocs_dir, self._mhz_per_cpu())
+
+    def _mhz_per_cpu(self) -> float:
+        return self.node.cpu_mhz / len(self.node.cpus)
+
+    def _running_cgroups(self) -> list[TaskCgroup]:
+        runners = self._client.runners.values()
+        return [cgroup for runner in runners for cgroup in _cgroups(runner).values()]
+
+    def _runner(self, alloc_id: str) -> AllocRunner:
+        if alloc_id not in self._client.runners:
+            raise OperationError(
+                "missing",
+                f"Unknown allocation {quote(alloc_id)}: it is not on this node, or has been "
+                "collected. Give a whole ID.",
+            )
+        return self._client.runners[alloc_id]
+
+    def _files(self, alloc_id: str) -> AllocFiles:
+        runner = self._runner(alloc_id)
+        return AllocFiles(runner.setup.directory, tuple(runner.tasks))
+
+    async def _flush(self, otherwise: str) -> None:
+        try:
+            await self._context.store.flush()
+        except StoreError as error:
+            raise OperationError("unavailable", f"{otherwise}: {error}") from None
+
+    async def _blocking(self, function: Callable[..., T], /, *arguments: Any) -> T:
+        return await trio.to_thread.run_sync(function, *arguments, limiter=self._threads)
+
+
+def _task(runner: AllocRunner, name: str) -> TaskRunner:
+    if name not in runner.tasks:
+        known = ", ".join(map(quote, runner.tasks))
+        raise OperationError("missing", f"cannot find task {quote(name)}: choose from {known}")
+    return runner.tasks[name]
+
+
+def _choose(runner: AllocRunner, name: str, verb: str) -> list[TaskRunner]:
+    candidates = [_task(runner, name)] if name else runner.tasks.values()
+    running = [one for one in candidates if one.record.phase in ALIVE]
+    if not running:
+        raise _not_running(verb, f"task {quote(name)}" if name else "any task")
+    return running
+
+
+def _live_run(task: TaskRunner, verb: str) -> tuple[AnyDriver, TaskRun[Any]]:
+    run = task.run
+    if task.record.phase not in ALIVE or run is None or run.driver is None or run.handle is None:
+        raise _not_running(verb, f"task {quote(task.task.name)}")
+    return run.driver, run.handle
+
+
+def _not_running(verb: str, what: str) -> OperationError:
+    return OperationError("conflict", f"cannot {verb} {what}: Task not running")  # Nomad's words.
+
+
+def _cgroups(runner: AllocRunner) -> dict[str, TaskCgroup]:
+    return {
+        name: task.run.handle.cgroup
+        for name, task in runner.tasks.items()
+        if task.record.phase in ALIVE and task.run and task.run.handle
+    }
+
+
+def _is_poststop(task: TaskRunner) -> bool:
+    return task.task.lifecycle is not None and task.task.lifecycle.hook == "poststop"
+
+
+@contextlib.contextmanager
+def _driver_errors() -> Iterator[None]:
+    try:
+        yield
+    except DriverError as error:
+        raise OperationError(
+            "unavailable" if error.recoverable else "invalid", str(error)
+        ) from None

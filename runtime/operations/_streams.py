@@ -1,0 +1,131 @@
+"""Logs and files as streams of frames. Nothing is read until the last frame has been taken."""
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Literal
+
+import attrs
+import trio
+
+from corelet.runtime._cores import RunBlocking
+from corelet.runtime._log_files import CHUNK_BYTES, LogCursor
+from corelet.runtime.operations._errors import OperationError
+
+HEARTBEAT_S = 10
+
+
+@attrs.frozen(kw_only=True)
+class Frame:
+    """An empty one is a heartbeat."""
+
+    data: bytes = b""
+    file: str = ""
+    offset: int = 0  # Of the end of `data`.
+    event: Literal["", "file truncated", "file deleted"] = ""
+
+
+Frames = AsyncGenerator[Frame, None]
+
+
+@attrs.frozen
+class Position:
+    origin: Literal["start", "end"] = "start"
+    offset: int = 0
+
+    def within(self, size: int) -> int:
+        offset = min(self.offset, size)
+        return offset if self.origin == "start" else size - offset
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._changed = trio.Event()
+
+    @contextlib.contextmanager
+    def told_by(
+        self, watch: Callable[[Callable[[], None]], AbstractContextManager[None]]
+    ) -> Iterator["Changes"]:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(watch(lambda: self._changed.set()))
+            except (FileNotFoundError, NotADirectoryError):
+                raise OperationError("missing", "cannot follow the files: they are gone") from None
+            except OSError as error:
+                raise OperationError(
+                    "unavailable",
+                    f"cannot follow the files: {error.strerror}. "
+                    "Raise fs.inotify.max_user_watches if it has been reached.",
+                ) from None
+            yield self
+
+    async def wait(self) -> bool:
+        """Whether anything has changed since the last call, or did before a heartbeat was due."""
+        with trio.move_on_after(HEARTBEAT_S):
+            await self._changed.wait()
+        has_changed, self._changed = self._changed.is_set(), trio.Event()
+        return has_changed
+
+
+def seek(cursor: LogCursor, position: Position) -> int:
+    """Move to a place in all the output that is kept, and give the length of what follows."""
+    sizes = cursor.sizes()
+    total = sum(sizes.values())
+    start = skip = position.within(total)
+    for index in sorted(sizes):
+        cursor.index, cursor.offset = index, skip
+        if skip < sizes[index]:
+            break
+        skip -= sizes[index]
+    return total - start
+
+
+async def log_frames(
+    blocking: RunBlocking, cursor: LogCursor, backlog_bytes: int, changes: Changes | None
+) -> Frames:
+    """Following ends only when the allocation's files are removed, as in Nomad."""
+    # Unless it follows, it stops at the backlog's end: a task may write faster than we send.
+    while changes or backlog_bytes > 0:
+        chunks = await blocking(lambda: list(cursor.read(4 * CHUNK_BYTES)))
+        for chunk in chunks:
+            backlog_bytes -= len(chunk.data)
+            name = f"alloc/logs/{cursor.task}.{cursor.stream}.{chunk.index}"
+            yield Frame(data=chunk.data, file=name, offset=chunk.end_offset)
+        if not chunks:
+            if changes is None or not await blocking(cursor.directory.is_dir):
+                return
+            if not await changes.wait():
+                yield Frame()
+
+
+async def file_frames(blocking: RunBlocking, file: int, name: str, start: int, end: int) -> Frames:
+    while data := await blocking(os.pread, file, min(CHUNK_BYTES, end - start), start):
+        start += len(data)
+        yield Frame(data=data, file=name, offset=start)
+
+
+async def followed_file_frames(
+    blocking: RunBlocking, file: int, name: str, offset: int, changes: Changes, *, home: str
+) -> Frames:
+    """`home` is the place that `place_of` gave when the file was opened."""
+    while True:
+        is_gone = await blocking(place_of, file) != home
+        size = (await blocking(os.fstat, file)).st_size
+        if size < offset:
+            offset = 0
+            yield Frame(file=name, event="file truncated")
+        async with contextlib.aclosing(file_frames(blocking, file, name, offset, size)) as frames:
+            async for frame in frames:
+                offset = frame.offset
+                yield frame
+        if is_gone:
+            yield Frame(file=name, offset=offset, event="file deleted")
+            return
+        if not await changes.wait():
+            yield Frame()
+
+
+def place_of(file: int) -> str:
+    """It changes when the file is renamed or deleted."""
+    return os.readlink(f"/proc/self/fd/{file}")

@@ -1,0 +1,118 @@
+"""The operations' results under Nomad's names, which its HTTP API and its RPC share."""
+
+import datetime
+import stat
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from corelet.runtime.operations._files import FileInfo
+from corelet.runtime.operations._host import Disk
+from corelet.runtime.operations._sampler import HostUsage, TaskUsage
+
+_LAST_SECOND = 253402300799  # Of the year 9999. A task can give a file any time.
+# Go's letters for the kinds of file.
+_KINDS = {"l": "L", "s": "S", "b": "D", "c": "Dc"}
+
+
+def file_to_wire(info: FileInfo) -> dict[str, Any]:
+    seconds = min(max(info.modified_ns / 1e9, 0), _LAST_SECOND)
+    kind = stat.filemode(info.mode)[0]
+    flags = {stat.S_ISUID: "u", stat.S_ISGID: "g", stat.S_ISVTX: "t"}
+    letters = _KINDS.get(kind, kind).strip("-")
+    letters += "".join(letter for bit, letter in flags.items() if info.mode & bit)
+    return {
+        "Name": info.name,
+        "IsDir": stat.S_ISDIR(info.mode),
+        "Size": info.size,
+        "FileMode": (letters or "-") + stat.filemode(info.mode & 0o777)[1:],
+        "ModTime": datetime.datetime.fromtimestamp(seconds, datetime.UTC),
+        "ContentType": "",
+    }
+
+
+def alloc_usage_to_wire(tasks: Mapping[str, TaskUsage]) -> dict[str, Any]:
+    return {
+        "ResourceUsage": _total(tasks.values()),
+        "Tasks": {
+            name: {"ResourceUsage": _total([usage]), "Timestamp": usage.time_ns, "Pids": None}
+            for name, usage in tasks.items()
+        },
+        "Timestamp": max((usage.time_ns for usage in tasks.values()), default=0),
+    }
+
+
+def _total(usages: Collection[TaskUsage]) -> dict[str, Any]:
+    counters = [usage.counters for usage in usages]
+    user = sum(usage.user_percent for usage in usages)
+    system = sum(usage.system_percent for usage in usages)
+    return {
+        "MemoryStats": {
+            "RSS": sum(one.rss_bytes for one in counters),
+            "Cache": sum(one.cache_bytes for one in counters),
+            "Swap": sum(one.swap_bytes for one in counters),
+            "Usage": sum(one.memory_bytes for one in counters),
+            "MaxUsage": sum(one.peak_bytes for one in counters),
+            "MappedFile": 0,
+            "KernelUsage": 0,
+            "KernelMaxUsage": 0,
+            "Measured": ["RSS", "Cache", "Swap", "Usage", "Max Usage"],
+        },
+        "CpuStats": {
+            "UserMode": float(user),
+            "SystemMode": float(system),
+            "Percent": float(user + system),
+            "TotalTicks": float(sum(usage.mhz for usage in usages)),
+            "ThrottledPeriods": sum(one.throttled_periods for one in counters),
+            "ThrottledTime": sum(one.throttled_ns for one in counters),
+            "Measured": [
+                "System Mode",
+                "User Mode",
+                "Throttled Periods",
+                "Throttled Time",
+                "Percent",
+            ],
+        },
+        "DeviceStats": [],
+    }
+
+
+def host_usage_to_wire(usage: HostUsage) -> dict[str, Any]:
+    cpus: list[dict[str, Any]] = [
+        {
+            "CPU": name,
+            "User": percent.user,
+            "System": percent.system,
+            "Idle": percent.idle,
+            "TotalPercent": 100 - percent.idle,
+            "TotalTicks": (100 - percent.idle) / 100 * usage.mhz_per_cpu,
+        }
+        for name, percent in usage.cpu_percents.items()
+    ]
+    memory = usage.memory
+    return {
+        "CPU": cpus,
+        "CPUTicksConsumed": sum(cpu["TotalTicks"] for cpu in cpus),
+        "Memory": {
+            "Total": memory["MemTotal"],
+            "Available": memory["MemAvailable"],
+            "Used": memory["MemTotal"] - memory["MemAvailable"],
+            "Free": memory["MemFree"],
+        },
+        "DiskStats": [_disk(disk) for disk in usage.disks],
+        "AllocDirStats": _disk(usage.allocs_disk) | {"Mountpoint": ""},
+        "DeviceStats": None,
+        "Uptime": usage.uptime_s,
+        "Timestamp": usage.time_ns,
+    }
+
+
+def _disk(disk: Disk) -> dict[str, Any]:
+    return {
+        "Device": disk.device,
+        "Mountpoint": disk.mount_point,
+        "Size": disk.size_bytes,
+        "Used": disk.used_bytes,
+        "Available": disk.available_bytes,
+        "UsedPercent": 100 * disk.used_bytes / (disk.used_bytes + disk.available_bytes or 1),
+        "InodesUsedPercent": 100 * disk.used_inodes / (disk.inodes or 1),
+    }

@@ -211,3 +211,8 @@ def test_a_mistake_stops_the_start_at_its_line(load, text, line, words):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"cannot read .*gone\.hcl: No such file"):
         load_config([tmp_path / "gone.hcl"])
+
+
+def test_a_comment_does_not_swallow_a_file_whose_lines_end_in_cr(load):
+    with pytest.raises(ConfigError, match="LF or CRLF"):
+        load("# Mine.\racl { enabled = true }\r")

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from corelet.jobspec.hcl._source import MAX_NESTING, HclError, Position, Source, quote, too_deep
 
 NAME = re.compile(r"[^\W\d][\w-]*")
-_BLANKS = re.compile(r"(?:[ \t]+|(?:#|//)[^\n]*|/\*.*?\*/)*", re.DOTALL)
-_BLANKS_AND_NEWLINES = re.compile(r"(?:[ \t\n]+|(?:#|//)[^\n]*|/\*.*?\*/)*", re.DOTALL)
+_BLANKS = re.compile(r"(?:[ \t]+|(?:#|//)[^\r\n]*|/\*.*?\*/)*", re.DOTALL)
+_BLANKS_AND_NEWLINES = re.compile(r"(?:[ \t\n]+|(?:#|//)[^\r\n]*|/\*.*?\*/)*", re.DOTALL)
 _HINTS = {
     "'": " Strings take double quotes.",
     "\u201c": ' Use the plain quote, ".',

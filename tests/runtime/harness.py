@@ -143,6 +143,7 @@ class Host:
         self.kernel = FakePartitions(CpuSet.parse(cpus), self.world)
         self.driver = ScriptedDriver(self.world)
         self.boot_id = "first boot"
+        self.allocs_dir = Path("/nowhere")
         self.alloc_hooks, self.task_hooks = [], []
         self.desired, self.statuses = {}, {}
         self.history = []  # Every event, as (task, type), where a status keeps only ten.
@@ -162,7 +163,7 @@ class Host:
         )
         node = Node(id="n", name="n", cpus=self.kernel.usable, cpu_mhz=1, memory_mb=1, disk_mb=1)
         standard = [hooks.AnnounceTaskDirectory(), hooks.Logs(), hooks.Environment({}, "t")]
-        context = Context(
+        self.context = Context(
             store=self.store,
             cores=self.cores,
             drivers=self,
@@ -172,12 +173,12 @@ class Host:
                 *self.alloc_hooks,
             ],
             task_hooks=[*standard, *self.task_hooks],
-            allocs_dir=Path("/nowhere"),
+            allocs_dir=self.allocs_dir,
             node=lambda: node,
             boot_id=self.boot_id,
             clock=Clock(offset_s=1000, rng=random.Random(1)),
         )
-        self.client = Client(context, self)
+        self.client = Client(self.context, self)
         async with trio.open_nursery() as nursery:
             await nursery.start(self.cores.run)
             await nursery.start(self.client.serve)

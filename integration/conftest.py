@@ -1,5 +1,6 @@
 import pytest
 
+from integration.agent import open_agent
 from integration.engine import open_engine
 
 
@@ -7,3 +8,9 @@ from integration.engine import open_engine
 def docker_engine():
     with open_engine() as engine:
         yield engine
+
+
+@pytest.fixture
+def agent():
+    with open_agent() as running:
+        yield running

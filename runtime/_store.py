@@ -31,6 +31,10 @@ class StoreError(Exception):
 
 
 class Store(Protocol):
+    @property
+    def trouble(self) -> str:
+        """Why the last commit failed, or nothing if it did not."""
+
     async def load(self, kind: str, cls: type[T]) -> dict[str, T]:
         """Every record of a kind. A damaged one is set aside and reported."""
 
@@ -77,7 +81,7 @@ class _SqliteStore:
     _database: "_Database"
     _next: _Batch = attrs.Factory(_Batch)
     _writing: _Batch | None = None
-    _is_failing: bool = False
+    trouble: str = ""
     _connection_user: trio.CapacityLimiter = attrs.Factory(lambda: trio.CapacityLimiter(1))
 
     async def load(self, kind: str, cls: type[T]) -> dict[str, T]:
@@ -86,7 +90,7 @@ class _SqliteStore:
 
     def stage(self, kind: str, key: str, value: object | None) -> None:
         self._next.changes[kind, key] = value
-        if not self._is_failing:
+        if not self.trouble:
             self._next.wanted.set()
 
     async def flush(self) -> None:
@@ -101,7 +105,7 @@ class _SqliteStore:
 
     async def write_forever(self) -> None:
         while True:
-            with trio.move_on_after(RETRY_S if self._is_failing else float("inf")):
+            with trio.move_on_after(RETRY_S if self.trouble else float("inf")):
                 await self._next.wanted.wait()
             with trio.CancelScope(shield=True):
                 await self.commit()
@@ -116,11 +120,11 @@ class _SqliteStore:
             path = self._database.path
             batch.error = f"cannot save state in {path}: {error}. Make room on that disk."
             self._next.changes = batch.changes | self._next.changes
-        if batch.error and not self._is_failing:
+        if batch.error and not self.trouble:
             log.error(batch.error)
-        elif self._is_failing and not batch.error:
+        elif self.trouble and not batch.error:
             log.info("state is being saved again")
-        self._is_failing = bool(batch.error)
+        self.trouble = batch.error
         self._writing = None
         batch.done.set()
 

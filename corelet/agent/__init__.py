@@ -1,5 +1,7 @@
 """Configuration, and the one place that wires the parts together."""
 
+from collections.abc import Callable
+
 from corelet.agent._client_config import ClientConfig
 from corelet.agent._config import AgentConfig, ConfigError, load_config
 from corelet.agent._data_dir import DataDirError
@@ -24,6 +26,14 @@ EXPLAINED_ERRORS = (
     StoreError,
 )
 
+
+def run_agent(load: Callable[[], AgentConfig], *, dev: bool) -> None:
+    """Serve until a signal. `load` reads the configuration, at the start and at each SIGHUP."""
+    from corelet.agent._service import serve  # No other command needs the HTTP server.
+
+    serve(load, dev=dev)
+
+
 __all__ = [
     "EXPLAINED_ERRORS",
     "AgentConfig",
@@ -32,5 +42,6 @@ __all__ = [
     "check_job_files",
     "explain",
     "load_config",
+    "run_agent",
     "run_jobs",
 ]

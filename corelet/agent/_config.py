@@ -12,14 +12,15 @@ from corelet.agent._settings import Settings
 from corelet.hooks import DENIED_VARIABLES, DeniedUsers
 from corelet.jobspec.hcl import HclError
 from corelet.runtime import NodeSettings
+from corelet.scheduler import SchedulerSettings
 
 # The setting that each flag of `corelet agent` overrides.
 _FLAGS = {
     "bind": "bind_addr",
-    "data-dir": "data_dir",
+    "data_dir": "data_dir",
     "dc": "datacenter",
-    "log-json": "log_json",
-    "log-level": "log_level",
+    "log_json": "log_json",
+    "log_level": "log_level",
     "node": "name",
 }
 
@@ -44,12 +45,14 @@ class HttpConfig:
     tls: TlsFiles | None = None
     socket: Path | None = None  # None for the usual place.
     group_id: int | None = None
+    allowed_hosts: frozenset[str] = frozenset()
 
 
 @attrs.frozen(kw_only=True)
 class AgentConfig:
     client: ClientConfig = ClientConfig()
     http: HttpConfig = HttpConfig()
+    scheduler: SchedulerSettings = SchedulerSettings()
     data_dir: Path | None = None
     log_level: str = "info"
     log_json: bool = False
@@ -64,10 +67,11 @@ def load_config(paths: Sequence[Path], flags: Mapping[str, object] | None = None
             settings.add_file(path)
         for flag, value in (flags or {}).items():
             if value:
-                settings.add_flag(flag, _FLAGS[flag], value)
+                settings.add_flag(flag.replace("_", "-"), _FLAGS[flag], value)
         return AgentConfig(
             client=_client(settings),
             http=_http(settings),
+            scheduler=_scheduler(settings),
             warnings=_warnings(settings),
             **settings.given(data_dir="data_dir", log_level="log_level", log_json="log_json"),
         )
@@ -141,6 +145,18 @@ def _node(settings: Settings) -> NodeSettings:
     return node
 
 
+def _scheduler(settings: Settings) -> SchedulerSettings:
+    return SchedulerSettings(
+        **settings.given(
+            gc_interval="client.gc_interval",
+            gc_max_allocs="client.gc_max_allocs",
+            gc_disk_usage_threshold="client.gc_disk_usage_threshold",
+            gc_inode_usage_threshold="client.gc_inode_usage_threshold",
+            max_versions="server.job_tracked_versions",
+        )
+    )
+
+
 def _http(settings: Settings) -> HttpConfig:
     http = HttpConfig(
         tls=_tls(settings),
@@ -151,6 +167,7 @@ def _http(settings: Settings) -> HttpConfig:
             advertise="advertise.http",
             needs_token="acl.enabled",
             socket="corelet.socket",
+            allowed_hosts="corelet.allowed_hosts",
         ),
     )
     is_guarded = http.needs_token or (http.tls and http.tls.client_ca)

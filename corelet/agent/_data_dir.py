@@ -33,6 +33,14 @@ class DataDir:
     def keeper(self) -> Path:
         return self.private / "keeper"
 
+    @property
+    def socket(self) -> Path:
+        return self.root / "api.sock"
+
+    @property
+    def token(self) -> Path:
+        return self.root / "operator.token"
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Make the directory if need be, and keep every other corelet out of it."""

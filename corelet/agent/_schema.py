@@ -27,8 +27,10 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "tls.cert_file": read.path,
     "tls.key_file": read.path,
     "tls.verify_https_client": to_bool,
+    "tls.tls_min_version": read.oldest_tls,
     "server.enabled": to_bool,
     "server.bootstrap_expect": read.one_server,
+    "server.job_tracked_versions": read.count,
     "client.enabled": to_bool,
     "client.node_class": to_string,
     "client.node_pool": to_string,
@@ -56,6 +58,7 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "client.options.user.checked_drivers": read.names,
     "corelet.socket": read.absolute_path,
     "corelet.group": read.group_id,
+    "corelet.allowed_hosts": read.hosts,
 }
 
 # Blocks whose keys the operator chooses.
@@ -92,7 +95,7 @@ _WITHOUT_EFFECT = {
         rpc_max_conns_per_client
     """,
     "tls": """
-        rpc rpc_upgrade_mode tls_cipher_suites tls_min_version tls_prefer_server_cipher_suites
+        rpc rpc_upgrade_mode tls_cipher_suites tls_prefer_server_cipher_suites
         verify_server_hostname
     """,
     "server": """
@@ -101,7 +104,7 @@ _WITHOUT_EFFECT = {
         deploy_query_rate_limit deployment_gc_threshold enable_event_broker enabled_schedulers
         encrypt eval_gc_threshold event_buffer_size failover_heartbeat_ttl heartbeat_grace
         job_default_priority job_gc_interval job_gc_threshold job_max_count job_max_priority
-        job_max_source_size job_tracked_versions license_path max_heartbeats_per_second
+        job_max_source_size license_path max_heartbeats_per_second
         min_heartbeat_ttl node_gc_threshold non_voting_server num_schedulers oidc_issuer
         plan_rejection_tracker protocol_version raft_boltdb raft_multiplier raft_protocol
         raft_snapshot_interval raft_snapshot_threshold raft_trailing_logs redundancy_zone

@@ -1,5 +1,6 @@
 """Checks configuration files against the schema, and merges them as Nomad does."""
 
+import difflib
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +8,10 @@ import attrs
 
 from corelet.agent import _schema as schema
 from corelet.agent._config_files import locate, members, plain, read_tree
-from corelet.drivers import decode_config
+from corelet.drivers import DriverError, decode_config
 from corelet.jobspec.hcl import HclError, Located, Position, quote
 from corelet.model import InvalidError
-from corelet.runtime import installed_drivers
+from corelet.runtime import contained, installed_drivers
 
 _OPTIONS = "client.options"
 
@@ -84,6 +85,10 @@ class Settings:
 
     def _add_plugin(self, driver: str, node: Located) -> None:
         installed = installed_drivers()
+        if driver not in installed and not difflib.get_close_matches(driver, installed):
+            # The agent must start, to look after any task that the driver left running.
+            self.without_effect.add(f"plugin.{driver} (no such driver is installed)")
+            return
         if driver not in installed:
             # Under a misspelt name a restriction would be lost without a word.
             message = (
@@ -103,7 +108,11 @@ class Settings:
     def _check_plugin(self, driver: str, config: Located) -> dict[str, Any]:
         data: dict[str, Any] = plain(config)
         try:
-            decode_config(installed_drivers()[driver].load().plugin_config, data)
+            driver_class = installed_drivers()[driver].load()
+            with contained(driver_class, "plugin_config", InvalidError):
+                decode_config(driver_class.plugin_config, data)
+        except DriverError:
+            pass  # The plugin's own fault. It will be reported as unhealthy.
         except InvalidError as error:
             problem = error.problems[0]
             raise HclError(problem.message, locate(config, problem.path)) from None

@@ -1,24 +1,35 @@
 """What the agent does differently as a systemd service."""
 
 import os
+import re
 import socket
 from pathlib import Path
 
+import attrs
 import structlog
 
 log = structlog.get_logger()
 
 
-def notify(message: str) -> None:
-    """As sd_notify(3). Does nothing unless a service manager is listening."""
-    if address := os.environ.get("NOTIFY_SOCKET"):
+@attrs.frozen
+class Supervisor:
+    """The service manager, if one is listening as in sd_notify(3)."""
+
+    _address: str
+
+    @classmethod
+    def from_environment(cls) -> "Supervisor":
+        """Takes the variable away, so that neither the keeper nor a task speaks for the agent."""
+        return cls(re.sub("^@", "\0", os.environ.pop("NOTIFY_SOCKET", "")))
+
+    def notify(self, message: str) -> None:
+        if not self._address:
+            return
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sender:
-                sender.sendto(
-                    message.encode(), "\0" + address[1:] if address[0] == "@" else address
-                )
+                sender.sendto(message.encode(), self._address)
         except OSError as error:
-            log.warning(f"cannot tell systemd {message}: {error}", socket=address)
+            log.warning(f"cannot tell systemd {message}: {error}", socket=self._address)
 
 
 def keeper_launcher() -> tuple[str, ...]:

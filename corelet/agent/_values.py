@@ -96,6 +96,16 @@ def host_and_port(value: Value) -> str:
     return text
 
 
+def hosts(value: Value) -> frozenset[str]:
+    return frozenset(hcl.to_strings(value))
+
+
+def oldest_tls(value: Value) -> str:
+    if (version := hcl.to_string(value)) not in ("", "tls12"):
+        raise HclError('corelet takes TLS 1.2 and later. Write "tls12", or remove it.')
+    return version
+
+
 def interface(value: Value) -> str:
     return _without_template(value)
 

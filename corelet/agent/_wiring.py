@@ -105,6 +105,7 @@ async def open_runtime(
                 store=store,
                 cores=cores,
                 drivers=runtime.plugins,
+                keeper=keeper,
                 alloc_hooks=(
                     hooks.CpuPartitions(cores),
                     hooks.AllocDirectories(secrets_in_memory=has_tmpfs),

@@ -11,6 +11,7 @@ _GROUPS = {
 }
 # Each command's module, and its name there.
 _COMMANDS = {
+    "agent": ("_agent", "agent"),
     "alloc exec": ("_alloc_exec", "execute"),
     "alloc fs": ("_alloc_files", "fs"),
     "alloc logs": ("_alloc_files", "logs"),

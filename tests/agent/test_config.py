@@ -136,7 +136,7 @@ def test_flags_override_files_and_are_checked_too(load):
     with pytest.raises(ConfigError, match=r"^cannot serve the API on 0\.0\.0\.0"):
         load('bind_addr = "127.0.0.1"', flags={"bind": "0.0.0.0"})
     with pytest.raises(ConfigError, match="cannot use -log-level: expected one of"):
-        load(flags={"log-level": "loud"})
+        load(flags={"log_level": "loud"})
 
 
 @pytest.mark.parametrize(

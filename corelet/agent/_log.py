@@ -1,0 +1,110 @@
+"""The agent's log: one line an entry, as text or JSON, on standard error.
+
+A thread does the writing. If nothing reads the other end, entries are dropped and counted, so the
+log can never hold up a task.
+"""
+
+import contextlib
+import datetime
+import json
+import logging
+import queue
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO, NoReturn
+
+import structlog
+
+from corelet.agent._values import LOG_LEVELS
+from corelet.terminal import one_line
+
+MAX_WAITING_ENTRIES = 4096
+MAX_VALUE_CHARACTERS = 8192
+_LAST_WRITE_S = 2.0
+_LEVEL_OF_METHOD = {"warning": "warn", "exception": "error", "critical": "error"}
+_BARE_VALUE = re.compile(r"[\w.,:/@+\[\]-]+", re.ASCII)
+
+
+class Log:
+    """The last of structlog's processors. `level` may be changed at any time."""
+
+    def __init__(self, stream: BinaryIO, *, level: str, as_json: bool) -> None:
+        self.level = level
+        self._stream = stream
+        self._render = _as_json if as_json else _as_text
+        self._waiting: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._dropped = 0
+
+    def __call__(self, _logger: object, method: str, entry: Mapping[str, Any]) -> NoReturn:
+        level = _LEVEL_OF_METHOD.get(method, method)
+        if LOG_LEVELS.index(level) >= LOG_LEVELS.index(self.level):
+            self._add(level, entry)
+        raise structlog.DropEvent
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        writer = threading.Thread(target=self._write, name="log", daemon=True)
+        writer.start()
+        try:
+            yield
+        finally:
+            self._waiting.put(None)
+            writer.join(_LAST_WRITE_S)
+
+    def _add(self, level: str, entry: Mapping[str, Any]) -> None:
+        if self._waiting.qsize() >= MAX_WAITING_ENTRIES:
+            self._dropped += 1
+            return
+        if dropped := self._dropped:
+            self._dropped = 0
+            self._put("warn", {"event": "dropped entries that nothing read", "count": dropped})
+        self._put(level, entry)
+
+    def _put(self, level: str, entry: Mapping[str, Any]) -> None:
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        fields = {key: _bounded(value) for key, value in entry.items()}
+        message = str(fields.pop("event", ""))
+        self._waiting.put(self._render(now.replace("+00:00", "Z"), level, message, fields))
+
+    def _write(self) -> None:
+        while (line := self._waiting.get()) is not None:
+            with contextlib.suppress(OSError):  # A closed pipe, or a full disk.
+                self._stream.write(f"{line}\n".encode())
+
+
+@contextlib.contextmanager
+def open_log(*, level: str, as_json: bool) -> Iterator[Log]:
+    """Takes over structlog, and the warnings of libraries that use `logging`."""
+    # Unbuffered, so that a stuck write holds no lock that the interpreter needs in order to exit.
+    stream = open(2, "wb", buffering=0, closefd=False)  # noqa: SIM115
+    log = Log(stream, level=level, as_json=as_json)
+    structlog.configure(processors=[structlog.processors.format_exc_info, log])
+    logging.basicConfig(handlers=[_Forwarder()], level=logging.WARNING, force=True)
+    with log.writing():
+        yield log
+
+
+class _Forwarder(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        structlog.get_logger().log(record.levelno, record.getMessage(), exc_info=record.exc_info)
+
+
+def _bounded(value: object) -> object:
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    text = str(value)
+    half = MAX_VALUE_CHARACTERS // 2
+    return text if len(text) <= MAX_VALUE_CHARACTERS else f"{text[:half]}...{text[-half:]}"
+
+
+def _as_json(time: str, level: str, message: str, fields: Mapping[str, object]) -> str:
+    return json.dumps({"@timestamp": time, "@level": level, "@message": message, **fields})
+
+
+def _as_text(time: str, level: str, message: str, fields: Mapping[str, object]) -> str:
+    pairs = (
+        f" {key}={value if _BARE_VALUE.fullmatch(str(value)) else json.dumps(value)}"
+        for key, value in fields.items()
+    )
+    return f"{time} {f'[{level.upper()}]':7} {one_line(message)}{''.join(pairs)}"

@@ -1,0 +1,203 @@
+"""`corelet agent`: the runtime, the scheduler and the API, until a signal ends them."""
+
+import contextlib
+import os
+import signal
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from pathlib import Path
+
+import attrs
+import structlog
+import trio
+
+from corelet.agent._config import AgentConfig, ConfigError
+from corelet.agent._data_dir import DataDir
+from corelet.agent._drivers import take_first_look, tend_drivers
+from corelet.agent._log import Log, open_log
+from corelet.agent._serving import api_settings, scheduler_settings
+from corelet.agent._systemd import Supervisor
+from corelet.agent._wiring import Runtime, open_runtime
+from corelet.api import ApiHandle, ApiStartError, agent_routes, client_routes, serve_api
+from corelet.api.server import server_routes
+from corelet.cgroupslib import Topology, claim_cpus, read_topology, usable_cpus
+from corelet.hooks import remove_tree
+from corelet.model import Job, Problem
+from corelet.runtime import Client, StoreError, check_driver_configs, open_watcher
+from corelet.runtime.operations import Operations
+from corelet.scheduler import Scheduler
+
+log = structlog.get_logger()
+
+
+def serve(load: Callable[[], AgentConfig], *, dev: bool) -> None:
+    config = load()
+    if not (config.data_dir or dev):
+        raise ConfigError(
+            "cannot start without a data directory. Give -data-dir=DIR or set data_dir; "
+            "to try things out, give -dev."
+        )
+    with open_log(level=config.log_level, as_json=config.log_json) as output:
+        for warning in config.warnings:
+            log.warning(warning)
+        trio.run(_Agent(load=load, config=config, output=output, is_dev=dev).run)
+
+
+@attrs.define(eq=False, kw_only=True)
+class _Agent:
+    _load: Callable[[], AgentConfig]
+    _config: AgentConfig
+    _output: Log
+    _is_dev: bool
+    _supervisor: Supervisor = attrs.Factory(Supervisor.from_environment)
+    _starting: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    _stop_wanted: trio.Event = attrs.Factory(trio.Event)
+    # Both are None until the agent is ready.
+    _api: ApiHandle | None = None
+    _client: Client | None = None
+
+    async def run(self) -> None:
+        topology = read_topology()
+        cpus = usable_cpus(topology, self._config.client.allowed_cpus(topology.cpus))
+        async with trio.open_nursery() as nursery:
+            await nursery.start(self._handle_signals)
+            with self._data_dir() as data, data.locked(), claim_cpus(cpus, exclusive=True):
+                await self._serve(data, topology)
+            nursery.cancel_scope.cancel()
+
+    @contextlib.contextmanager
+    def _data_dir(self) -> Iterator[DataDir]:
+        given = self._config.data_dir
+        if given and not self._is_dev:
+            yield DataDir(given)
+            return
+        # Never `data_dir` itself: -dev stops every job that it finds.
+        if given:
+            given.mkdir(mode=0o711, parents=True, exist_ok=True)
+        root = Path(tempfile.mkdtemp(prefix="corelet_dev_", dir=given))
+        try:
+            root.chmod(0o711)
+            yield DataDir(root)
+        finally:
+            remove_tree(root)
+
+    async def _serve(self, data: DataDir, topology: Topology) -> None:
+        config = self._config.client.for_one_user() if self._is_dev else self._config.client
+        with self._starting:
+            async with (
+                open_runtime(config, data, topology, outlive=not self._is_dev) as runtime,
+                trio.open_nursery() as nursery,
+            ):
+                _log_isolation(runtime)
+                await take_first_look(runtime)
+                scheduler = _make_scheduler(self._config, data, runtime)
+                client = Client(runtime.context, scheduler)
+                await nursery.start(scheduler.serve)
+                await nursery.start(client.serve)
+                nursery.start_soon(tend_drivers, runtime, client, scheduler.update_node)
+                async with self._open_api(data, runtime, scheduler, client) as api:
+                    self._api, self._client = api, client
+                    log.info(
+                        "agent is ready", api=api.url, data_dir=data.root, node=runtime.node.id
+                    )
+                    self._supervisor.notify("READY=1")
+                    await self._stop_wanted.wait()
+                if self._is_dev:
+                    await _remove_every_job(scheduler, client)
+                nursery.cancel_scope.cancel()
+
+    @contextlib.asynccontextmanager
+    async def _open_api(
+        self, data: DataDir, runtime: Runtime, scheduler: Scheduler, client: Client
+    ) -> AsyncIterator[ApiHandle]:
+        settings = await trio.to_thread.run_sync(api_settings, self._config.http, data)
+        async with open_watcher() as watcher, trio.open_nursery() as nursery:
+            operations = Operations(client, runtime.context, watcher)
+            routes = [
+                *agent_routes(operations, find_trouble=lambda: runtime.context.store.trouble),
+                *client_routes(operations),
+                *server_routes(scheduler),
+            ]
+            try:
+                api = await nursery.start(serve_api, routes, settings)
+            except ApiStartError as error:
+                raise ConfigError(str(error)) from None
+            assert isinstance(api, ApiHandle)
+            yield api
+            nursery.cancel_scope.cancel()
+
+    async def _handle_signals(self, task_status: trio.TaskStatus[None]) -> None:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+            task_status.started()
+            stops = 0
+            async for number in signals:
+                if number == signal.SIGHUP:
+                    await self._reload()
+                elif (stops := stops + 1) == 1:
+                    self._stop()
+                elif stops == 2 and self._is_dev and self._client:
+                    log.info("killing the tasks")
+                    self._client.kill_all()
+                else:
+                    signal.signal(number, signal.SIG_DFL)
+                    os.kill(os.getpid(), number)
+
+    def _stop(self) -> None:
+        self._supervisor.notify("STOPPING=1")
+        if self._is_dev:
+            log.info("stopping the tasks in order; press Ctrl-C again to kill them")
+        else:
+            log.info("agent is stopping; its tasks keep running")
+        self._stop_wanted.set()
+        if self._api is None:
+            self._starting.cancel()
+
+    async def _reload(self) -> None:
+        try:
+            config = await trio.to_thread.run_sync(self._load)
+        except ConfigError as error:
+            log.error("cannot reload, so nothing has changed", reason=str(error))
+            return
+        self._output.level = config.log_level
+        if self._api is not None:
+            try:
+                await self._api.reload_certificates()
+            except ApiStartError as error:
+                log.error("the old certificates stay in use", reason=str(error))
+                return
+        log.info("reloaded the log level and the certificates", log_level=config.log_level)
+        if attrs.evolve(config, log_level=self._config.log_level) != self._config:
+            log.warning("other settings have changed too, and need a restart of the agent")
+
+
+def _make_scheduler(config: AgentConfig, data: DataDir, runtime: Runtime) -> Scheduler:
+    async def check_job(job: Job) -> Sequence[Problem]:
+        configure = runtime.config.plugin_config
+        findings = await trio.to_thread.run_sync(check_driver_configs, job, configure)
+        return (*findings.mistakes, *findings.refusals)
+
+    return Scheduler(
+        store=runtime.context.store,
+        node=runtime.node,
+        settings=scheduler_settings(config, data, runtime.node),
+        check_job=check_job,
+        clock=runtime.context.clock,
+    )
+
+
+def _log_isolation(runtime: Runtime) -> None:
+    partitions = runtime.context.cores.partitions
+    say = log.warning if runtime.shortfalls else log.info
+    say(
+        f"isolation level {partitions.level}",
+        backend=partitions.backend,
+        cpus=partitions.usable,
+        shortfalls=" ".join(runtime.shortfalls) or "none",
+    )
+
+
+async def _remove_every_job(scheduler: Scheduler, client: Client) -> None:
+    for view in scheduler.state.list_jobs():
+        with contextlib.suppress(StoreError):  # A stop is carried out even if it is not saved.
+            await scheduler.stop_job(view.record.namespace, view.record.id, purge=True)
+    await client.wait_empty()

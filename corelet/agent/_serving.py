@@ -1,0 +1,96 @@
+"""The settings of the API and the scheduler, from the configuration and the data directory."""
+
+import functools
+import ipaddress
+import os
+import secrets
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import attrs
+import structlog
+
+from corelet.agent._config import AgentConfig, HttpConfig, TlsFiles
+from corelet.agent._data_dir import DataDir
+from corelet.api import ApiSettings, TlsSettings
+from corelet.model import Node
+from corelet.scheduler import DiskUsage, SchedulerSettings
+
+_MAX_SOCKET_PATH_BYTES = 107
+
+log = structlog.get_logger()
+
+
+def api_settings(http: HttpConfig, data: DataDir) -> ApiSettings:
+    """Blocks. Makes the operator's token if there is none."""
+    token = _operator_token(data.token)
+    advertised = urlsplit(f"//{http.advertise}").hostname
+    return ApiSettings(
+        address=http.address,
+        port=http.port,
+        socket_path=http.socket or _usual_socket(data),
+        group=None if http.group_id is None else str(http.group_id),
+        token=token if http.needs_token else None,
+        tls=None if http.tls is None else _tls(http.tls),
+        allowed_hosts=http.allowed_hosts.union([advertised] if advertised else []),
+    )
+
+
+def scheduler_settings(config: AgentConfig, data: DataDir, node: Node) -> SchedulerSettings:
+    return attrs.evolve(
+        config.scheduler,
+        http_address=advertised_address(config.http, node.addresses[0]),
+        tls_enabled=config.http.tls is not None,
+        disk_usage=functools.partial(_disk_usage, data.allocs),
+    )
+
+
+def advertised_address(http: HttpConfig, node_address: str) -> str:
+    """Where a CLI is to dial this node."""
+    place = http.advertise
+    if not place:
+        host = node_address if ipaddress.ip_address(http.address).is_unspecified else http.address
+        place = f"[{host}]" if ":" in host else host
+    return place if urlsplit(f"//{place}").port else f"{place}:{http.port}"
+
+
+def _tls(files: TlsFiles) -> TlsSettings:
+    return TlsSettings(
+        cert_file=files.cert,
+        key_file=files.key,
+        ca_file=files.client_ca,
+        verify_https_client=files.client_ca is not None,
+    )
+
+
+def _usual_socket(data: DataDir) -> Path | None:
+    if len(os.fsencode(data.socket)) <= _MAX_SOCKET_PATH_BYTES:
+        return data.socket
+    log.warning(
+        f"cannot make the socket {data.socket}: its path is over {_MAX_SOCKET_PATH_BYTES} bytes, "
+        'so the API is on TCP only. Choose a shorter one with corelet { socket = "..." }.'
+    )
+    return None
+
+
+def _operator_token(path: Path) -> str:
+    if not path.exists():
+        # Renamed into place, so that a crash or a full disk cannot leave half a token.
+        draft = path.with_suffix(".new")
+        draft.unlink(missing_ok=True)
+        with open(draft, "x", opener=functools.partial(os.open, mode=0o600)) as file:
+            print(secrets.token_hex(32), file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.rename(path)
+    return path.read_text(encoding="utf-8-sig", errors="replace").strip()
+
+
+def _disk_usage(path: Path) -> DiskUsage:
+    def percent(used: int, free: int) -> float:
+        return 100 * used / (used + free) if used else 0
+
+    disk = os.statvfs(path)
+    return DiskUsage(
+        space_percent=percent(disk.f_blocks - disk.f_bfree, disk.f_bavail),
+        inodes_percent=percent(disk.f_files - disk.f_ffree, disk.f_favail),
+    )

@@ -1,0 +1,29 @@
+"""`corelet agent`. It imports the rest of corelet only once it runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from corelet.cli._options import FILE, config_paths, option, reported
+
+
+@click.command()
+@config_paths
+@option("data-dir", type=FILE, help="Keep state and the tasks' files here.")
+@option("dev", is_flag=True, help="Try things out: raw_exec is on, and nothing outlives the agent.")
+@option("bind", metavar="ADDRESS", help="Serve the API on this address.  [default: 127.0.0.1]")
+@option("node", metavar="NAME", help="The node's name.  [default: the host's]")
+@option("dc", metavar="NAME", help="The node's datacenter.  [default: dc1]")
+@option("log-level", metavar="LEVEL", help="debug, info, warn, error or off.  [default: info]")
+@option("log-json", is_flag=True, help="Write the log as JSON.")
+def agent(configs: Sequence[Path], data_dir: Path | None, dev: bool, **flags: object) -> None:
+    """Run jobs on this host, and serve Nomad's API.
+
+    Tasks keep running when the agent ends, and the next agent adopts them.
+    """
+    from corelet.agent import EXPLAINED_ERRORS, load_config, run_agent
+
+    flags["data_dir"] = data_dir and str(data_dir.absolute())
+    with reported(*EXPLAINED_ERRORS):
+        run_agent(lambda: load_config(configs, flags), dev=dev)

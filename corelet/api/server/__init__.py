@@ -1,0 +1,13 @@
+"""The routes that a Nomad server has, served by the embedded scheduler."""
+
+from starlette.routing import BaseRoute
+
+from corelet.api.server import _allocations, _cluster, _event_stream, _job_reads, _job_writes
+from corelet.scheduler import Scheduler
+
+__all__ = ["server_routes"]
+
+
+def server_routes(scheduler: Scheduler) -> list[BaseRoute]:
+    parts = (_job_reads, _job_writes, _allocations, _cluster, _event_stream)
+    return [endpoint.bind(scheduler) for part in parts for endpoint in part.ENDPOINTS]

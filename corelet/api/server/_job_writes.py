@@ -1,0 +1,227 @@
+"""Routes that read a job from the caller, or change one."""
+
+from typing import Annotated, Any
+
+import msgspec
+import trio
+from starlette.responses import Response
+
+from corelet.api._http import ApiError, flag, json_response
+from corelet.api.server import _wire
+from corelet.api.server._routing import (
+    DELETE,
+    WRITE,
+    Body,
+    Call,
+    Endpoint,
+    describe,
+    query_meta,
+    refuse_if_set,
+    render,
+)
+from corelet.jobspec import JobFileError, parse_job
+from corelet.model import InvalidError, Job, job_from_wire, job_to_wire, quote
+from corelet.scheduler import NotFoundError, Receipt, ScalingEvent, Submission
+
+MAX_SOURCE_CHARACTERS = 1 << 20
+MAX_SCALING_NOTE_BYTES = 16 << 10
+
+
+class _JobBody(Body):
+    job: dict[str, Any]
+
+
+class _Source(msgspec.Struct, rename="pascal"):
+    source: str = ""
+    format: str = ""
+    variables: str = ""
+    variable_flags: dict[str, str] | None = None
+
+
+class _Register(_JobBody):
+    submission: _Source | None = None
+    enforce_index: bool = False
+    job_modify_index: int = 0
+    preserve_counts: bool = False
+    preserve_resources: bool = False
+    eval_priority: int = 0
+
+
+class _Plan(_JobBody):
+    diff: bool = False
+
+
+class _Parse(Body):
+    job_hcl: str = msgspec.field(name="JobHCL")
+    variables: str = ""
+    canonicalize: bool = False
+    hcl_v1: bool = msgspec.field(default=False, name="HCLv1")
+
+
+class _Scale(Body):
+    target: dict[str, str]
+    count: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    message: str = ""
+    error: bool = False
+    meta: dict[str, Any] = {}  # noqa: RUF012 - msgspec copies it.
+    job_modify_index: int = 0
+
+
+class _EvalOptions(msgspec.Struct, rename="pascal", forbid_unknown_fields=True):
+    force_reschedule: bool = False
+
+
+class _Evaluate(Body):
+    job_id: str = msgspec.field(default="", name="JobID")
+    eval_options: _EvalOptions = msgspec.field(default_factory=_EvalOptions)
+
+
+async def _read_job(call: Call, body: _JobBody) -> Job:
+    """As in Nomad, the query's namespace wins over the job's, and that over the body's."""
+    data = dict(body.job)
+    key = next((key for key in data if key.lower() == "namespace"), "Namespace")
+    data[key] = call.text("namespace") or data.get(key) or body.namespace
+    job = await trio.to_thread.run_sync(job_from_wire, data)
+    if "id" in call.request.path_params:
+        _check_same_job(call, job.id)
+    return job
+
+
+def _check_same_job(call: Call, job_id: str) -> None:
+    if job_id != call.id:
+        raise ApiError(
+            400, f"cannot use the job {quote(job_id)} here: the path names {quote(call.id)}"
+        )
+
+
+def _acknowledge(eval_id: str, index: int, job_modify_index: int, warnings: str = "") -> Response:
+    reply = query_meta(index) | {
+        "EvalID": eval_id,
+        "EvalCreateIndex": index if eval_id else 0,
+        "JobModifyIndex": job_modify_index,
+        "Warnings": warnings,
+    }
+    return json_response(reply, index=index)
+
+
+def _done(receipt: Receipt, warnings: str = "") -> Response:
+    return _acknowledge(receipt.outcome.eval_id, receipt.index, receipt.job_modify_index, warnings)
+
+
+async def _register(call: Call) -> Response:
+    body = await call.body(_Register)
+    refuse_if_set(PreserveResources=body.preserve_resources, EvalPriority=body.eval_priority)
+    submission, warnings = None, ""
+    if (given := body.submission) is not None:
+        if len(given.source) + len(given.variables) > MAX_SOURCE_CHARACTERS:
+            warnings = f"The job's source is over {MAX_SOURCE_CHARACTERS} characters, and not kept."
+        else:
+            submission = Submission(
+                source=given.source,
+                format=given.format,
+                variables=given.variables,
+                variable_flags=given.variable_flags or {},
+            )
+    receipt = await call.scheduler.register(
+        await _read_job(call, body),
+        submission=submission,
+        enforce_index=body.job_modify_index if body.enforce_index else None,
+        preserve_counts=body.preserve_counts,
+    )
+    return _done(receipt, warnings)
+
+
+async def _plan(call: Call) -> Response:
+    body = await call.body(_Plan)
+    receipt = await call.scheduler.plan(await _read_job(call, body))
+    node = call.state.node.node
+    return await render(lambda: _wire.plan(receipt, node, with_diff=body.diff), call.state.index)
+
+
+async def _validate(call: Call) -> Response:
+    body = await call.body(_JobBody)
+    errors = []
+    try:
+        await call.scheduler.check(await _read_job(call, body))
+    except InvalidError as error:
+        errors = [describe(problem) for problem in error.problems]
+    reply = {"ValidationErrors": errors or None, "Error": "\n".join(errors), "Warnings": ""}
+    return json_response(reply | {"DriverConfigValidated": True})
+
+
+async def _parse(call: Call) -> Response:
+    body = await call.body(_Parse)
+    refuse_if_set(HCLv1=body.hcl_v1)
+
+    def parse() -> object:
+        try:
+            file = parse_job(body.job_hcl, filename="input.hcl", var_text=body.variables)
+        except JobFileError as error:
+            raise ApiError(400, str(error)) from None
+        try:
+            return job_to_wire(job_from_wire(file.runnable)) if body.canonicalize else file.runnable
+        except InvalidError as error:
+            raise ApiError(400, "\n".join(map(file.explain, error.problems))) from None
+
+    return await render(parse)
+
+
+async def _scale(call: Call) -> Response:
+    body = await call.body(_Scale)
+    _check_same_job(call, body.target.get("Job") or call.id)
+    if body.error and body.count is not None:
+        raise ApiError(400, "cannot both scale and report an error: leave out Count or Error")
+    if len(msgspec.json.encode((body.message, body.meta))) > MAX_SCALING_NOTE_BYTES:
+        raise ApiError(400, f"cannot keep over {MAX_SCALING_NOTE_BYTES} bytes of Message and Meta")
+    event = ScalingEvent(
+        group=body.target.get("Group", ""),
+        count=body.count,
+        message=body.message,
+        is_error=body.error,
+        meta=body.meta,
+    )
+    enforced = body.job_modify_index or None
+    return _done(await call.scheduler.scale(call.namespace, call.id, event, enforce_index=enforced))
+
+
+async def _evaluate(call: Call) -> Response:
+    body = await call.body(_Evaluate)
+    _check_same_job(call, body.job_id or call.id)
+    force = body.eval_options.force_reschedule
+    return _done(await call.scheduler.reevaluate(call.namespace, call.id, force_reschedule=force))
+
+
+async def _stop(call: Call) -> Response:
+    refuse_if_set(eval_priority=call.number("eval_priority"))
+    purge, no_delay = flag(call.request, "purge"), flag(call.request, "no_shutdown_delay")
+    try:
+        receipt = await call.scheduler.stop_job(
+            call.namespace, call.id, purge=purge, no_delay=no_delay
+        )
+    except NotFoundError:  # Nomad's clients count on being able to delete twice.
+        return _acknowledge("", call.state.index, 0)
+    return _done(receipt)
+
+
+async def _not_yet(call: Call) -> Response:
+    route = call.request.url.path.rpartition("/")[2]
+    raise ApiError(400, f"cannot use a job's {quote(route)} route: corelet does not support it yet")
+
+
+ENDPOINTS = (
+    Endpoint("/jobs", WRITE, _register),
+    Endpoint("/jobs/parse", WRITE, _parse),
+    Endpoint("/validate/job", WRITE, _validate),
+    Endpoint("/job/{id:path}/plan", WRITE, _plan),
+    Endpoint("/job/{id:path}/scale", WRITE, _scale),
+    Endpoint("/job/{id:path}/evaluate", WRITE, _evaluate),
+    *(
+        Endpoint(f"/job/{{id:path}}/{name}", WRITE, _not_yet)
+        for name in ("dispatch", "periodic/force", "revert", "stable")
+    ),
+    Endpoint("/job/{id:path}", WRITE, _register),
+    # `global` asks for every region, and there is only this one.
+    Endpoint(
+        "/job/{id:path}", DELETE, _stop, ("purge", "global", "no_shutdown_delay", "eval_priority")
+    ),
+)

@@ -1,0 +1,178 @@
+"""What the server's routes share: parameters, bodies, blocking, and errors as statuses."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import attrs
+import msgspec
+import trio
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from corelet.api._http import ApiError, json_response, read_json, until_disconnect
+from corelet.model import InvalidError, Problem, quote
+from corelet.runtime import StoreError
+from corelet.scheduler import ConflictError, NotFoundError, Scheduler, State
+
+T = TypeVar("T")
+
+READ = ("GET",)
+WRITE = ("PUT", "POST")
+DELETE = ("DELETE",)
+
+DEFAULT_WAIT_S = 300
+MAX_WAIT_S = 600
+_ALWAYS = ("namespace", "region", "stale", "pretty")
+_UNITS_S = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = rf"([0-9]{{1,20}}(?:\.[0-9]{{1,9}})?)({'|'.join(_UNITS_S)})"
+
+
+@attrs.frozen
+class Call:
+    """One request to the scheduler."""
+
+    request: Request
+    scheduler: Scheduler
+
+    @property
+    def state(self) -> State:
+        return self.scheduler.state
+
+    @property
+    def id(self) -> str:
+        return str(self.request.path_params["id"])
+
+    @property
+    def namespace(self) -> str:
+        return self.text("namespace") or "default"
+
+    def sees(self, namespace: str) -> bool:
+        return self.namespace in ("*", namespace)
+
+    def text(self, name: str) -> str:
+        return self.request.query_params.get(name, "")
+
+    def number(self, name: str) -> int:
+        text = self.text(name) or "0"
+        if not re.fullmatch(r"[0-9]{1,20}", text):
+            raise bad_parameter(name, text, "write a whole number")
+        return int(text)
+
+    async def body(self, cls: type[T]) -> T:
+        data = await read_json(self.request)
+        try:
+            return msgspec.convert({} if data is None else _without_nulls(data), cls)
+        except msgspec.ValidationError as error:
+            raise ApiError(400, f"cannot read the request's body: {error}") from None
+
+    async def block(self, index: Callable[[], int]) -> int:
+        """Wait, if the caller asks to, until `index` is past the one that it has. Gives it."""
+        known, wait_s = self.number("index"), self._wait_s()
+        if index() <= known:
+            async with until_disconnect(self.request):
+                with trio.move_on_after(wait_s):
+                    await self.scheduler.wait_until(lambda: index() > known)
+        return index()
+
+    def _wait_s(self) -> float:
+        text = self.text("wait")
+        if text not in ("", "0") and not re.fullmatch(f"(?:{_DURATION_PART}){{1,6}}", text):
+            raise bad_parameter("wait", text, "write a duration such as 30s or 5m")
+        parts = re.findall(_DURATION_PART, text)
+        total_s = sum(float(amount) * _UNITS_S[unit] for amount, unit in parts)
+        return min(total_s or DEFAULT_WAIT_S, MAX_WAIT_S)
+
+
+class Body(msgspec.Struct, rename="pascal", forbid_unknown_fields=True, kw_only=True):
+    """Nomad's clients repeat these in many a body."""
+
+    region: str = ""
+    namespace: str = ""
+    secret_id: str = msgspec.field(default="", name="SecretID")
+    policy_override: bool = False  # There are no policies to override.
+
+
+Handler = Callable[[Call], Awaitable[Response]]
+
+
+@attrs.frozen
+class Endpoint:
+    path: str  # Under /v1.
+    methods: tuple[str, ...]
+    handler: Handler
+    parameters: tuple[str, ...] = ()  # Besides those that every route takes.
+
+    def bind(self, scheduler: Scheduler) -> Route:
+        known = {*_ALWAYS, *self.parameters, *(("index", "wait") if self.methods == READ else ())}
+
+        async def answer(request: Request) -> Response:
+            call = Call(request, scheduler)
+            _check_parameters(call, known)
+            try:
+                response = await self.handler(call)
+            except InvalidError as error:
+                raise ApiError(400, "\n".join(map(describe, error.problems))) from None
+            except NotFoundError as error:
+                raise ApiError(404, str(error)) from None
+            except ConflictError as error:
+                raise ApiError(400, str(error)) from None
+            except StoreError as error:
+                raise ApiError(507, str(error)) from None
+            return _prettify(response) if "pretty" in request.query_params else response
+
+        return Route(f"/v1{self.path}", answer, methods=self.methods)
+
+
+def bad_parameter(name: str, text: str, fix: str) -> ApiError:
+    return ApiError(400, f"cannot read the parameter {name}={quote(text)}: {fix}")
+
+
+def refuse_if_set(**fields: object) -> None:
+    for name, value in fields.items():
+        if value:
+            raise ApiError(400, f"cannot use {name}: corelet does not support it; leave it out")
+
+
+def describe(problem: Problem) -> str:
+    steps = (
+        f"[{step}]" if isinstance(step, int) else f".{quote(step)[1:-1]}" for step in problem.path
+    )
+    return f"Job{''.join(steps)}: {problem.message}"
+
+
+async def render(build: Callable[[], object], index: int | None = None) -> Response:
+    """For a reply that may be large. `build` runs in a thread, so it must not read the state."""
+    return await trio.to_thread.run_sync(lambda: json_response(build(), index=index))
+
+
+def query_meta(index: int) -> dict[str, Any]:
+    return {"Index": index, "KnownLeader": True, "LastContact": 0, "NextToken": ""}
+
+
+def _check_parameters(call: Call, known: set[str]) -> None:
+    for name, value in call.request.query_params.multi_items():
+        if value and name not in known:
+            raise ApiError(
+                400,
+                f"cannot use the parameter {quote(name)}: this route takes only "
+                f"{', '.join(sorted(known))}",
+            )
+    region = call.state.node.node.region
+    if call.text("region") not in ("", "global", region):
+        raise bad_parameter("region", call.text("region"), f"the only region is {quote(region)}")
+
+
+def _without_nulls(data: object) -> object:
+    """Go writes null for what it has not set."""
+    if not isinstance(data, dict):
+        return data
+    return {key: value for key, value in data.items() if value is not None}
+
+
+def _prettify(response: Response) -> Response:
+    if body := getattr(response, "body", b""):
+        response.body = msgspec.json.format(body, indent=4) + b"\n"
+        response.headers["Content-Length"] = str(len(response.body))
+    return response

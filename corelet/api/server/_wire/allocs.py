@@ -1,0 +1,217 @@
+"""Allocations, with their resources and their tasks' states."""
+
+from collections.abc import Iterable
+
+from corelet.api.server._wire import jobs
+from corelet.api.server._wire.common import Wire, indexes_and_times, timestamp
+from corelet.api.server._wire.evals import metrics
+from corelet.model import AllocatedPort, Allocation, Node, TaskEvent, TaskState
+from corelet.scheduler import AllocRecord, AllocView, JobView
+
+_DESCRIPTIONS = {
+    "pending": "No tasks have started",
+    "running": "Tasks are running",
+    "complete": "All tasks have completed",
+    "failed": "Failed tasks",
+}
+# An event's older fields, and the details that they repeat.
+_EVENT_TEXTS = {
+    "DownloadError": "download_error",
+    "DriverError": "driver_error",
+    "DriverMessage": "driver_message",
+    "FailedSibling": "failed_sibling",
+    "GenericSource": "source",
+    "KillError": "kill_error",
+    "KillReason": "kill_reason",
+    "Message": "message",
+    "RestartReason": "restart_reason",
+    "SetupError": "setup_error",
+    "TaskSignal": "task_signal",
+    "TaskSignalReason": "task_signal_reason",
+    "ValidationError": "validation_error",
+    "VaultError": "vault_renewal_error",
+}
+_EVENT_NUMBERS = {
+    "DiskLimit": "disk_limit",
+    "ExitCode": "exit_code",
+    "Signal": "signal",
+    "StartDelay": "start_delay",
+}
+
+
+def alloc_stub(
+    view: AllocView, node: Node, *, with_resources: bool = False, with_states: bool = True
+) -> Wire:
+    record, job = view.record, view.version.job
+    stub = _common(view, node, with_states) | {
+        "JobType": job.type,
+        "JobVersion": record.version,
+        "PreemptedAllocations": None,
+        "PreemptedByAllocation": "",
+    }
+    if with_resources:
+        stub["AllocatedResources"] = _allocated(record, record.with_job(job))
+    return stub
+
+
+def allocation(view: AllocView, node: Node, job: Wire | None) -> Wire:
+    record = view.record
+    alloc = record.with_job(view.version.job)
+    tasks = {
+        name: _resources(one.cpu_mhz, one.memory_mb, 0, _networks(alloc, name))
+        | {"Cores": one.cores, "MemoryMaxMB": one.memory_max_mb}
+        for name, one in alloc.resources.items()
+    }
+    usage, networks = alloc.usage, _networks(alloc, "")
+    return _common(view, node, True) | {
+        "Job": job,
+        "AllocModifyIndex": record.modify_index,
+        "PreviousAllocation": record.previous_id,
+        "DeploymentID": "",
+        "Metrics": metrics(node),
+        "NetworkStatus": {"Address": "", "AddressIPv6": "", "DNS": None, "InterfaceName": ""},
+        "AllocatedResources": _allocated(record, alloc),
+        "Resources": _resources(usage.cpu_mhz, usage.memory_mb, usage.disk_mb, networks),
+        "SharedResources": _resources(0, 0, usage.disk_mb, networks),
+        "TaskResources": tasks,
+    }
+
+
+def allocations(views: Iterable[AllocView], node: Node) -> list[Wire]:
+    """In full, each with its job."""
+    by_version: dict[str, Wire] = {}
+    wires = []
+    for view in views:
+        if view.version.key not in by_version:
+            by_version[view.version.key] = jobs.job(JobView(view.job, view.version))
+        wires.append(allocation(view, node, by_version[view.version.key]))
+    return wires
+
+
+def _common(view: AllocView, node: Node, with_states: bool) -> Wire:
+    record, job = view.record, view.version.job
+    states = record.status.tasks if with_states else {}
+    transition = ("ForceReschedule", "Migrate", "MigrateDisablePlacement", "Reschedule")
+    return indexes_and_times(record) | {
+        "ID": record.id,
+        "EvalID": record.eval_id,
+        "Name": record.with_job(job).name,
+        "Namespace": job.namespace,
+        "NodeID": node.id,
+        "NodeName": node.name,
+        "JobID": job.id,
+        "TaskGroup": record.group,
+        "DesiredStatus": record.desired_status,
+        "DesiredDescription": record.desired_description,
+        "DesiredTransition": dict.fromkeys(transition)
+        | {"NoShutdownDelay": record.skip_shutdown_delay or None},
+        "ClientStatus": record.status.client_status,
+        "ClientDescription": _DESCRIPTIONS[record.status.client_status],
+        "TaskStates": {name: _task_state(state) for name, state in states.items()} or None,
+        "DeploymentStatus": None,
+        "FollowupEvalID": record.followup_eval_id,
+        "NextAllocation": record.next_id,
+        "RescheduleTracker": _tracker(record, node),
+    }
+
+
+def _tracker(record: AllocRecord, node: Node) -> Wire | None:
+    events = [
+        {
+            "PrevAllocID": one.previous_id,
+            "PrevNodeID": node.id,
+            "RescheduleTime": one.at_ns,
+            "Delay": one.delay_ns,
+        }
+        for one in record.reschedules
+    ]
+    return {"Events": events, "LastReschedule": "ok"} if events else None
+
+
+def _task_state(state: TaskState) -> Wire:
+    return {
+        "State": state.state,
+        "Failed": state.failed,
+        "Restarts": state.restarts,
+        "StartedAt": timestamp(state.started_at_ns),
+        "FinishedAt": timestamp(state.finished_at_ns),
+        "LastRestart": timestamp(state.last_restart_ns),
+        "Paused": "",
+        "Events": [_task_event(event) for event in state.events],
+    }
+
+
+def _task_event(event: TaskEvent) -> Wire:
+    wire: Wire = {
+        "Type": event.type.value,
+        "Time": event.time_ns,
+        "DisplayMessage": event.message,
+        "FailsTask": event.fails_task,
+        "Details": event.details,
+        "KillTimeout": 0,  # It is in the details, as text.
+    }
+    wire |= {field: event.details.get(key, "") for field, key in _EVENT_TEXTS.items()}
+    for field, key in _EVENT_NUMBERS.items():
+        text = event.details.get(key, "")
+        wire[field] = int(text) if text.removeprefix("-").isdecimal() else 0
+    return wire
+
+
+def _allocated(record: AllocRecord, alloc: Allocation) -> Wire:
+    tasks = {
+        name: {
+            "Cpu": {
+                "CpuShares": one.cpu_mhz,
+                "ReservedCores": list(record.status.cpus.get(name, ())) or None,
+            },
+            "Memory": {"MemoryMB": one.memory_mb, "MemoryMaxMB": one.memory_max_mb},
+            "Networks": _networks(alloc, name),
+            "Devices": None,
+        }
+        for name, one in alloc.resources.items()
+    }
+    lifecycles = {
+        task.name: task.lifecycle
+        and {"Hook": task.lifecycle.hook, "Sidecar": task.lifecycle.sidecar}
+        for task in alloc.group.tasks
+    }
+    ports = [_port(port) | {"HostIP": port.host_ip} for port in alloc.ports if not port.task]
+    shared = {
+        "DiskMB": alloc.usage.disk_mb,
+        "Networks": _networks(alloc, ""),
+        "Ports": ports or None,
+    }
+    return {"Tasks": tasks, "TaskLifecycles": lifecycles, "Shared": shared}
+
+
+def _networks(alloc: Allocation, task_name: str) -> list[Wire] | None:
+    """A task's own, or with no name the group's."""
+    ports = [port for port in alloc.ports if port.task == task_name]
+    if not ports:
+        return None
+    own = (task.resources.networks for task in alloc.group.tasks if task.name == task_name)
+    static = {port.label for one in next(own, alloc.group.networks) for port in one.reserved_ports}
+    network: Wire = {"IP": ports[0].host_ip}
+    for port in ports:
+        key = "ReservedPorts" if port.label in static else "DynamicPorts"
+        network.setdefault(key, []).append(_port(port) | {"HostNetwork": "default"})
+    return [network]
+
+
+def _port(port: AllocatedPort) -> Wire:
+    return {"Label": port.label, "Value": port.value} | ({"To": port.to} if port.to else {})
+
+
+def _resources(cpu_mhz: int, memory_mb: int, disk_mb: int, networks: list[Wire] | None) -> Wire:
+    return {
+        "CPU": cpu_mhz,
+        "Cores": 0,
+        "MemoryMB": memory_mb,
+        "MemoryMaxMB": 0,
+        "DiskMB": disk_mb,
+        "Networks": networks,
+        "Devices": None,
+        "IOPS": 0,
+        "NUMA": None,
+        "SecretsMB": 0,
+    }

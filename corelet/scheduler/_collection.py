@@ -1,0 +1,98 @@
+"""Which files and records are no longer worth keeping.
+
+A finished allocation first loses its files, and later its record. While its job exists, the
+record of one that holds a slot is never dropped: it is the proof that the work was done.
+"""
+
+import itertools
+from collections.abc import Iterable
+
+import attrs
+
+from corelet.scheduler._records import JobRecord
+from corelet.scheduler._settings import DiskUsage, SchedulerSettings
+from corelet.scheduler._state import Draft
+
+
+def is_too_full(usage: DiskUsage, settings: SchedulerSettings) -> bool:
+    return (
+        usage.space_percent > settings.gc_disk_usage_threshold
+        or usage.inodes_percent > settings.gc_inode_usage_threshold
+    )
+
+
+def collect_files(draft: Draft, *, keep: int) -> None:
+    """Of all but the `keep` allocations that finished last."""
+    finished = draft.state.finished_with_files
+    for alloc_id in itertools.islice(finished, max(len(finished) - keep, 0)):
+        if draft.allocs.get(alloc_id):
+            draft.allocs.update(alloc_id, has_files=False)
+
+
+def collect_all(draft: Draft, settings: SchedulerSettings) -> None:
+    nothing = attrs.evolve(settings, gc_max_allocs=0, max_finished_allocs=0, max_dead_jobs=0)
+    collect(draft, nothing, draft.state.jobs)
+
+
+def collect(draft: Draft, settings: SchedulerSettings, changed_jobs: Iterable[str]) -> None:
+    changed = set(changed_jobs)
+    collect_files(draft, keep=settings.gc_max_allocs)
+    changed |= _trim_history(draft, settings)
+    for uid in changed:
+        if job := draft.jobs.get(uid):
+            _trim_job(draft, job, settings)
+
+
+def _trim_history(draft: Draft, settings: SchedulerSettings) -> set[str]:
+    """Gives the jobs that have lost an allocation."""
+    state, trimmed = draft.state, set()
+    excess = len(state.allocs) - len(state.live) - settings.max_finished_allocs
+    for alloc_id in state.allocs:
+        if excess <= 0:
+            break
+        alloc = draft.allocs[alloc_id]
+        if not (alloc.has_files or alloc.holds_slot):
+            draft.allocs.delete(alloc_id)
+            trimmed.add(alloc.uid)
+            excess -= 1
+
+    surplus = len(state.dead) - settings.max_dead_jobs
+    for uid in state.dead:
+        if surplus <= 0 and excess <= 0:
+            break
+        allocs = draft.allocs.of(uid)
+        if _is_done(draft, uid) and not any(alloc.has_files for alloc in allocs):
+            _forget_job(draft, uid)
+            surplus, excess = surplus - 1, excess - len(allocs)
+    return trimmed
+
+
+def _is_done(draft: Draft, uid: str) -> bool:
+    """A service that is scaled to zero, or has failed for good, stays until it is stopped."""
+    if draft.jobs[uid].is_purged:
+        return True
+    job = draft.current_version(uid).job
+    return job.stop or job.type == "batch"
+
+
+def _forget_job(draft: Draft, uid: str) -> None:
+    for table in (draft.allocs, draft.evals, draft.versions, draft.jobs):
+        for row in table.of(uid):
+            table.delete(row.key)
+
+
+def _trim_job(draft: Draft, job: JobRecord, settings: SchedulerSettings) -> None:
+    if job.is_purged:
+        for alloc in draft.allocs.of(job.uid):
+            if not alloc.is_live:
+                draft.allocs.delete(alloc.id)
+    versions = draft.versions.of(job.uid)
+    if job.is_purged or len(versions) > settings.max_versions:
+        in_use = {alloc.version for alloc in draft.allocs.of(job.uid)}
+        for version in versions if job.is_purged else versions[: -settings.max_versions]:
+            if version.number not in in_use:
+                draft.versions.delete(version.key)
+    closed = [one for one in draft.evals.of(job.uid) if not one.is_open]
+    closed.sort(key=lambda one: one.modify_index)
+    for evaluation in closed[: -settings.max_evaluations]:
+        draft.evals.delete(evaluation.id)

@@ -1,0 +1,197 @@
+"""What the scheduler knows and saves.
+
+A job's records are tied by its `uid`, not its ID: a purged job lingers, unseen, until its tasks
+have stopped, and its ID may be used again meanwhile.
+
+Fields that end in `_time_ns` are on the wall clock, for people. Those in `_at_ns` are on the
+scheduler's clock, for deadlines.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+
+from corelet.model import AllocatedPort, Allocation, AllocStatus, DesiredStatus, Job, TaskResources
+from corelet.placement import Refusal
+
+JobStatus = Literal["pending", "running", "dead"]
+EvalStatus = Literal["pending", "blocked", "complete", "canceled"]
+Trigger = Literal[
+    "job-register",
+    "job-deregister",
+    "job-scaling",
+    "alloc-stop",
+    "alloc-reschedule",
+    "queued-allocs",
+    "rolling-update",
+]
+
+
+@attrs.frozen(kw_only=True)
+class Row:
+    """`Draft` sets the indexes and times."""
+
+    uid: str = ""  # Of the job that it belongs to, if any.
+    create_index: int = 0
+    modify_index: int = 0
+    create_time_ns: int = 0
+    modify_time_ns: int = 0
+
+    @property
+    def key(self) -> str:
+        raise NotImplementedError
+
+
+@attrs.frozen(kw_only=True)
+class Namespace(Row):
+    name: str
+    description: str = ""
+    meta: Mapping[str, str] = attrs.field(factory=dict)
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+@attrs.frozen(kw_only=True)
+class ScalingEvent:
+    group: str
+    count: int | None  # None for a note that changes nothing.
+    previous_count: int = 0
+    message: str = ""
+    is_error: bool = False
+    meta: Mapping[str, Any] = attrs.field(factory=dict)
+    eval_id: str = ""
+    create_time_ns: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class JobRecord(Row):
+    namespace: str
+    id: str
+    version: int = 0
+    status: JobStatus = "pending"
+    is_purged: bool = False
+    queued: Mapping[str, int] = attrs.field(factory=dict)  # Unplaced allocations, by group.
+    wake_at_ns: int | None = None  # When its next reschedule is due.
+    scaling_events: tuple[ScalingEvent, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return self.uid
+
+
+@attrs.frozen(kw_only=True)
+class Submission:
+    """The file that a job was read from."""
+
+    source: str = ""
+    format: str = ""
+    variables: str = ""
+    variable_flags: Mapping[str, str] = attrs.field(factory=dict)
+
+
+def version_key(uid: str, number: int) -> str:
+    return f"{uid}/{number}"
+
+
+@attrs.frozen(kw_only=True)
+class JobVersion(Row):
+    number: int
+    # The last version that changed more than counts. Work finished since then stays finished.
+    generation: int
+    job: Job
+    submission: Submission | None = None
+
+    @property
+    def key(self) -> str:
+        return version_key(self.uid, self.number)
+
+
+@attrs.frozen(kw_only=True)
+class Reschedule:
+    previous_id: str
+    at_ns: int
+    delay_ns: int
+
+
+@attrs.frozen(kw_only=True)
+class AllocRecord(Row):
+    """An allocation, with a version's number in the place of the job."""
+
+    id: str
+    version: int
+    group: str
+    index: int
+    resources: Mapping[str, TaskResources]
+    ports: tuple[AllocatedPort, ...] = ()
+    status: AllocStatus
+    eval_id: str = ""
+    desired_status: DesiredStatus = "run"
+    desired_description: str = ""
+    skip_shutdown_delay: bool = False
+    previous_id: str = ""
+    next_id: str = ""
+    followup_eval_id: str = ""
+    reschedules: tuple[Reschedule, ...] = ()
+    ended_at_ns: int = 0
+    has_files: bool = True  # Only then is the runtime told of it.
+
+    @property
+    def key(self) -> str:
+        return self.id
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it holds resources, as it does until the runtime says that it is over."""
+        return not self.status.is_terminal
+
+    @property
+    def holds_slot(self) -> bool:
+        """Whether it counts as its group's copy number `index`, running or finished."""
+        return self.desired_status == "run" and not self.next_id
+
+    def with_job(self, job: Job) -> Allocation:
+        return Allocation(
+            id=self.id,
+            job=job,
+            group_name=self.group,
+            index=self.index,
+            resources=self.resources,
+            ports=self.ports,
+            desired_status=self.desired_status,
+            skip_shutdown_delay=self.skip_shutdown_delay,
+        )
+
+
+@attrs.frozen(kw_only=True)
+class Unplaced:
+    refusal: Refusal
+    count: int
+
+
+@attrs.frozen(kw_only=True)
+class Evaluation(Row):
+    id: str
+    namespace: str
+    job_id: str
+    job_type: str
+    priority: int
+    job_modify_index: int
+    trigger: Trigger
+    status: EvalStatus = "complete"
+    unplaced: Mapping[str, Unplaced] = attrs.field(factory=dict)  # By group.
+    queued: Mapping[str, int] = attrs.field(factory=dict)
+    previous_id: str = ""
+    next_id: str = ""
+    blocked_id: str = ""
+    wait_until_time_ns: int = 0
+
+    @property
+    def key(self) -> str:
+        return self.id
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in ("pending", "blocked")

@@ -1,0 +1,218 @@
+"""What each request does to a draft."""
+
+import random
+import re
+from collections.abc import Mapping
+
+import attrs
+
+from corelet.model import MAX_COUNT, Job, quote
+from corelet.scheduler._errors import ConflictError, NotFoundError
+from corelet.scheduler._evaluate import Outcome, evaluate, new_id
+from corelet.scheduler._records import JobRecord, JobVersion, Namespace, ScalingEvent, Submission
+from corelet.scheduler._state import Draft, JobView
+from corelet.scheduler._updates import counts_of, with_counts
+
+DEFAULT_NAMESPACE = Namespace(name="default", description="Default shared namespace")
+_NAMESPACE_NAME = re.compile(r"[A-Za-z0-9-]{1,128}")
+_SCALING_EVENTS_KEPT = 20
+
+
+@attrs.frozen(kw_only=True)
+class Receipt:
+    outcome: Outcome
+    index: int
+    job: Job  # As it now is.
+    job_modify_index: int
+    before: JobView | None
+
+
+def register(
+    draft: Draft,
+    rng: random.Random,
+    job: Job,
+    *,
+    submission: Submission | None = None,
+    enforce_index: int | None = None,
+    preserve_counts: bool = False,
+) -> Receipt:
+    if job.namespace not in draft.state.namespaces:
+        raise ConflictError(
+            f"cannot run a job in the namespace {quote(job.namespace)}: it does not exist. "
+            "Make it with `nomad namespace apply`."
+        )
+    before = draft.state.find_job(job.namespace, job.id)
+    _check_index(before, enforce_index)
+    if before is None:
+        uid = draft.jobs.add(JobRecord(uid=new_id(rng), namespace=job.namespace, id=job.id)).uid
+        first = JobVersion(uid=uid, number=0, generation=0, job=job, submission=submission)
+        draft.versions.add(first)
+    else:
+        uid, old = before.record.uid, before.version.job
+        if old.type != job.type:
+            raise ConflictError(
+                f"cannot change the job {quote(job.id)} from type {old.type} to {job.type}. "
+                "Purge it first, or use another ID."
+            )
+        if preserve_counts:
+            job = _counted(job, counts_of(old))
+        _add_version(draft, before, job, submission)
+    return _receipt(draft, uid, evaluate(draft, uid, rng, "job-register"), before)
+
+
+def stop_job(
+    draft: Draft, rng: random.Random, namespace: str, job_id: str, *, purge: bool, no_delay: bool
+) -> Receipt:
+    before = _find_job(draft, namespace, job_id)
+    uid = before.record.uid
+    stopped = attrs.evolve(before.version.job, stop=True)
+    _add_version(draft, before, stopped, before.version.submission)
+    for alloc in draft.allocs.of(uid):
+        if no_delay and alloc.is_live:
+            draft.allocs.update(alloc.id, skip_shutdown_delay=True)
+    if purge:
+        draft.jobs.update(uid, is_purged=True, scaling_events=())
+        for evaluation in draft.evals.of(uid):
+            draft.evals.delete(evaluation.id)
+    return _receipt(draft, uid, evaluate(draft, uid, rng, "job-deregister"), before)
+
+
+def scale(
+    draft: Draft,
+    rng: random.Random,
+    namespace: str,
+    job_id: str,
+    event: ScalingEvent,
+    *,
+    enforce_index: int | None,
+) -> Receipt:
+    before = _find_job(draft, namespace, job_id)
+    _check_index(before, enforce_index)
+    uid, job = before.record.uid, before.version.job
+    counts = counts_of(job)
+    if event.group not in counts:
+        raise ConflictError(
+            f"cannot scale the group {quote(event.group)}: the job has only {quote(list(counts))}"
+        )
+    outcome = Outcome((), {}, "")
+    if event.count is not None:
+        if job.stop:
+            raise ConflictError(f"cannot scale the job {quote(job_id)}: it is stopped. Run it.")
+        _add_version(draft, before, _counted(job, {event.group: event.count}), None)
+        outcome = evaluate(draft, uid, rng, "job-scaling")
+    event = attrs.evolve(
+        event,
+        previous_count=counts[event.group],
+        eval_id=outcome.eval_id,
+        create_time_ns=draft.time_ns,
+    )
+    events = (event, *before.record.scaling_events)[:_SCALING_EVENTS_KEPT]
+    draft.jobs.update(uid, scaling_events=events)
+    return _receipt(draft, uid, outcome, before)
+
+
+def reevaluate(
+    draft: Draft, rng: random.Random, namespace: str, job_id: str, *, force_reschedule: bool
+) -> Receipt:
+    before = _find_job(draft, namespace, job_id)
+    uid = before.record.uid
+    outcome = evaluate(draft, uid, rng, "job-register", force_reschedule=force_reschedule)
+    return _receipt(draft, uid, outcome, before)
+
+
+def stop_alloc(draft: Draft, rng: random.Random, alloc_id: str, *, no_delay: bool) -> Receipt:
+    """Its slot is filled again once it is over."""
+    if (found := draft.state.find_alloc(alloc_id)) is None:
+        raise NotFoundError(f"alloc not found: there is no allocation {quote(alloc_id)}")
+    alloc = found.record
+    if not alloc.is_live:
+        raise ConflictError(
+            f"cannot stop the allocation {alloc_id}: it is already {alloc.status.client_status}"
+        )
+    draft.allocs.update(
+        alloc_id,
+        desired_status="stop",
+        desired_description=alloc.desired_description or "alloc is being stopped on request",
+        skip_shutdown_delay=alloc.skip_shutdown_delay or no_delay,
+    )
+    # A stop goes ahead on a full disk, where nothing may be placed.
+    outcome = evaluate(draft, alloc.uid, rng, "alloc-stop", may_place=False)
+    return _receipt(draft, alloc.uid, outcome, draft.state.view_job(draft.state.jobs[alloc.uid]))
+
+
+def put_namespace(draft: Draft, name: str, description: str, meta: Mapping[str, str]) -> None:
+    if not _NAMESPACE_NAME.fullmatch(name):
+        raise ConflictError(
+            f"cannot name a namespace {quote(name)}: use up to 128 letters, digits and dashes"
+        )
+    if draft.namespaces.get(name):
+        draft.namespaces.update(name, description=description, meta=meta)
+    else:
+        draft.namespaces.add(Namespace(name=name, description=description, meta=meta))
+
+
+def delete_namespace(draft: Draft, name: str) -> None:
+    """Its dead jobs go with it."""
+    if name not in draft.state.namespaces:
+        raise NotFoundError(f"namespace not found: there is none named {quote(name)}")
+    if name == DEFAULT_NAMESPACE.name:
+        raise ConflictError("cannot delete the default namespace")
+    for job in draft.state.list_jobs():
+        if job.record.namespace != name:
+            continue
+        if job.record.status != "dead":
+            raise ConflictError(
+                f"cannot delete the namespace {quote(name)}: its job {quote(job.record.id)} is "
+                f"{job.record.status}. Stop its jobs first."
+            )
+        draft.jobs.update(job.record.uid, is_purged=True)
+    draft.namespaces.delete(name)
+
+
+def _find_job(draft: Draft, namespace: str, job_id: str) -> JobView:
+    if (found := draft.state.find_job(namespace, job_id)) is None:
+        raise NotFoundError(f"job not found: no {quote(job_id)} in namespace {quote(namespace)}")
+    return found
+
+
+def _check_index(before: JobView | None, wanted: int | None) -> None:
+    actual = before.version.create_index if before else 0
+    if wanted is not None and wanted != actual:
+        why = f"job exists with conflicting job modify index: {actual}"
+        if not (wanted and actual):
+            why = "job already exists" if actual else "job does not exist"
+        # The nomad CLI looks for the first four words.
+        raise ConflictError(f"Enforcing job modify index {wanted}: {why}")
+
+
+def _counted(job: Job, counts: dict[str, int]) -> Job:
+    job = with_counts(job, counts)
+    total = sum(counts_of(job).values())
+    if total > MAX_COUNT:
+        raise ConflictError(f"cannot run {total} allocations of one job: the most is {MAX_COUNT}")
+    return job
+
+
+def _add_version(draft: Draft, before: JobView, job: Job, submission: Submission | None) -> None:
+    old = before.version
+    if job == old.job:
+        return
+    number = old.number + 1
+    generation = old.generation if with_counts(job, counts_of(old.job)) == old.job else number
+    draft.versions.add(
+        JobVersion(
+            uid=old.uid, number=number, generation=generation, job=job, submission=submission
+        )
+    )
+    draft.jobs.update(old.uid, version=number)
+
+
+def _receipt(draft: Draft, uid: str, outcome: Outcome, before: JobView | None) -> Receipt:
+    current = draft.current_version(uid)
+    return Receipt(
+        outcome=outcome,
+        index=draft.index,
+        job=current.job,
+        job_modify_index=current.create_index,
+        before=before,
+    )

@@ -1,0 +1,329 @@
+"""The actor that owns the state, and is the runtime's control plane.
+
+Every change is made in a draft. One that starts work is applied only once it is durable. News
+from the runtime, which would repeat it after a crash, and collection are applied at once and
+saved soon. A stop is applied even if it cannot be saved.
+"""
+
+import functools
+import math
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import TypeVar
+
+import structlog
+import trio
+
+from corelet.model import Allocation, AllocStatus, InvalidError, Job, Node, Problem, unsupported
+from corelet.runtime import CallQueue, Clock, Store, StoreError
+from corelet.scheduler import _collection, _requests, _saving
+from corelet.scheduler._evaluate import evaluate
+from corelet.scheduler._events import EventBatch, EventLog, events_of
+from corelet.scheduler._records import ScalingEvent, Submission
+from corelet.scheduler._requests import Receipt
+from corelet.scheduler._settings import SchedulerSettings
+from corelet.scheduler._state import Draft, State
+
+T = TypeVar("T")
+
+RETRY_S = 1.0
+_TIMER_SLACK_S = 0.001  # So that rounding never wakes us just before a deadline.
+_INLINE_WORK = 2000  # Slots times allocations. Larger decisions are made in a thread.
+
+log = structlog.get_logger()
+
+
+class Scheduler:
+    def __init__(
+        self,
+        *,
+        store: Store,
+        node: Node,
+        settings: SchedulerSettings,
+        check_job: Callable[[Job], Awaitable[Sequence[Problem]]],
+        clock: Clock | None = None,
+    ) -> None:
+        self.settings = settings
+        self._clock = clock or Clock()
+        self.state = State(node, self._clock.now().wall_ns)
+        self.events = EventLog()
+        self._store, self._check_job = store, check_job
+        self._calls = CallQueue()
+        self._changed = trio.Event()
+        self._handed_index = -1
+        # News that the state does not show yet.
+        self._node = node
+        self._statuses: dict[str, AllocStatus] = {}
+        self._has_news = trio.Event()
+        self._to_evaluate: set[str] = set()
+        self._to_collect: set[str] = set()
+
+    async def serve(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        state = self.state
+        await _saving.restore(self._store, state)
+        self._to_evaluate = state.jobs.keys() - state.dead.keys()
+        self._to_collect = set(state.jobs)
+        draft = self._draft()
+        for alloc_id in state.live:
+            if state.jobs[state.allocs[alloc_id].uid].is_purged:
+                draft.allocs.update(alloc_id, desired_status="stop")
+        self._apply_now(draft)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._calls.serve)
+            nursery.start_soon(self._follow_news)
+            nursery.start_soon(self._watch_disk)
+            task_status.started()
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """The condition is tested after each change to the state, so keep it quick."""
+        await trio.lowlevel.checkpoint()
+        while not condition():
+            await self._changed.wait()
+
+    async def next_desired(self) -> Sequence[Allocation]:
+        await self.wait_until(lambda: self.state.desired_index > self._handed_index)
+        self._handed_index = self.state.desired_index
+        return list(self.state.desired.values())
+
+    def update_node(self, node: Node) -> None:
+        self._node = node
+        self._has_news.set()
+
+    def update_status(self, status: AllocStatus) -> None:
+        self._statuses[status.alloc_id] = status
+        self._has_news.set()
+
+    async def check(self, job: Job) -> None:
+        """Raise `InvalidError` if this host would not run the job."""
+        if problems := [*unsupported(job), *await self._check_job(job)]:
+            raise InvalidError(problems)
+
+    async def register(
+        self,
+        job: Job,
+        *,
+        submission: Submission | None = None,
+        enforce_index: int | None = None,
+        preserve_counts: bool = False,
+    ) -> Receipt:
+        await self.check(job)
+        change = functools.partial(
+            _requests.register,
+            rng=self._clock.rng,
+            job=job,
+            submission=submission,
+            enforce_index=enforce_index,
+            preserve_counts=preserve_counts,
+        )
+        return await self._request(change, self._commit, slots=_slots(job))
+
+    async def plan(self, job: Job) -> Receipt:
+        """What `register` would do."""
+
+        async def drop(draft: Draft) -> None:
+            pass
+
+        await self.check(job)
+        change = functools.partial(_requests.register, rng=self._clock.rng, job=job)
+        return await self._request(change, drop, slots=_slots(job))
+
+    async def stop_job(
+        self, namespace: str, job_id: str, *, purge: bool = False, no_delay: bool = False
+    ) -> Receipt:
+        return await self._request(
+            lambda draft: _requests.stop_job(
+                draft, self._clock.rng, namespace, job_id, purge=purge, no_delay=no_delay
+            ),
+            self._commit_regardless,
+        )
+
+    async def stop_alloc(self, alloc_id: str, *, no_delay: bool = False) -> Receipt:
+        return await self._request(
+            lambda draft: _requests.stop_alloc(draft, self._clock.rng, alloc_id, no_delay=no_delay),
+            self._commit_regardless,
+        )
+
+    async def scale(
+        self, namespace: str, job_id: str, event: ScalingEvent, *, enforce_index: int | None = None
+    ) -> Receipt:
+        return await self._request(
+            lambda draft: _requests.scale(
+                draft, self._clock.rng, namespace, job_id, event, enforce_index=enforce_index
+            ),
+            self._commit,
+            slots=event.count or 1,
+        )
+
+    async def reevaluate(
+        self, namespace: str, job_id: str, *, force_reschedule: bool = False
+    ) -> Receipt:
+        found = self.state.find_job(namespace, job_id)
+        return await self._request(
+            lambda draft: _requests.reevaluate(
+                draft, self._clock.rng, namespace, job_id, force_reschedule=force_reschedule
+            ),
+            self._commit,
+            slots=_slots(found.version.job) if found else 1,
+        )
+
+    async def put_namespace(
+        self, name: str, description: str = "", meta: Mapping[str, str] = {}
+    ) -> None:
+        await self._request(
+            lambda draft: _requests.put_namespace(draft, name, description, meta), self._commit
+        )
+
+    async def delete_namespace(self, name: str) -> None:
+        await self._request(lambda draft: _requests.delete_namespace(draft, name), self._commit)
+
+    async def collect_garbage(self) -> None:
+        """Drop the files of every finished allocation, dead jobs, and all history that can go."""
+        await self._request(
+            lambda draft: _collection.collect_all(draft, self.settings), self._commit_regardless
+        )
+
+    async def collect_files(self, *, keep: int = 0) -> None:
+        """Drop the files, but not the records, of all but the last finished allocations."""
+        await self._request(
+            lambda draft: _collection.collect_files(draft, keep=keep), self._commit_regardless
+        )
+
+    async def _request(
+        self,
+        change: Callable[[Draft], T],
+        commit: Callable[[Draft], Awaitable[None]],
+        *,
+        slots: int = 1,
+    ) -> T:
+        async def carry_out() -> T:
+            await self._catch_up()  # Room that was just freed goes first to those who waited.
+            draft = self._draft()
+            result = await self._decide(lambda: change(draft), slots)
+            await commit(draft)
+            return result
+
+        return await self._calls.call(carry_out)
+
+    async def _decide(self, decision: Callable[[], T], slots: int) -> T:
+        # The thread may read the state, since only this task, which waits, would change it.
+        if slots * (slots + len(self.state.live)) > _INLINE_WORK:
+            return await trio.to_thread.run_sync(decision)
+        return decision()
+
+    def _draft(self) -> Draft:
+        now = self._clock.now()
+        return Draft(self.state, now_ns=int(now.steady_s * 1e9), time_ns=now.wall_ns)
+
+    async def _commit(self, draft: Draft) -> None:
+        if draft.is_empty:
+            return
+        _saving.stage(self._store, draft)
+        try:
+            await self._store.flush()
+        except StoreError:
+            _saving.unstage(self._store, draft)
+            raise
+        self._apply(draft)
+
+    async def _commit_regardless(self, draft: Draft) -> None:
+        self._apply_now(draft)
+        try:
+            await self._store.flush()
+        except StoreError as error:
+            raise StoreError(
+                f"{error} The request is being carried out all the same, and is saved once there "
+                "is room. If the agent restarts before then, repeat it."
+            ) from error
+
+    def _apply_now(self, draft: Draft) -> None:
+        if not draft.is_empty:
+            _saving.stage(self._store, draft)
+            self._apply(draft)
+
+    def _apply(self, draft: Draft) -> None:
+        if events := events_of(draft):
+            self.events.append(EventBatch(draft.index, events))
+        self.state.apply(draft)
+        self._changed.set()
+        self._changed = trio.Event()
+        rows = (*draft.jobs.changes.values(), *draft.evals.changes.values())
+        if uids := {row.uid for row in rows if row}:
+            self._to_collect |= uids
+            self._has_news.set()  # Its alarm may have moved, too.
+
+    async def _follow_news(self) -> None:
+        while True:
+            self._has_news = trio.Event()
+            try:
+                is_done = await self._calls.call(self._catch_up)
+            except Exception:
+                log.exception("a fault in the scheduler")
+                is_done = False
+            alarm_s = min(self.state.alarms.values(), default=math.inf) / 1e9
+            deadline = alarm_s - self._clock.offset_s + _TIMER_SLACK_S
+            with trio.move_on_at(deadline if is_done else trio.current_time() + RETRY_S):
+                await self._has_news.wait()
+
+    async def _catch_up(self) -> bool:
+        """False if there is work to place that could not be saved."""
+        self._take_news()
+        draft = self._draft()
+        self._to_evaluate |= {uid for uid, at in self.state.alarms.items() if at <= draft.now_ns}
+        uids = [uid for uid in self._to_evaluate if not self._is_gone(uid)]
+        slots = sum(_slots(draft.current_version(uid).job) for uid in uids)
+        await self._decide(lambda: self._evaluate_in_turn(draft, uids), slots)
+        try:
+            await self._commit(draft)
+            self._to_evaluate.clear()
+        except StoreError:
+            pass  # The store has said why.
+        if self._to_collect:
+            draft, changed, self._to_collect = self._draft(), self._to_collect, set()
+            _collection.collect(draft, self.settings, changed)
+            self._apply_now(draft)
+        return not self._to_evaluate
+
+    def _is_gone(self, uid: str) -> bool:
+        return uid not in self.state.jobs or self.state.jobs[uid].is_purged
+
+    def _evaluate_in_turn(self, draft: Draft, uids: Collection[str]) -> None:
+        def turn(uid: str) -> tuple[int, int]:
+            return -draft.current_version(uid).job.priority, draft.jobs[uid].create_index
+
+        for uid in sorted(uids, key=turn):
+            evaluate(draft, uid, self._clock.rng)
+
+    def _take_news(self) -> None:
+        draft, statuses, self._statuses = self._draft(), self._statuses, {}
+        ended = set()
+        for alloc_id, status in statuses.items():
+            if alloc_id in self.state.live:
+                ended_at_ns = draft.now_ns if status.is_terminal else 0
+                alloc = draft.allocs.update(alloc_id, status=status, ended_at_ns=ended_at_ns)
+                if status.is_terminal:
+                    ended.add(alloc.uid)
+        draft.update_node(self._node)
+        if ended or draft.changes_node:
+            self._to_evaluate |= ended | self.state.waiting
+            self._to_collect |= ended
+        self._apply_now(draft)
+
+    async def _watch_disk(self) -> None:
+        while (measure := self.settings.disk_usage) is not None:
+            await trio.sleep(self.settings.gc_interval)
+            try:
+                while self.state.finished_with_files and _collection.is_too_full(
+                    await trio.to_thread.run_sync(measure), self.settings
+                ):
+                    await self._calls.call(self._collect_oldest)
+                    await trio.sleep(RETRY_S)  # For the runtime to delete the files.
+            except OSError as error:
+                log.warning(f"cannot see how full the disk is: {error}")
+
+    async def _collect_oldest(self) -> None:
+        draft = self._draft()
+        _collection.collect_files(draft, keep=len(self.state.finished_with_files) - 1)
+        self._apply_now(draft)
+
+
+def _slots(job: Job) -> int:
+    return sum(group.count for group in job.task_groups)

@@ -1,0 +1,45 @@
+"""Which changes to a job its running allocations can take on."""
+
+import attrs
+
+from corelet.model import Job, Task, TaskGroup
+
+# Every other field replaces the allocation, so a field that is added later is safe by default.
+_SHARED = ("constraints", "affinities", "services", "restart_policy", "shutdown_delay_ns")
+_IN_PLACE_FOR_GROUP = frozenset(
+    {*_SHARED, "count", "reschedule_policy", "update", "migrate", "spreads", "scaling"}
+)
+_IN_PLACE_FOR_TASK = frozenset(
+    {*_SHARED, "kill_timeout_ns", "kill_signal", "scaling_policies", "actions"}
+)
+
+
+def needs_replacing(old: Job, new: Job, group_name: str) -> bool:
+    return _essence(old, group_name) != _essence(new, group_name)
+
+
+def task_needs_replacing(old: Task, new: Task) -> bool:
+    return _fields(old, _IN_PLACE_FOR_TASK) != _fields(new, _IN_PLACE_FOR_TASK)
+
+
+def with_counts(job: Job, counts: dict[str, int]) -> Job:
+    groups = (attrs.evolve(one, count=counts.get(one.name, one.count)) for one in job.task_groups)
+    return attrs.evolve(job, task_groups=tuple(groups))
+
+
+def counts_of(job: Job) -> dict[str, int]:
+    return {group.name: group.count for group in job.task_groups}
+
+
+def _essence(job: Job, group_name: str) -> object:
+    group = next(one for one in job.task_groups if one.name == group_name)
+    tasks = {
+        task.name: _fields(task, _IN_PLACE_FOR_TASK)
+        | {"meta": {**job.meta, **group.meta, **task.meta}}
+        for task in group.tasks
+    }
+    return _fields(group, _IN_PLACE_FOR_GROUP | {"meta"}) | {"tasks": tasks}
+
+
+def _fields(block: Task | TaskGroup, left_out: frozenset[str]) -> dict[str, object]:
+    return attrs.asdict(block, recurse=False, filter=lambda field, _: field.name not in left_out)

@@ -1,7 +1,6 @@
 """The routes under /v1/client/: the node's operations, as Nomad's HTTP API has them."""
 
 import contextlib
-import functools
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, TypeVar
@@ -143,15 +142,14 @@ class _Streamed(Response):
         kind = b"text/plain; charset=utf-8" if self._is_plain else b"application/json"
         # A task's file must never be taken for a page of this origin.
         headers = [(b"content-type", kind), (b"x-content-type-options", b"nosniff")]
-        body = functools.partial(dict, type="http.response.body")
         with _refusals():
             async with until_disconnect(Request(scope, receive)), self._source as frames:
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 if scope["method"] != "HEAD":
                     async for frame in frames:
                         data = frame.data if self._is_plain else _encode(frame)
-                        await send(body(body=data, more_body=True))
-        await send(body())
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
+        await send({"type": "http.response.body"})
 
 
 def _encode(frame: Frame) -> bytes:

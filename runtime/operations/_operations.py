@@ -15,8 +15,9 @@ from corelet.model import Allocation, AllocStatus, EventType, Node, quote
 from corelet.runtime._alloc_runner import AllocRunner
 from corelet.runtime._client import Client
 from corelet.runtime._context import Context
+from corelet.runtime._discovery import AnyDriver
+from corelet.runtime._driver_calls import call_driver
 from corelet.runtime._log_files import LogCursor, Stream
-from corelet.runtime._plugins import AnyDriver, call_driver
 from corelet.runtime._store import StoreError
 from corelet.runtime._task_runner import TaskRunner
 from corelet.runtime._task_state import ALIVE, Note

@@ -26,7 +26,6 @@ def file_to_wire(info: FileInfo) -> dict[str, Any]:
         "Size": info.size,
         "FileMode": (letters or "-") + stat.filemode(info.mode & 0o777)[1:],
         "ModTime": datetime.datetime.fromtimestamp(seconds, datetime.UTC),
-        "ContentType": "",
     }
 
 

@@ -1,0 +1,297 @@
+import os
+import socket
+import stat
+
+import h11
+import pytest
+import structlog
+import trio
+from starlette.responses import StreamingResponse
+from starlette.routing import Route, WebSocketRoute
+
+from corelet.api import ApiLimits, ApiSettings, ApiStartError, TlsSettings, serve_api
+from corelet.api._access import Access
+from corelet.api._callers import Caller, UnknownCallerError, names_a_task, tcp_owner
+from corelet.api._http import ApiError, flag, json_response, read_json, until_disconnect
+from corelet.runtime._run import run_id_of
+from tests.api.calling import open_api, read_reply
+from tests.runtime.harness import alloc, task
+
+
+class App:
+    def __init__(self):
+        self.bodies, self.chunks = [], 0
+        self.began, self.ended = trio.Event(), trio.Event()
+        self.routes = [
+            Route("/echo", self.echo, methods=["GET", "PUT"]),
+            Route("/wait", self.wait),
+            Route("/fault", self.fault),
+            Route("/endless", self.endless),
+            WebSocketRoute("/socket", self.fault),
+        ]
+
+    async def echo(self, request):
+        self.bodies.append(await read_json(request))
+        return json_response([self.bodies[-1], flag(request, "on")], index=7)
+
+    async def wait(self, request):
+        try:
+            async with until_disconnect(request):
+                if flag(request, "refuse"):
+                    raise ApiError(409, "refused inside")
+                self.began.set()
+                await trio.sleep_forever()
+        finally:
+            self.ended.set()
+
+    async def fault(self, request):
+        raise KeyError("private detail")
+
+    async def endless(self, request):
+        async def respond(scope, receive, send):
+            try:
+                await StreamingResponse(self)(scope, receive, send)
+            finally:
+                self.ended.set()
+
+        return respond
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        self.chunks += 1
+        self.began.set()
+        return bytes(1 << 16)
+
+
+@pytest.fixture
+def app():
+    return App()
+
+
+@pytest.fixture
+async def api(app, tmp_path):
+    async with open_api(app.routes, socket_path=tmp_path / "s", allowed_hosts=["Node.Test"]) as api:
+        yield api
+
+
+@pytest.mark.parametrize("unix", [False, True])
+async def test_the_agents_user_gets_in(api, unix):
+    reply = await api.call("PUT", "/echo?on=T", b'\xef\xbb\xbf{"a": 1}\r\n', unix=unix)
+    assert reply.json() == [{"a": 1}, True]
+    assert reply.headers["x-nomad-index"] == "7"
+    assert stat.S_IMODE(api.socket_path.stat().st_mode) == 0o600
+
+
+async def test_the_agents_user_gets_in_over_ipv6(app):
+    async with open_api(app.routes, address="::1") as api:
+        assert (await api.get("/echo")).status == 200
+
+
+@pytest.mark.parametrize(
+    ("caller", "why"),
+    [
+        (Caller(uid=0, gids=frozenset()), None),
+        (Caller(uid=54321, gids=frozenset({5, 77})), None),
+        (Caller(uid=54321, gids=frozenset({5})), "user 54321 may not"),
+        (Caller(uid=0, gids=frozenset({77}), is_task=True), "a task may not"),
+    ],
+)
+def test_who_gets_in_without_a_token(caller, why):
+    access = Access(ApiSettings(group="77"), 77)
+    if why is None:
+        assert access.check_caller(caller) is None
+    else:
+        with pytest.raises(ApiError, match=why):
+            access.check_caller(caller)
+
+
+@pytest.mark.parametrize(
+    "line", ["3:cpuset:/c/share/{}/container", "0::/c.slice/c-reserve.slice/c-reserve-{}.slice"]
+)
+def test_a_task_is_known_by_its_cgroup(line):
+    web = task("web")
+    run_id = run_id_of(alloc(web, id="1ca0812f-c53d-5758-24b5-acd53861d3f5"), web, 2)
+    cgroups = line.format(run_id).encode()
+    assert names_a_task(cgroups, b"0::/")
+    assert not names_a_task(cgroups, cgroups)
+    assert not names_a_task(b"0::/system.slice/docker-" + b"a" * 64 + b".scope", b"0::/")
+
+
+def test_a_closed_socket_is_not_taken_for_roots():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()) as caller:
+            accepted, _ = listener.accept()
+            assert tcp_owner(accepted) == (os.geteuid(), os.fstat(caller.fileno()).st_ino)
+        with accepted, pytest.raises(UnknownCallerError):
+            tcp_owner(accepted)
+
+
+@pytest.mark.parametrize(
+    ("headers", "unix", "status"),
+    [
+        ({}, False, 403),
+        ({}, True, 200),
+        ({"X-Nomad-Token": "right"}, False, 200),
+        ({"Authorization": "bearer right"}, False, 200),
+        ({"Authorization": "Basic right"}, False, 403),
+        ({"X-Nomad-Token": "righ\xe9"}, False, 403),
+        ({"X-Nomad-Token": "wrong"}, True, 403),
+    ],
+)
+async def test_the_token_is_demanded_of_every_tcp_caller(app, tmp_path, headers, unix, status):
+    async with open_api(app.routes, token="right", socket_path=tmp_path / "s") as api:
+        assert (await api.get("/echo", headers, unix=unix)).status == status
+
+
+@pytest.mark.parametrize("host", ["localhost:1", "LOCALHOST.", "[::1]:4646", "node.test"])
+async def test_our_own_names_are_served(api, host):
+    assert (await api.get("/echo", {"Host": host, "Origin": f"http://{host}"})).status == 200
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Host": "other.test"},
+        {"Host": "127.0.0.1.other.test"},
+        {"Host": "other.test@localhost"},
+        {"Host": "192.0.2.1"},
+        {"Host": ""},
+        {"Origin": "http://other.test"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+    ],
+)
+async def test_foreign_sites_are_refused(api, app, headers):
+    assert (await api.call("PUT", "/echo", {}, headers)).status == 403
+    assert (await api.refused_upgrade("/socket", headers)).status == 403
+    assert app.bodies == []
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status", "text"),
+    [
+        ("GET", "/v1/none", b"", 404, "/v1/none"),
+        ("GET", "/echo/", b"", 404, "/echo/"),
+        ("DELETE", "/echo", b"", 405, "cannot DELETE /echo"),
+        ("GET", "/echo?on=maybe", b"", 400, "on='maybe'"),
+        ("GET", "/wait?refuse=1", b"", 409, "refused inside"),
+        ("PUT", "/echo", b"{", 400, "cannot read"),
+        ("PUT", "/echo", b'"\xff"', 400, "cannot read"),
+        pytest.param("PUT", "/echo", b"[" * 101 + b"]" * 101, 400, "nested", id="deep"),
+        pytest.param("PUT", "/echo", b"[" * 10**6, 400, "nested", id="deeper"),
+        pytest.param("PUT", "/echo", b" " * (9 << 20), 413, "over 8388608 bytes", id="large"),
+    ],
+)
+async def test_a_bad_request_is_told_its_cause(api, method, path, body, status, text):
+    reply = await api.call(method, path, body)
+    assert (reply.status, text in reply.text) == (status, True)
+
+
+async def test_a_fault_is_a_logged_500(api):
+    with structlog.testing.capture_logs() as logs:
+        replies = [await api.get("/fault"), await api.refused_upgrade("/socket")]
+    assert [(reply.status, "private" in reply.text) for reply in replies] == [(500, False)] * 2
+    assert [entry["path"] for entry in logs] == ["/fault", "/socket"]
+    assert (await api.refused_upgrade("/none")).status == 404
+
+
+async def test_size_limits(app):
+    async with open_api(app.routes, limits=ApiLimits(body_bytes=10, header_bytes=500)) as api:
+        assert (await api.get("/echo", {"Padding": "x" * 500})).status == 431
+        async with await api.connect() as stream:
+            head = api.head("PUT", "/echo", {"Transfer-Encoding": "chunked"})
+            await stream.send_all(head + b"1\r\nx\r\n" * 1000)
+            assert (await read_reply(stream)).status == 413
+    assert app.bodies == []
+
+
+async def test_a_crowd_on_tcp_leaves_the_unix_socket_open(app, tmp_path):
+    limits = ApiLimits(connections=1)
+    async with open_api(app.routes, limits=limits, socket_path=tmp_path / "s") as api:
+        async with await api.connect() as stream:
+            await stream.send_all(api.head("GET", "/wait"))
+            await app.began.wait()
+            assert (await api.get("/echo")).status == 429
+            assert (await api.get("/echo", unix=True)).status == 200
+        await app.ended.wait()  # The caller has left.
+        await trio.testing.wait_all_tasks_blocked()
+        assert (await api.get("/echo")).status == 200
+
+
+@pytest.mark.parametrize(("is_first", "seconds"), [(True, 11), (False, 121)])
+async def test_slow_headers_lose_the_connection(api, mock_clock, is_first, seconds):
+    async with await api.connect() as stream:
+        if not is_first:
+            await stream.send_all(api.head("GET", "/echo"))
+            assert (await read_reply(stream)).status == 200
+        await stream.send_all(b"GET /echo HTTP/1.1\r\nHo")
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(seconds)
+        assert await stream.receive_some() == b""
+
+
+async def test_a_slow_body_is_refused(app, mock_clock):
+    async with open_api(app.routes, token="t") as api, await api.connect() as stream:
+        headers = {"Content-Length": 2, "X-Nomad-Token": "t"}
+        await stream.send_all(api.head("PUT", "/echo", headers) + b"1")
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(61)
+        assert (await read_reply(stream)).status == 408
+    assert app.bodies == []
+
+
+async def test_a_caller_that_never_reads_holds_up_its_reply_and_is_dropped(api, app, mock_clock):
+    async with await api.connect(unix=True) as stream:
+        await stream.send_all(api.head("GET", "/endless"))
+        await app.began.wait()
+        await trio.testing.wait_all_tasks_blocked()
+        assert app.chunks < 100
+        mock_clock.jump(601)
+        await app.ended.wait()
+        with pytest.raises(h11.RemoteProtocolError):
+            await read_reply(stream)
+
+
+async def test_a_caller_that_never_reads_does_not_delay_shutdown(app, tmp_path, mock_clock):
+    async with open_api(app.routes, socket_path=tmp_path / "s") as api:
+        stream = await api.connect(unix=True)
+        await stream.send_all(api.head("GET", "/endless"))
+        await app.began.wait()
+        await trio.testing.wait_all_tasks_blocked()
+    await stream.aclose()
+    assert app.ended.is_set()
+    assert not api.socket_path.exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [
+        ({"address": "0.0.0.0"}, "anyone who reached it"),
+        ({"address": "::", "tls": TlsSettings(cert_file="c", key_file="k")}, "anyone who"),
+        ({"address": "node.test"}, "write an IP address"),
+        ({"token": ""}, "empty operator token"),
+        ({"group": "no-such-group"}, "there is none"),
+        ({"tls": TlsSettings(cert_file="/none/c", key_file="/none/k")}, "certificate /none/c"),
+    ],
+)
+async def test_unsafe_or_wrong_settings_stop_the_start(settings, why):
+    with pytest.raises(ApiStartError, match=why):
+        await serve_api([], ApiSettings(port=0, **settings))
+
+
+async def test_a_port_or_a_socket_in_use_is_left_to_its_owner(api):
+    with pytest.raises(ApiStartError, match=f"port {api.handle.port}: Address already in use"):
+        await serve_api([], ApiSettings(port=api.handle.port))
+    with pytest.raises(ApiStartError, match="already in use"):
+        await serve_api([], ApiSettings(port=0, socket_path=api.socket_path))
+    assert (await api.get("/echo", unix=True)).status == 200
+
+
+async def test_a_crashed_agents_socket_is_replaced(app, tmp_path):
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind(str(tmp_path / "s"))
+    async with open_api(app.routes, socket_path=tmp_path / "s") as api:
+        assert (await api.get("/echo", unix=True)).status == 200

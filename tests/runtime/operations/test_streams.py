@@ -1,0 +1,103 @@
+import os
+import shutil
+
+import pytest
+import trio
+
+from corelet.runtime.operations import Frame, OperationError, Position
+
+
+def append(path, text):
+    with path.open("a") as file:
+        file.write(text)
+
+
+def logs(node, position=Position(), *, task="web", follow=False):  # noqa: B008
+    return node.operations.logs("a", task, "stdout", position, follow=follow)
+
+
+async def text_of(source):
+    async with source as frames:
+        return b"".join([frame.data async for frame in frames]).decode()
+
+
+@pytest.mark.parametrize(
+    ("position", "expected"),
+    [
+        (Position(), "abcdefgh"),
+        (Position("start", 3), "defgh"),
+        (Position("start", 4), "efgh"),
+        (Position("start", 99), ""),
+        (Position("end", 0), ""),
+        (Position("end", 4), "efgh"),
+        (Position("end", 99), "abcdefgh"),
+    ],
+)
+async def test_a_position_counts_across_the_files_that_are_kept(node, position, expected):
+    for index, text in (9, "abc"), (10, "def"), (11, "gh"), (12, ""):
+        append(node.logs / f"web.stdout.{index}", text)
+    append(node.logs / "web.stderr.9", "other")
+    assert await text_of(logs(node, position)) == expected
+
+
+async def test_following_crosses_rotation_and_ends_with_the_allocations_files(node, mock_clock):
+    append(node.logs / "web.stdout.0", "old")
+    async with logs(node, Position("end"), follow=True) as frames:
+        append(node.logs / "web.stdout.0", "one")
+        assert await anext(frames) == Frame(data=b"one", file="alloc/logs/web.stdout.0", offset=6)
+
+        async def rotate():
+            await trio.testing.wait_all_tasks_blocked()
+            append(node.logs / "web.stdout.1", "two")
+            (node.logs / "web.stdout.0").unlink()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(rotate)
+            assert (await anext(frames)).data == b"two"
+        shutil.rmtree(node.root)
+        assert [frame async for frame in frames] == []
+
+
+async def test_a_quiet_stream_has_heartbeats(node, autojump_clock):
+    async with logs(node, follow=True) as frames:
+        assert await anext(frames) == Frame()
+
+
+async def test_reading_without_following_ends_though_the_task_writes_on(node):
+    append(node.logs / "web.stdout.0", "x")
+    async with logs(node) as frames:
+        count = 0
+        async for _ in frames:
+            append(node.logs / "web.stdout.0", "x")
+            count += 1
+            assert count < 5
+    assert count == 1
+
+
+async def test_a_secret_linked_among_the_logs_is_left_out(node):
+    secret = node.root / "web/secrets/key"
+    secret.write_text("secret")
+    (node.logs / "web.stdout.0").symlink_to(secret)
+    os.link(secret, node.logs / "web.stdout.1")
+    os.mkfifo(node.logs / "web.stdout.2")
+    append(node.logs / "web.stdout.3", "plain")
+    assert await text_of(logs(node)) == "plain"
+
+
+@pytest.mark.parametrize(("task", "why"), [("after", "not started"), ("x", "choose from 'web'")])
+async def test_logs_that_do_not_exist(node, task, why):
+    with pytest.raises(OperationError, match=why):
+        await text_of(logs(node, task=task))
+
+
+@pytest.mark.parametrize("end", [os.unlink, lambda path: path.rename(path.with_name("new"))])
+async def test_a_followed_file_tells_of_truncation_and_of_its_end(node, mock_clock, end):
+    path = node.root / "web/local/file"
+    path.write_text("first")
+    async with node.operations.read_file("a", "web/local/file", Position(), follow=True) as frames:
+        assert (await anext(frames)).data == b"first"
+        path.write_text("2")
+        assert (await anext(frames)).event == "file truncated"
+        assert (await anext(frames)).data == b"2"
+        end(path)
+        assert [frame.event async for frame in frames] == ["file deleted"]

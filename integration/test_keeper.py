@@ -18,7 +18,7 @@ from corelet.drivers import DriverError, Sandbox, Started
 from corelet.drivers.exec import DEFAULT_CHROOT
 from corelet.drivers.keeper import open_keeper
 from integration.keeper_bench import open_bench
-from integration.vm import TIMEOUT_S, run_in_vm
+from integration.vm import run_in_vm
 from tests.drivers.keeper_support import (
     Gate,
     frame,
@@ -34,6 +34,7 @@ from tests.drivers.keeper_support import (
 )
 
 KERNEL_KEEPS_STATUSES = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15)
+GUEST_TIMEOUT_S = 1800  # Each test starts an interpreter or more, which is slow when emulated.
 MASK = "grep Cpus_allowed_list /proc/self/status"
 GATED = "echo before; read _ < gate; echo after; exit 7"
 
@@ -265,11 +266,13 @@ async def test_a_full_disk_stops_no_task_and_refuses_new_ones_until_there_is_roo
 
 @pytest.mark.vm
 @pytest.mark.full
-@pytest.mark.timeout(TIMEOUT_S + 300)
+@pytest.mark.timeout(GUEST_TIMEOUT_S + 300)
 def test_on_cgroup_v2_and_an_older_kernel():
     files = ["integration/test_keeper.py", "integration/test_exec_driver.py"]
     files += map(str, Path("tests/drivers").glob("test_keeper_*.py"))
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "not vm", *files]
-    done = run_in_vm(command, cgroup="v2", sockets=1, cores=2, env={"CI": "1"})
+    done = run_in_vm(
+        command, cgroup="v2", sockets=1, cores=2, env={"CI": "1"}, timeout_s=GUEST_TIMEOUT_S
+    )
     print(done.stdout, done.stderr)
     assert done.returncode == 0

@@ -1,0 +1,31 @@
+"""The black-box scenarios that Nomad passes, against our agent under each driver."""
+
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from integration.agent import open_agent
+
+FOLDER = Path(__file__).with_name("scenarios")
+# Names and tags of what corelet does not do.
+UNSUPPORTED = {"artifact", "dispatch", "health", "periodic", "preemption", "template", "update"}
+
+SUPPORTED = [
+    path.stem
+    for path in sorted(FOLDER.glob("*.toml"))
+    if UNSUPPORTED.isdisjoint([path.stem, *tomllib.loads(path.read_text())["tags"]])
+]
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("driver", ["raw_exec", "exec", "docker"])
+def test_scenarios(driver, request):
+    host = request.getfixturevalue("docker_engine").host if driver == "docker" else None
+    with open_agent(docker_host=host) as agent:
+        agent.wait_driver(driver)
+        options = [f"--addr={agent.address}", f"--driver={driver}", "--parallel=6", "--verbose"]
+        done = subprocess.run([sys.executable, FOLDER / "run", *options, *SUPPORTED])
+        assert done.returncode == 0

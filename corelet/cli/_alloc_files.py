@@ -32,7 +32,7 @@ class Tail(NamedTuple):
         if count_bytes is not None:
             if lines is not None:
                 raise click.UsageError("-n cannot go with -c. Drop one.")
-            return cls(count_bytes, None)
+            return cls(count_bytes, None) if count_bytes else _FROM_NOW
         if lines is None and not tail:
             return None
         lines = DEFAULT_LINES if lines is None else lines
@@ -52,6 +52,10 @@ class Tail(NamedTuple):
                     break
             yield bytes(held[start + 1 if self.lines else backlog_bytes :])
         yield from chunks
+
+
+# One byte, which is then dropped: to Nomad, no bytes before the end means the whole last file.
+_FROM_NOW = Tail(window_bytes=1, lines=0)
 
 
 def _tail_options(command: F) -> F:
@@ -93,14 +97,14 @@ def logs(
     alloc = find_target(api, allocation, by_job, group)
     api, task = api.beside(alloc), find_task(alloc, task or task_word)
     if follow and not (stdout or stderr or end):
-        stdout, stderr, end = True, True, Tail(0, None)
+        stdout, stderr, end = True, True, _FROM_NOW
 
     def read(kind: str) -> Iterator[bytes]:
         path = f"client/fs/logs/{alloc['ID']}"
         query = {"task": task, "type": kind, "follow": follow}
         if end is None:
             return api.stream_frames(path, **query, origin="start", offset=0)
-        offset = end.window_bytes and min(end.window_bytes, _log_bytes(api, alloc, task, kind))
+        offset = min(end.window_bytes, _log_bytes(api, alloc, task, kind))
         return end.trim(api.stream_frames(path, **query, origin="end", offset=offset), offset)
 
     if stdout and stderr:

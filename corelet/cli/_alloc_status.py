@@ -6,6 +6,7 @@ from corelet.cli._find import alloc_argument, find_alloc, tasks_of
 from corelet.cli._format import (
     ago,
     cpu_list,
+    event_text,
     fields,
     say_json,
     say_sections,
@@ -123,7 +124,7 @@ def _task(alloc: Wire, task: Wire, usage: Wire | None) -> str:
         "Last Restart": wire_time(state.get("LastRestart")),
     }
     events = (
-        (timestamp(event["Time"]), event["Type"], event["DisplayMessage"])
+        (timestamp(event["Time"]), event["Type"], event_text(event))
         for event in reversed(state.get("Events") or ())
     )
     failed = " (failed)" if state.get("Failed") else ""

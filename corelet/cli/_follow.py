@@ -4,13 +4,16 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from corelet.cli._api import BLOCKING_WAIT_S, Api, Wire
-from corelet.cli._format import placement_failures, plural, say, short, timestamp, warn
+from corelet.cli._api import Api, Wire
+from corelet.cli._format import event_text, placement_failures, plural, say, short, timestamp, warn
 from corelet.cli._http import CliError
 from corelet.terminal import one_line
 
 NOT_PLACED = 2  # Nomad's exit status for a job that does not fit.
 STEADY_S = 1.0  # A program that dies as it starts is "running" for a moment, too.
+RECHECK_S = 5.0  # No allocation changes when a later evaluation is blocked.
+
+_ON_EVERY_NODE = ("system", "sysbatch")
 
 Progress = Literal["starting", "running", "complete"]
 
@@ -34,7 +37,7 @@ def _events(allocs: Iterable[Wire]) -> Iterator[tuple[int, str, str, str, str]]:
     for alloc in allocs:
         for task, state in (alloc.get("TaskStates") or {}).items():
             for event in state.get("Events") or ():
-                yield event["Time"], alloc["ID"], task, event["Type"], event["DisplayMessage"]
+                yield event["Time"], alloc["ID"], task, event["Type"], event_text(event)
 
 
 def is_over(alloc: Wire) -> bool:
@@ -69,7 +72,7 @@ def follow_job(api: Api, job_id: str, eval_id: str, events: EventPrinter) -> int
     job = api.get(path)
     index, steady_at = 0, None
     while True:
-        wait_s = BLOCKING_WAIT_S if steady_at is None else steady_at - time.monotonic()
+        wait_s = RECHECK_S if steady_at is None else steady_at - time.monotonic()
         allocs, index = api.get_after(f"{path}/allocations", index, wait_s)
         events.show(allocs)
         state = progress(job, allocs, since_index=evaluation["CreateIndex"])
@@ -93,6 +96,12 @@ def _obstacle(api: Api, job: Wire, evaluation: Wire) -> int | None:
             f"cannot follow job {job['ID']!r}: it was stopped or changed meanwhile. "
             "See `corelet job status`."
         )
+    if now["Status"] == "dead":
+        allocs = api.get(f"job/{job['ID']}/allocations")  # They may have ended just now.
+        if progress(job, allocs, since_index=evaluation["CreateIndex"]) == "starting":
+            raise CliError(
+                f"cannot run all of job {job['ID']!r}: it is dead. See `corelet job status`."
+            )
     for later in api.get(f"job/{job['ID']}/evaluations"):
         is_new = later["CreateIndex"] > evaluation["CreateIndex"]
         if is_new and later["Status"] == "blocked" and report_unplaced(later):
@@ -120,20 +129,24 @@ def progress(job: Wire, allocs: list[Wire], *, since_index: int) -> Progress:
         if alloc["ClientStatus"] in ("failed", "lost"):
             raise failure_of(alloc)
     wanted = sum(group["Count"] for group in job["TaskGroups"])
-    if job["Type"] in ("system", "sysbatch"):
-        wanted = len({alloc["NodeID"] for alloc in allocs if alloc["DesiredStatus"] == "run"})
+    if job["Type"] in _ON_EVERY_NODE:
+        wanted = len({(alloc["NodeID"], alloc["Name"]) for alloc in allocs if not is_over(alloc)})
     if len(current) < wanted or not all(has_started(job, alloc) for alloc in current):
         return "starting"
     return "complete" if all(map(is_over, current)) else "running"
 
 
 def _current(job: Wire, allocs: list[Wire]) -> list[Wire]:
+    """The newest in each place. Work that an earlier version finished is not always redone."""
+    newest = {
+        (alloc["Name"], alloc["NodeID"] if job["Type"] in _ON_EVERY_NODE else ""): alloc
+        for alloc in sorted(allocs, key=lambda alloc: alloc["CreateIndex"])
+    }
     return [
         alloc
-        for alloc in allocs
-        if alloc["JobVersion"] == job["Version"]
-        and alloc["DesiredStatus"] == "run"
-        and not alloc.get("NextAllocation")
+        for alloc in newest.values()
+        if alloc["DesiredStatus"] == "run"
+        and (alloc["JobVersion"] == job["Version"] or alloc["ClientStatus"] == "complete")
     ]
 
 

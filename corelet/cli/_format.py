@@ -124,6 +124,10 @@ def cpu_list(cpus: Iterable[int]) -> str:
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
+def event_text(event: Mapping[str, Any]) -> str:
+    return " ".join(event["DisplayMessage"].split())
+
+
 def alloc_table(allocs: Iterable[Mapping[str, Any]], verbose: bool) -> str:
     when = timestamp if verbose else ago
     rows = [
@@ -162,7 +166,8 @@ def _reasons(metrics: Mapping[str, Any]) -> Iterable[str]:
         "DimensionExhausted": 'Dimension "{}" exhausted on {}',
     }.items():
         for label, count in (metrics.get(key) or {}).items():
-            yield sentence.format(label, plural(count, "node"))
+            # Beside Nomad's label, corelet's agent puts its full reason, in sentences.
+            yield label if label.endswith(".") else sentence.format(label, plural(count, "node"))
     yield from (f'Quota "{label}" exhausted' for label in metrics.get("QuotaExhausted") or ())
 
 

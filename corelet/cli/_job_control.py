@@ -140,6 +140,9 @@ def restart(
     job = _confirmed(find_job(api, prefix), prefix, "restart", yes)
     api = api.beside(job)
     allocs = chosen_allocs(job, api.get(f"job/{job['ID']}/allocations"), groups, tasks)
+    if not allocs:
+        say("No allocations to restart")
+        return
 
     def restart_one(alloc: Wire, outcome: Future[None]) -> None:
         try:

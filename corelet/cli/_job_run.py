@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from corelet.jobspec import JobFile
 
 _REFUSED = "hcl2-strict policy-override vault-namespace"
+# How corelet's agent names a mistake: `Job.TaskGroups[0].Count: message`.
+_PROBLEM = re.compile(r"Job(?P<path>[.[].*?|): (?P<message>.*)")
+_STEP = re.compile(r"\.([^.[]+)|\[([0-9]{1,9})\]")
 _MARKS = {"Added": "+ ", "Deleted": "- ", "Edited": "+/- "}
 _UPDATES = {
     "Place": "create",
@@ -65,7 +69,8 @@ def run(
         return 0
     job = job_file.runnable
     api, job_id = _api_for(api, job), job["ID"]
-    events = EventPrinter([] if detach else api.get(f"job/{job_id}/allocations"), verbose)
+    earlier = None if detach else api.get_if_any(f"job/{job_id}/allocations")
+    events = EventPrinter(earlier or [], verbose)
     body: Wire = {"Job": job}
     if check_index is not None:
         body |= {"EnforceIndex": True, "JobModifyIndex": check_index}
@@ -160,24 +165,30 @@ def _api_for(api: Api, job: Wire) -> Api:
 
 @contextlib.contextmanager
 def _mistakes_located(job_file: "JobFile") -> Iterator[None]:
-    """The agent is the judge of a job. Our own checks only find the lines that it objects to."""
     try:
         yield
     except RefusedError as refusal:
         if refusal.status not in (400, 500):  # Nomad answers 500 to an invalid job.
             raise
-        from corelet.model import InvalidError, job_from_wire, unsupported
+        raise CliError("\n".join(dict.fromkeys(_located(job_file, refusal)))) from None
 
-        try:
-            problems = tuple(unsupported(job_from_wire(job_file.runnable)))
-        except InvalidError as error:
-            problems = error.problems
-        else:
-            problems = tuple(one for one in problems if one.message in refusal.reason)
-        lines = list(dict.fromkeys(map(job_file.explain, problems)))
-        if not problems or not all(one.message in refusal.reason for one in problems):
-            lines.append(str(refusal))
-        raise CliError("\n".join(lines)) from None
+
+def _located(job_file: "JobFile", refusal: RefusedError) -> Iterator[str]:
+    from corelet.model import InvalidError, Problem, job_from_wire
+
+    if _PROBLEM.match(refusal.reason):
+        for line in refusal.reason.split("\n"):
+            if found := _PROBLEM.match(line):
+                path = tuple(key or int(index) for key, index in _STEP.findall(found["path"]))
+                line = job_file.explain(Problem(path, found["message"]))
+            yield line
+        return
+    # Nomad names no place, but our own checks may find the same mistake.
+    yield str(refusal)
+    try:
+        job_from_wire(job_file.runnable)
+    except InvalidError as error:
+        yield from map(job_file.explain, error.problems)
 
 
 def _show_warnings(reply: Wire) -> None:

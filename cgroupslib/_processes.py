@@ -97,6 +97,15 @@ def send(pidfd: int, number: signal.Signals) -> bool:
     return True
 
 
+def stop_all(find: Callable[[], Collection[int]]) -> None:
+    """Send SIGSTOP, once, to the processes that `find` lists."""
+    pids = list(find())
+    for start in range(0, len(pids), _PIDFDS_AT_ONCE):
+        with open_pidfds(pids[start : start + _PIDFDS_AT_ONCE]) as pidfds:
+            for pid in pidfds.keys() & find():
+                send(pidfds[pid], signal.SIGSTOP)
+
+
 def kill_all(name: str, find: Callable[[], Collection[int]], *, deadline: float) -> None:
     """Kill the processes that `find` lists until it lists none. The caller stops their forking."""
     while pids := list(find()):

@@ -15,7 +15,7 @@ from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._cpuset import CpuSet
 from corelet.cgroupslib._layout import Layout
 from corelet.cgroupslib._partitions import CgroupError, Limits, Split, TaskCgroup, Usage
-from corelet.cgroupslib._processes import kill_all
+from corelet.cgroupslib._processes import kill_all, stop_all
 from corelet.cgroupslib._tree import (
     CgroupTree,
     Targets,
@@ -115,6 +115,8 @@ class V1Partitions(CgroupTree):
         if not self.pids(task):
             return
         deadline = time.monotonic() + timeout_s
+        # Else the task could see a fork fail or a child die, and exit with a status of its own.
+        stop_all(lambda: self.pids(task))
         fork_limit = self._in("pids", task) / "pids.max"
         files.write_if_present(fork_limit, 0)
         try:

@@ -237,6 +237,16 @@ def test_kill_wins_against_forking_and_spares_others(bench):
     assert bystander.poll() is None
 
 
+def test_a_killed_task_gets_no_chance_to_exit_by_itself(bench):
+    for _ in range(5):
+        task = bench.create()
+        # It would exit 0 on seeing a fork fail, or a child killed.
+        script = "trap 'exit 0' EXIT; echo up; while /bin/true; do :; done"
+        process = bench.spawn(task, "sh", "-c", script)
+        bench.partitions.kill(task, timeout_s=60)
+        assert process.wait(timeout=0) == -signal.SIGKILL
+
+
 def test_an_orphan_without_the_marker_is_found_by_its_session(affinity):
     task = affinity.create()
     process = affinity.spawn(

@@ -1,0 +1,26 @@
+import shutil
+
+from corelet.runtime._store import FORMAT_VERSION
+from integration.agent import open_agent
+from integration.data_dirs import FOLDER, pack
+from integration.running import IDLE, job, task
+
+NOTE = "echo $NOMAD_TASK_NAME >> $NOMAD_ALLOC_DIR/trace"
+NO_RESCHEDULING = "reschedule {\n attempts = 0\n unlimited = false\n}"
+
+with open_agent(config='name = "fixture"', env={"PATH": "/usr/bin:/bin"}) as agent:
+    agent.run(job("done", task("main", "true")), "complete")
+    agent.run(job("broken", task("main", "exit 3"), group=NO_RESCHEDULING), "failed")
+    agent.run(job("stopped", task("main", IDLE), type="service"))
+    agent.call("DELETE", "/v1/job/stopped")
+    agent.wait_alloc("stopped", "complete")
+    agent.submit(job("waiting", task("main", "true", body="resources { memory = 100000000 }")))
+    prestart = task("init", NOTE, body='lifecycle { hook = "prestart" }')
+    main = task("main", f"{NOTE}; {IDLE}", body="resources { cores = 1 }")
+    port = 'network {\n port "http" {}\n}'
+    agent.run(job("pinned", prestart, main, type="service", group=port))
+    agent.run(job("shared", task("main", IDLE, driver="exec"), type="service"))
+    agent.stop()
+    folder = FOLDER / f"format-{FORMAT_VERSION}"
+    shutil.rmtree(folder, ignore_errors=True)
+    pack(agent, folder)

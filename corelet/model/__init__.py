@@ -1,10 +1,11 @@
 """Frozen values, and their conversion to and from Nomad's wire names."""
 
+from corelet.model._alignment import Alignment, CpuOption, NumaPolicy, alignment_of
 from corelet.model._alloc import AllocatedPort, Allocation, DesiredStatus, TaskResources
 from corelet.model._duration import format_duration
 from corelet.model._job import Job, JobType, TaskGroup, Ui, UiLink
 from corelet.model._names import quote
-from corelet.model._node import DriverInfo, Node, node_variables
+from corelet.model._node import DeviceInstance, DriverInfo, Nic, Node, node_variables
 from corelet.model._operands import UNEQUAL, value_test
 from corelet.model._plain import from_plain, to_plain
 from corelet.model._policies import (
@@ -62,15 +63,17 @@ from corelet.model._task import (
     TemplateWait,
 )
 from corelet.model._unsupported import unsupported
-from corelet.model._usage import Usage, usage_of
+from corelet.model._usage import THROUGHOUT, Usage, peak, phase_of, usage_of
 from corelet.model._validate import MAX_COUNT
 from corelet.model._wire import job_from_wire, job_to_wire
 
 __all__ = [
     "MAX_COUNT",
+    "THROUGHOUT",
     "UNEQUAL",
     "Action",
     "Affinity",
+    "Alignment",
     "AllocStatus",
     "AllocatedPort",
     "Allocation",
@@ -82,9 +85,11 @@ __all__ = [
     "Cni",
     "Constraint",
     "Consul",
+    "CpuOption",
     "CsiPluginConfig",
     "DesiredStatus",
     "Device",
+    "DeviceInstance",
     "DisconnectStrategy",
     "DispatchPayload",
     "Dns",
@@ -101,8 +106,10 @@ __all__ = [
     "MigrateStrategy",
     "MountOptions",
     "Network",
+    "Nic",
     "Node",
     "Numa",
+    "NumaPolicy",
     "ParameterizedJob",
     "Periodic",
     "Port",
@@ -133,11 +140,14 @@ __all__ = [
     "Volume",
     "VolumeMount",
     "WirePath",
+    "alignment_of",
     "format_duration",
     "from_plain",
     "job_from_wire",
     "job_to_wire",
     "node_variables",
+    "peak",
+    "phase_of",
     "quote",
     "to_plain",
     "unsupported",

@@ -26,7 +26,10 @@ class AllocatedPort:
 class TaskResources:
     cpu_mhz: int  # For a task with cores, the MHz that they stand for.
     cores: int = 0
-    cpus: CpuSet = NO_CPUS  # The placer's proposal, if any. The node makes the final choice.
+    # These three are the placer's proposal, if any. The node makes the final choice.
+    cpus: CpuSet = NO_CPUS
+    mems: CpuSet = NO_CPUS  # The NUMA nodes that its memory is bound to. Empty for any.
+    devices: tuple[str, ...] = ()  # Instance ids.
     memory_mb: int
     memory_max_mb: int = 0
 
@@ -39,6 +42,9 @@ class Allocation:
     index: int = 0
     resources: Mapping[str, TaskResources]  # By task name.
     ports: tuple[AllocatedPort, ...] = ()
+    mbits: Mapping[str, int] = attrs.field(factory=dict)  # By network card.
+    bound_memory_mb: Mapping[int, int] = attrs.field(factory=dict)  # By NUMA node, at the peak.
+    preempts: tuple[str, ...] = ()  # The ids of the allocations that must stop to make room.
     desired_status: DesiredStatus = "run"
     skip_shutdown_delay: bool = False
 

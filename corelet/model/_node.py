@@ -4,7 +4,10 @@ from collections.abc import Mapping
 
 import attrs
 
-from corelet.cgroupslib import CpuSet
+from corelet.cgroupslib import CpuSet, Topology
+from corelet.model._alignment import Alignment
+
+DEFAULT_MBITS = 1000  # Of a card that does not tell its speed, as in Nomad.
 
 
 @attrs.frozen(kw_only=True)
@@ -13,6 +16,24 @@ class DriverInfo:
     healthy: bool
     description: str  # Why it is not healthy, and the fix.
     attributes: Mapping[str, str] = attrs.field(factory=dict)
+
+
+@attrs.frozen(kw_only=True)
+class DeviceInstance:
+    id: str  # Unique on the node.
+    group: str  # VENDOR/TYPE/MODEL
+    healthy: bool = True
+    numa_node: int | None = None
+    attributes: Mapping[str, str] = attrs.field(factory=dict)
+    files: tuple[str, ...] = ()
+    env: Mapping[str, str] = attrs.field(factory=dict)
+
+
+@attrs.frozen(kw_only=True)
+class Nic:
+    name: str
+    addresses: tuple[str, ...]
+    mbits: int = DEFAULT_MBITS
 
 
 @attrs.frozen(kw_only=True)
@@ -38,6 +59,10 @@ class Node:
     addresses: tuple[str, ...] = ("127.0.0.1",)  # A port is taken per address.
     min_dynamic_port: int = 20000
     max_dynamic_port: int = 32000
+    nics: tuple[Nic, ...] = ()  # If unknown, one card has all the addresses.
+    topology: Topology | None = None  # If unknown, each cpu is a core, and there is one NUMA node.
+    devices: tuple[DeviceInstance, ...] = ()
+    alignment: Alignment = Alignment()  # For what a job leaves unsaid.
 
 
 def node_variables(node: Node) -> dict[str, str]:

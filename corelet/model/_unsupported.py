@@ -54,7 +54,7 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "csi_plugin_config": "csi_plugin",
         "kind": "kind",
     },
-    Resources: {"disk_mb": "disk", "iops": "iops", "devices": "device", "numa": "numa"},
+    Resources: {"disk_mb": "disk", "iops": "iops"},
     EphemeralDisk: {"sticky": "sticky", "migrate": "migrate"},
     RestartPolicy: {"render_templates": "render_templates"},
     Network: {
@@ -63,7 +63,6 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "cidr": "cidr",
         "ip": "ip",
         "hostname": "hostname",
-        "mbits": "mbits",
         "dns": "dns",
         "cni": "cni",
     },
@@ -76,7 +75,6 @@ _ALSO_ACCEPTED: Mapping[tuple[type, str], object] = {
     (TaskGroup, "update"): UpdateStrategy(),
     (Network, "mode"): "host",
 }
-_META_PREFIX = "corelet_"
 
 
 def unsupported(job: Job) -> list[Problem]:
@@ -97,10 +95,6 @@ def _search(value: Any, path: WirePath) -> Iterator[Problem]:
             if item not in (default, _ALSO_ACCEPTED.get((cls, field.name), default)):
                 what = f"{name} = {quote(item)}" if isinstance(item, str) else repr(name)
                 yield _refusal((*here, 0) if isinstance(item, tuple) else here, what)
-        elif field.name == "meta":
-            for key in item:
-                if key.startswith(_META_PREFIX):
-                    yield _refusal((*here, key), f"the meta key {quote(key)}")
         else:
             yield from _search(item, here)
 

@@ -1,16 +1,18 @@
 """How much of a node an allocation holds."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import attrs
 
+from corelet.cgroupslib import CpuSet
 from corelet.model._job import TaskGroup
 from corelet.model._task import Task
 
 if TYPE_CHECKING:
     from corelet.model._alloc import TaskResources
+
+THROUGHOUT = "throughout"
 
 
 @attrs.frozen(kw_only=True)
@@ -20,6 +22,8 @@ class Usage:
     memory_mb: int  # At the lifecycle's peak.
     disk_mb: int
     has_shared_task: bool
+    cpus: CpuSet
+    devices: frozenset[str]
 
 
 def usage_of(group: TaskGroup, resources: Mapping[str, "TaskResources"]) -> Usage:
@@ -37,17 +41,26 @@ def usage_of(group: TaskGroup, resources: Mapping[str, "TaskResources"]) -> Usag
         memory_mb=_peak(group, memory_mb),
         disk_mb=group.ephemeral_disk.size_mb,
         has_shared_task=len(pinned) < len(resources),
+        cpus=CpuSet.union(one.cpus for one in pinned),
+        devices=frozenset(id_ for one in resources.values() for id_ in one.devices),
     )
 
 
+def phase_of(task: Task) -> str:
+    """Tasks run at the same time if they have the same phase, or if one's is `THROUGHOUT`."""
+    if task.lifecycle is None or task.lifecycle.hook == "poststart":
+        return "main"
+    is_early_sidecar = task.lifecycle.hook == "prestart" and task.lifecycle.sidecar
+    return THROUGHOUT if is_early_sidecar else task.lifecycle.hook
+
+
+def peak(amounts: Iterable[tuple[str, int]]) -> int:
+    """The most that is in use at once, of amounts that each have a phase."""
+    phases: dict[str, int] = {}
+    for phase, amount in amounts:
+        phases[phase] = phases.get(phase, 0) + amount
+    return phases.pop(THROUGHOUT, 0) + max(phases.values(), default=0)
+
+
 def _peak(group: TaskGroup, amount: Callable[[Task], int]) -> int:
-    throughout = 0
-    phases = Counter[str]()
-    for task in group.tasks:
-        if task.lifecycle is None or task.lifecycle.hook == "poststart":
-            phases["main"] += amount(task)
-        elif task.lifecycle.hook == "prestart" and task.lifecycle.sidecar:
-            throughout += amount(task)
-        else:
-            phases[task.lifecycle.hook] += amount(task)
-    return throughout + max(phases.values(), default=0)
+    return peak((phase_of(task), amount(task)) for task in group.tasks)

@@ -8,8 +8,9 @@ from typing import TypeVar
 from corelet.model._job import Job, TaskGroup
 from corelet.model._names import quote, suggest, wire_name
 from corelet.model._problem import Problem, WirePath
-from corelet.model._resources import Port, Resources
+from corelet.model._resources import Network, Port, Resources
 from corelet.model._task import Task
+from corelet.model._validate_alignment import check_alignment
 from corelet.model._validate_policies import (
     DISTINCT_OPERANDS,
     Problems,
@@ -37,7 +38,7 @@ _SIMPLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 
 def validate(job: Job) -> list[Problem]:
-    return list(_check_job(job))
+    return [*_check_job(job), *check_alignment(job)]
 
 
 def _each(check: Callable[[T], Problems], items: Iterable[T], key: str) -> Problems:
@@ -128,6 +129,7 @@ def _check_group(group: TaskGroup, job: Job) -> Problems:
     yield from _each(check_spread, group.spreads, "Spreads")
     yield from _check_policies(group, job)
     yield from _check_ports(group)
+    yield from _each(_check_network, group.networks, "Networks")
 
     # Nomad supplies the task of a Connect gateway.
     if group.tasks or not any(service.connect for service in group.services):
@@ -158,6 +160,10 @@ def _check_policies(group: TaskGroup, job: Job) -> Problems:
         if getattr(group, field) and job.type not in types:
             message = f"cannot use {field.removesuffix('_policy')} in a {job.type} job: remove it"
             yield Problem((wire_name(field),), message)
+
+
+def _check_network(network: Network) -> Problems:
+    yield from in_range(network, "mbits", 0)
 
 
 def _ports(group: TaskGroup) -> Iterator[tuple[WirePath, Port]]:
@@ -242,6 +248,7 @@ def _why_not_a_directory(name: str) -> str:
 
 
 def _check_resources(resources: Resources) -> Problems:
+    yield from _each(_check_network, resources.networks, "Networks")
     yield from in_range(resources, "cores", 0)
     if resources.cores > 0 and resources.cpu:
         yield Problem(("CPU",), "cannot ask for both cpu and cores: remove one of them")

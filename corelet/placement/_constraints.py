@@ -120,12 +120,17 @@ def _check_distinct(
 
 def _holds(constraint: Constraint, node: Node) -> bool:
     left, right = _resolve(constraint.l_target, node), _resolve(constraint.r_target, node)
-    if constraint.operand in ("is_set", "is_not_set"):
-        return (left is not None) == (constraint.operand == "is_set")
+    return compare(constraint.operand, left, right)
+
+
+def compare(operand: str, left: str | None, right: str | None) -> bool:
+    """None is an attribute that is not set."""
+    if operand in ("is_set", "is_not_set"):
+        return (left is not None) == (operand == "is_set")
     if left is None or right is None:
-        return constraint.operand in UNEQUAL and left != right
+        return operand in UNEQUAL and left != right
     try:
-        return value_test(constraint.operand, right)(left)
+        return value_test(operand, right)(left)
     except ValueError:  # The pattern came from the node, so validation never saw it.
         return False
 

@@ -47,6 +47,10 @@ def shortages(wanted: Usage, node: Node, others: Sequence[Allocation]) -> Iterat
             yield Refusal(kind="exhausted", label=label, message=" ".join(facts))
 
 
+def name_holders(others: Sequence[Allocation], *, of_devices: bool) -> list[str]:
+    return _held_by(others, lambda usage: len(usage.devices) if of_devices else usage.cores)
+
+
 def _check_cores(
     wanted: Usage, node: Node, others: Sequence[Allocation], usages: Sequence[Usage]
 ) -> Iterator[Refusal]:

@@ -4,11 +4,19 @@ import itertools
 import random
 from collections.abc import Sequence
 
-from corelet.model import Allocation, Job, Node, TaskGroup, usage_of
+import attrs
+
+from corelet.model import Allocation, Job, Node, TaskGroup, Usage, usage_of
+from corelet.placement._assign import assign
 from corelet.placement._constraints import unmet_constraints
-from corelet.placement._fit import shortages, task_resources
-from corelet.placement._ports import assign_ports
+from corelet.placement._devices import missing_devices, spare
+from corelet.placement._fit import name_holders, shortages, task_resources
+from corelet.placement._misfits import DEVICES_LABEL
+from corelet.placement._ports import Connection, connect
+from corelet.placement._preempt import PRIORITY_GAP, Preemptor
+from corelet.placement._preempt_cores import CoreSearch, taken_by, without_needless
 from corelet.placement._refusal import Refusal
+from corelet.placement._wants import Assignment, Taken, Want, wants_of
 
 
 def place(
@@ -20,21 +28,122 @@ def place(
     *,
     alloc_id: str,
     rng: random.Random,
+    preempt: bool = False,
+    preempted: Sequence[Allocation] = (),
 ) -> Allocation | Refusal:
     """Place copy `index` of `group` beside `others`, the node's unfinished allocations.
 
-    The allocation says how many cores each task gets. The node chooses which.
+    With `preempt`, the allocation may name some of them that must stop first. `preempted` are
+    those that earlier placements of the same evaluation have named.
     """
     resources = {task.name: task_resources(task, node) for task in group.tasks}
-    refusals = itertools.chain(
-        unmet_constraints(job, group, node, others),
-        shortages(usage_of(group, resources), node, others),
-    )
-    if refusal := next(refusals, None):
+    ask = _Ask(group, node, wants_of(job, group, node), usage_of(group, resources), rng)
+    devices = (missing_devices(one, node.devices) for want in ask.wants for one in want.devices)
+    unmet = itertools.chain(unmet_constraints(job, group, node, others), filter(None, devices))
+    if refusal := next(unmet, None):
         return refusal
-    ports = assign_ports(group, node, others, rng)
-    if isinstance(ports, Refusal):
-        return ports
+    victims: list[Allocation] = []
+    room = ask.fit(others)
+    if isinstance(room, Refusal):
+        if room.kind == "constraint":
+            return room
+        preemptor = Preemptor(job, node, preempted)
+        found = ask.victims(preemptor, others) if preempt else None
+        if not found or isinstance(after := ask.fit(_without(others, found)), Refusal):
+            return _explained(room, job, others, is_preempting=preempt)
+        victims, room = found, after
+    connection, assignment = room
+    for task, grant in assignment.grants.items():
+        resources[task] = attrs.evolve(resources[task], **attrs.asdict(grant, recurse=False))
     return Allocation(
-        id=alloc_id, job=job, group_name=group.name, index=index, resources=resources, ports=ports
+        id=alloc_id,
+        job=job,
+        group_name=group.name,
+        index=index,
+        resources=resources,
+        ports=connection.ports,
+        mbits=connection.mbits,
+        bound_memory_mb=assignment.bound_memory_mb,
+        preempts=tuple(victim.id for victim in victims),
     )
+
+
+@attrs.frozen
+class _Ask:
+    group: TaskGroup
+    node: Node
+    wants: Sequence[Want]
+    usage: Usage
+    rng: random.Random
+
+    def fit(self, others: Sequence[Allocation]) -> tuple[Connection, Assignment] | Refusal:
+        if refusal := next(shortages(self.usage, self.node, others), None):
+            return refusal
+        connection = connect(self.group, self.node, others, self.rng)
+        if isinstance(connection, Refusal):
+            return connection
+        assignment = assign(self.wants, self.node, taken_by(others) if self.wants else Taken())
+        return assignment if isinstance(assignment, Refusal) else (connection, assignment)
+
+    def victims(
+        self, preemptor: Preemptor, others: Sequence[Allocation]
+    ) -> list[Allocation] | None:
+        """Each pass sees the victims of those before it as gone. If one fails, nobody goes."""
+        first: list[Allocation] | None = []
+        if isinstance(connect(self.group, self.node, others, self.rng), Refusal):
+            first = preemptor.for_network(self.group, others)
+        if first is None or (first := self._add_for_devices(first, preemptor, others)) is None:
+            return None
+        others = _without(others, first) if first else others
+        search = CoreSearch(self.wants, self.usage, self.node, others)
+        for_cores = search.victims(preemptor.may_evict)
+        if for_cores is None:
+            return None
+        last = preemptor.for_amounts(self.usage, _without(others, for_cores))
+        if last is None:
+            return None
+
+        def suffice(victims: list[Allocation]) -> bool:
+            gone = victims + last
+            return search.suffice(gone) and not any(
+                shortages(self.usage, self.node, _without(others, gone))
+            )
+
+        # The last pass may have freed cores too.
+        return first + (without_needless(for_cores, suffice) if last else for_cores) + last
+
+    def _add_for_devices(
+        self, victims: list[Allocation], preemptor: Preemptor, others: Sequence[Allocation]
+    ) -> list[Allocation] | None:
+        claimed: set[str] = set()  # By the requests before this one.
+        for ask in (ask for want in self.wants for ask in want.devices):
+            while True:
+                staying = _without(others, victims)
+                free = {one.id for one in self.node.devices} - taken_by(staying).devices - claimed
+                pools = [spare(pool, free) for pool in ask.pools]
+                if enough := [pool for pool in pools if len(pool) >= ask.request.count]:
+                    claimed.update(one.id for one in enough[0][: ask.request.count])
+                    break
+                if not (more := preemptor.for_devices(ask, free, staying)):
+                    return None
+                victims = victims + more
+        return victims
+
+
+def _without(allocs: Sequence[Allocation], gone: Sequence[Allocation]) -> list[Allocation]:
+    ids = {one.id for one in gone}
+    return [one for one in allocs if one.id not in ids]
+
+
+def _explained(
+    refusal: Refusal, job: Job, others: Sequence[Allocation], *, is_preempting: bool
+) -> Refusal:
+    facts = [refusal.message]
+    if refusal.label in ("numa-cores", "numa-memory", DEVICES_LABEL):
+        facts += name_holders(others, of_devices=refusal.label == DEVICES_LABEL)
+    if is_preempting and others:
+        facts.append(
+            f"Preemption would not help: at priority {job.priority} it evicts only other jobs "
+            f"that are at least {PRIORITY_GAP} lower."
+        )
+    return attrs.evolve(refusal, message=" ".join(facts))

@@ -1,19 +1,60 @@
-"""Host ports for an allocation. A port is taken per address."""
+"""Host ports and bandwidth for an allocation. A port is taken per address."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from corelet.model import AllocatedPort, Allocation, Node, Port, TaskGroup, quote
+import attrs
+
+from corelet.model import AllocatedPort, Allocation, Network, Nic, Node, Port, TaskGroup, quote
 from corelet.placement._refusal import Refusal
 
 _Endpoint = tuple[str, int]
 
 
-def assign_ports(
+@attrs.frozen
+class Connection:
+    ports: tuple[AllocatedPort, ...]
+    mbits: Mapping[str, int]  # By card.
+
+
+def connect(
     group: TaskGroup, node: Node, others: Sequence[Allocation], rng: random.Random
-) -> tuple[AllocatedPort, ...] | Refusal:
+) -> Connection | Refusal:
+    """Ports and bandwidth, all on the first card that has them."""
+    mbits, refusals = mbits_of(group), []
+    for nic in nics_of(node):
+        ports = _assign_ports(group, node, nic, others, rng)
+        if isinstance(ports, Refusal):
+            refusals.append(ports)
+        elif mbits and mbits > (free := nic.mbits - sum(o.mbits.get(nic.name, 0) for o in others)):
+            refusals.append(_no_bandwidth(mbits, max(free, 0), nic))
+        else:
+            return Connection(ports, {nic.name: mbits} if mbits else {})
+    return refusals[0]
+
+
+def nics_of(node: Node) -> tuple[Nic, ...]:
+    return node.nics or (Nic(name="default", addresses=node.addresses),)
+
+
+def mbits_of(group: TaskGroup) -> int:
+    return sum(network.mbits for _, network in _networks(group))
+
+
+def static_ports(group: TaskGroup) -> set[int]:
+    return {port.value for _, network in _networks(group) for port in network.reserved_ports}
+
+
+def _networks(group: TaskGroup) -> list[tuple[str, Network]]:
+    """Each with the name of its task, if it is a task's."""
     networks = [("", network) for network in group.networks]
-    networks += [(task.name, one) for task in group.tasks for one in task.resources.networks]
+    return networks + [(task.name, one) for task in group.tasks for one in task.resources.networks]
+
+
+def _assign_ports(
+    group: TaskGroup, node: Node, nic: Nic, others: Sequence[Allocation], rng: random.Random
+) -> tuple[AllocatedPort, ...] | Refusal:
+    networks = _networks(group)
     # Static ports go first, so that a dynamic one never takes their number.
     asks = [(task, port) for task, network in networks for port in network.reserved_ports]
     asks += [(task, port) for task, network in networks for port in network.dynamic_ports]
@@ -23,7 +64,7 @@ def assign_ports(
     taken = {(port.host_ip, port.value) for other in others for port in other.ports}
     assigned = []
     for task, port in asks:
-        endpoint = _find_free(port, node, taken, rng)
+        endpoint = _find_free(port, node, nic, taken, rng)
         if endpoint is None:
             return _collision(port, node, others) if port.value else _none_left(port, node)
         taken.add(endpoint)
@@ -35,14 +76,14 @@ def assign_ports(
 
 
 def _find_free(
-    port: Port, node: Node, taken: set[_Endpoint], rng: random.Random
+    port: Port, node: Node, nic: Nic, taken: set[_Endpoint], rng: random.Random
 ) -> _Endpoint | None:
     if port.value:
         numbers, start = range(port.value, port.value + 1), 0
     else:
         numbers = range(node.min_dynamic_port, node.max_dynamic_port + 1)
         start = rng.randrange(len(numbers) or 1)
-    for address in node.addresses:
+    for address in nic.addresses:
         for step in range(len(numbers)):
             number = numbers[(start + step) % len(numbers)]
             if number not in node.reserved_ports and (address, number) not in taken:
@@ -76,4 +117,13 @@ def _none_left(port: Port, node: Node) -> Refusal:
         message=f"cannot find a port for {quote(port.label)}: all from {node.min_dynamic_port} to "
         f"{node.max_dynamic_port} are taken. Stop an allocation that holds ports, or widen the "
         "node's range.",
+    )
+
+
+def _no_bandwidth(mbits: int, free: int, nic: Nic) -> Refusal:
+    return Refusal(
+        kind="exhausted",
+        label="network: bandwidth exceeded",
+        message=f"cannot fit {mbits} Mbit/s: {free} of {nic.mbits} are free on the {nic.name} "
+        f"interface. Lower mbits by {mbits - free}, or stop an allocation that holds bandwidth.",
     )

@@ -16,9 +16,11 @@ SUPPORTED = {
     "restart_policy reschedule_policy migrate constraints affinities spreads",
     model.Task: "name driver user config env meta leader lifecycle kill_signal kill_timeout_ns "
     "shutdown_delay_ns restart_policy log_config resources constraints affinities literals",
-    model.Resources: "cores cpu memory_mb memory_max_mb secrets_mb networks",
+    model.Resources: "cores cpu memory_mb memory_max_mb secrets_mb networks devices numa",
+    model.Device: "name count constraints affinities",
+    model.Numa: "affinity devices",
     model.EphemeralDisk: "size_mb",
-    model.Network: "reserved_ports dynamic_ports",
+    model.Network: "reserved_ports dynamic_ports mbits",
     model.Port: "label value to",
     model.RestartPolicy: "attempts interval_ns delay_ns mode",
     model.ReschedulePolicy: "attempts interval_ns delay_ns delay_function max_delay_ns unlimited",
@@ -67,8 +69,6 @@ def test_a_supported_job_passes(name):
         (with_task(Identity={"Env": True}), (*T, "Identity"), "identity"),
         (with_task(Resources={"DiskMB": 1}), (*T, "Resources", "DiskMB"), "disk"),
         (with_task(Vault={}), (*T, "Vault"), "vault"),
-        (with_task(Resources={"NUMA": {}}), (*T, "Resources", "NUMA"), "numa"),
-        (with_task(Meta={"corelet_x": "1", "y": "2"}), (*T, "Meta", "corelet_x"), "corelet_x"),
     ],
 )
 def test_the_rest_is_refused_by_name(data, path, name):

@@ -1,7 +1,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corelet.cgroupslib import NO_CPUS
 from corelet.model import AllocatedPort, Allocation
 from tests.model.jobs import group, job, ports, task, with_group
 from tests.placement.placing import labels, place_all
@@ -19,9 +18,7 @@ def pinned(cores, id="pinned"):
 def test_cores_are_summed_over_every_lifecycle_phase():
     phases = [sized(hook, hook, Cores=2) for hook in ("prestart", "poststart", "poststop")]
     first, second = place_all(job(group(sized("main", Cores=1), *phases)), pinned(2))
-    assert [(one.cores, one.cpus) for one in first.resources.values()] == [
-        (cores, NO_CPUS) for cores in (1, 2, 2, 2)
-    ]
+    assert [str(one.cpus) for one in first.resources.values()] == ["0", "1-2", "3-4", "5-6"]
     assert (second.kind, second.label) == ("exhausted", "cores")
     assert second.message == (
         "cannot reserve 2 cores: 1 of 8 are free. Held by 'j.g[0]' (7). "

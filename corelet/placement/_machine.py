@@ -1,0 +1,93 @@
+"""A topology, indexed for picking."""
+
+import functools
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+from corelet.cgroupslib import CpuSet, Topology
+from corelet.model import Node
+
+Mask = frozenset[int]  # Of NUMA node ids.
+
+
+@attrs.frozen(kw_only=True)
+class Machine:
+    topology: Topology
+    nodes: Mapping[int, CpuSet]  # Only those that have cpus.
+    core_of: Mapping[int, CpuSet]
+    node_of: Mapping[int, int]
+    core_sizes: frozenset[int]
+    # The two levels above cores, each in the order of its ids. Every cpu is in one unit of each.
+    outer: tuple[CpuSet, ...]
+    inner: Mapping[CpuSet, tuple[CpuSet, ...]]
+    # Those that each inner unit touches.
+    cores: Mapping[CpuSet, tuple[CpuSet, ...]]
+    l3_groups: Mapping[CpuSet, tuple[CpuSet, ...]]
+    sockets: Mapping[CpuSet, tuple[CpuSet, ...]]
+
+    def cpus_in(self, mask: Iterable[int]) -> CpuSet:
+        return CpuSet.union(self.nodes[node] for node in mask if node in self.nodes)
+
+    def nodes_of(self, cpus: CpuSet) -> Mask:
+        return frozenset(self.node_of[cpu] for cpu in cpus if cpu in self.node_of)
+
+    def whole_cores(self, cpus: CpuSet) -> list[CpuSet]:
+        cores = {min(core): core for core in map(self.core_of.__getitem__, cpus)}
+        return [core for core in cores.values() if core <= cpus]
+
+    def in_whole_cores(self, cpus: CpuSet) -> CpuSet:
+        """Those of `cpus` whose siblings are all among them."""
+        others = self.topology.cpus - cpus
+        if len(others) < len(cpus):
+            return cpus - CpuSet.union(self.core_of[cpu] for cpu in others)
+        return CpuSet.union(core for cpu in cpus if (core := self.core_of[cpu]) <= cpus)
+
+
+def topology_of(node: Node) -> Topology:
+    return node.topology or _flat(node.cpus)
+
+
+@functools.lru_cache(maxsize=4)
+def _flat(cpus: CpuSet) -> Topology:
+    return Topology(cpus=cpus, cores=tuple(CpuSet.of([cpu]) for cpu in cpus))
+
+
+@attrs.frozen
+class _ByIdentity:
+    topology: Topology = attrs.field(eq=id)  # It holds mappings, so it has no hash of its own.
+
+
+def machine_of(topology: Topology) -> Machine:
+    return _index(_ByIdentity(topology))
+
+
+@functools.lru_cache(maxsize=4)
+def _index(key: _ByIdentity) -> Machine:
+    topology = key.topology
+    nodes = {id_: node.cpus for id_, node in sorted(topology.nodes.items()) if node.cpus}
+    nodes = nodes or {0: topology.cpus}  # A kernel without NUMA calls its memory node 0.
+    by_node = _covering(topology.cpus, nodes.values())
+    by_socket = _covering(topology.cpus, (cpus for _, cpus in sorted(topology.sockets.items())))
+    outer, below = (by_node, by_socket) if len(by_socket) >= len(nodes) else (by_socket, by_node)
+    inner = {unit: tuple(part for one in below if (part := one & unit)) for unit in outer}
+    core_of = {cpu: core for core in topology.cores for cpu in core}
+    units = [unit for parts in inner.values() for unit in parts]
+    return Machine(
+        topology=topology,
+        nodes=nodes,
+        core_of=core_of,
+        node_of={cpu: id_ for id_, cpus in nodes.items() for cpu in cpus},
+        core_sizes=frozenset(map(len, topology.cores)),
+        outer=outer,
+        inner=inner,
+        cores={unit: tuple(dict.fromkeys(core_of[cpu] for cpu in unit)) for unit in units},
+        l3_groups={unit: tuple(one for one in topology.l3_groups if one & unit) for unit in units},
+        sockets={unit: tuple(one for one in by_socket if one & unit) for unit in units},
+    )
+
+
+def _covering(cpus: CpuSet, units: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
+    """The cpus that are in no unit make one more."""
+    known = tuple(units)
+    return tuple(filter(None, (*known, cpus - CpuSet.union(known))))

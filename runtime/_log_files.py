@@ -41,13 +41,16 @@ class LogCursor:
                 if index > self.index:
                     follows_gap |= index > self.index + 1 or self.index not in sizes
                     self.index, self.offset = index, 0
-                for data in self._read_file(folder):
-                    self.offset += len(data)
-                    yield LogChunk(data, index, self.offset, follows_gap)
-                    follows_gap = False
-                    limit_bytes -= len(data)
-                    if limit_bytes <= 0:
-                        return
+                try:
+                    for data in self._read_file(folder):
+                        self.offset += len(data)
+                        yield LogChunk(data, index, self.offset, follows_gap)
+                        follows_gap = False
+                        limit_bytes -= len(data)
+                        if limit_bytes <= 0:
+                            return
+                except FileNotFoundError:  # Rotated away since it was listed.
+                    follows_gap = True
 
     def sizes(self) -> dict[int, int]:
         """The size of each file that is kept, by its index."""

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import re
 import socket
+from collections import defaultdict
 
 import attrs
 import trio
@@ -22,8 +23,10 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
 class Access:
     settings: ApiSettings
     gid: int | None
-    # Its own, so that a crowd of strangers cannot take the threads that tasks need.
-    _threads: trio.CapacityLimiter = attrs.Factory(lambda: trio.CapacityLimiter(2))
+    # By address family, so that a crowd on TCP holds up neither the Unix socket nor the tasks.
+    _threads: dict[int, trio.CapacityLimiter] = attrs.Factory(
+        lambda: defaultdict(lambda: trio.CapacityLimiter(2))
+    )
 
     def check_site(self, headers: Headers, *, local_address: str, is_tls: bool) -> None:
         """Keeps out the pages in a permitted user's browser."""
@@ -58,7 +61,7 @@ class Access:
     async def check_socket(self, connection: socket.socket) -> None:
         try:
             caller = await trio.to_thread.run_sync(
-                self._identify, connection, limiter=self._threads
+                self._identify, connection, limiter=self._threads[connection.family]
             )
         except UnknownCallerError as error:
             raise _denied(f"cannot tell who is calling: {error}") from None

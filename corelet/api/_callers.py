@@ -133,7 +133,8 @@ def _holds(pid: int, inode: int) -> bool:
 def _gids_of_process(pid: int) -> frozenset[int]:
     lines = Path(f"/proc/{pid}/status").read_bytes().split(b"\n")
     fields = {name: value.split() for name, _, value in (line.partition(b":") for line in lines)}
-    return frozenset(map(int, [fields[b"Gid"][1], *fields[b"Groups"]]))
+    # The real group: anyone can hand a socket to a setgid program.
+    return frozenset(map(int, [fields[b"Gid"][0], *fields[b"Groups"]]))
 
 
 def _gids_of_user(uid: int) -> frozenset[int]:

@@ -113,7 +113,9 @@ async def _stat(operations: Operations, request: Request) -> Response:
 
 
 async def _read(operations: Operations, request: Request) -> Response:
-    path, limit_bytes = _required(request, "path"), _count(request, "limit")
+    path = _required(request, "path")
+    # The nomad CLI writes -1 for no limit.
+    limit_bytes = 0 if request.query_params.get("limit") == "-1" else _count(request, "limit")
     source = operations.read_file(_id(request), path, _position(request), limit_bytes=limit_bytes)
     return _Streamed(source, is_plain=True)
 

@@ -145,13 +145,13 @@ class _Hidden:
 
     def holds(self, status: os.stat_result) -> bool:
         has_other_names = status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode)
-        return any(
-            its.st_dev != self.open_device  # A tmpfs of its own.
-            or os.path.samestat(its, status)
-            or (has_other_names and _may_hold(folder, status))
-            for folder, its in self.folders.items()
-            if its.st_dev == status.st_dev
-        )
+        for folder, its in self.folders.items():
+            if its.st_dev != self.open_device:  # A tmpfs of its own, which no hard link can leave.
+                if its.st_dev == status.st_dev:
+                    return True
+            elif os.path.samestat(its, status) or (has_other_names and _may_hold(folder, status)):
+                return True
+        return False
 
 
 def _may_hold(folder: Path, wanted: os.stat_result) -> bool:

@@ -46,6 +46,7 @@ async def test_files(api):
     whole = await api.get(f"/v1/client/fs/cat/{path}")
     assert (whole.text, whole.headers["content-type"]) == ("<html>", "text/plain; charset=utf-8")
     assert (await api.get(f"/v1/client/fs/readat/{path}&offset=1&limit=2")).text == "ht"
+    assert (await api.get(f"/v1/client/fs/readat/{path}&offset=4&limit=-1")).text == "l>"
     streamed = await api.get(f"/v1/client/fs/stream/{path}&follow=false&origin=end&offset=1")
     assert streamed.json()["Data"] == encoded(">")
     info = (await api.get(f"/v1/client/fs/stat/{path}")).json()

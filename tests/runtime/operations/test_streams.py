@@ -4,6 +4,7 @@ import shutil
 import pytest
 import trio
 
+from corelet.runtime import LogCursor
 from corelet.runtime.operations import Frame, OperationError, Position
 
 
@@ -101,3 +102,12 @@ async def test_a_followed_file_tells_of_truncation_and_of_its_end(node, mock_clo
         assert (await anext(frames)).data == b"2"
         end(path)
         assert [frame.event async for frame in frames] == ["file deleted"]
+
+
+def test_a_file_that_rotation_deletes_midway_does_not_end_the_read(tmp_path):
+    for index, text in enumerate("abc"):
+        append(tmp_path / f"web.stdout.{index}", text)
+    chunks = LogCursor(tmp_path, "web", "stdout").read(100)
+    assert next(chunks).data == b"a"
+    (tmp_path / "web.stdout.1").unlink()
+    assert [(chunk.data, chunk.follows_gap) for chunk in chunks] == [(b"c", True)]

@@ -2,7 +2,7 @@
 
 from corelet.cgroupslib._claim import claim_cpus
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
-from corelet.cgroupslib._escape import find_escape
+from corelet.cgroupslib._escape import find_escape, kill_escaped, ticks_since_boot
 from corelet.cgroupslib._layout import Layout, read_layout
 from corelet.cgroupslib._ledger import Ask, Holding, Ledger, Picker, Shortage
 from corelet.cgroupslib._open import open_partitions, usable_cpus
@@ -39,8 +39,10 @@ __all__ = [
     "claim_cpus",
     "confine_process",
     "find_escape",
+    "kill_escaped",
     "open_partitions",
     "read_layout",
     "read_topology",
+    "ticks_since_boot",
     "usable_cpus",
 ]

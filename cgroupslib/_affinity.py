@@ -14,6 +14,7 @@ from corelet.cgroupslib._cpuset import CpuSet
 from corelet.cgroupslib._partitions import CgroupError, Level, Limits, Split, TaskCgroup, Usage
 from corelet.cgroupslib._processes import (
     MAX_PASSES,
+    confine_process,
     kill_all,
     masks_of,
     open_pidfds,
@@ -24,12 +25,20 @@ from corelet.cgroupslib._processes import (
 from corelet.cgroupslib._tree import check_fits, check_name
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class AffinityPartitions:
     usable: CpuSet
     shortfalls: tuple[str, ...] = ()
     backend: Literal["affinity"] = attrs.field(default="affinity", init=False)
     level: Level = attrs.field(default="affinity", init=False)
+    must_leave_a_cpu: bool = attrs.field(default=False, init=False)
+
+    def resize(self, usable: CpuSet) -> None:
+        self.usable = usable
+
+    def widen(self, task: TaskCgroup) -> None:
+        for pid in self.pids(task):
+            confine_process(pid, task.reserved)
 
     def apply(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
         _pin(split, tasks, widen_shared=True)
@@ -67,7 +76,7 @@ class AffinityPartitions:
         stopped: set[int] = set()
         while running := [one for one in census.take()[task.name] if one.pid not in stopped]:
             for process in running:
-                _stop(process, with_group=process.session in census.sessions)
+                stop_process(process, with_group=process.session in census.sessions)
                 stopped.add(process.pid)
             if time.monotonic() >= deadline:
                 break
@@ -123,7 +132,7 @@ def _pin(split: Split, tasks: Sequence[TaskCgroup], *, widen_shared: bool) -> li
     return list(found.values())
 
 
-def _stop(process: Process, *, with_group: bool) -> None:
+def stop_process(process: Process, *, with_group: bool) -> None:
     with open_pidfds([process.pid]) as pidfds:
         now = read_process(process.pid)
         if not pidfds or not now or now.started != process.started:

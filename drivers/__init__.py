@@ -1,5 +1,7 @@
 """The driver interface, and the built-in drivers behind it."""
 
+from corelet.cgroupslib import NO_CPUS, CpuSet, Limits, TaskCgroup, Usage
+from corelet.drivers._class_check import why_not_a_driver
 from corelet.drivers._config import decode_config, preview_config
 from corelet.drivers._interface import (
     INTERFACE_VERSION,
@@ -21,11 +23,15 @@ from corelet.drivers._interface import (
 )
 from corelet.drivers._keeper_driver import KeeperDriver
 from corelet.drivers.keeper._process.linux import CAPABILITIES as LINUX_CAPABILITIES
+from corelet.model import AllocatedPort, Problem
 
 __all__ = [
     "INTERFACE_VERSION",
     "LINUX_CAPABILITIES",
+    "NO_CPUS",
+    "AllocatedPort",
     "Capabilities",
+    "CpuSet",
     "Driver",
     "DriverError",
     "ExecSession",
@@ -34,13 +40,18 @@ __all__ = [
     "Host",
     "Keeper",
     "KeeperDriver",
+    "Limits",
     "LogSpec",
     "NoConfig",
+    "Problem",
     "Program",
     "Sandbox",
     "Started",
+    "TaskCgroup",
     "TaskDirs",
     "TaskRun",
+    "Usage",
     "decode_config",
     "preview_config",
+    "why_not_a_driver",
 ]

@@ -50,8 +50,9 @@ class _Reader:
     def read(self, kind: Any, value: Any, path: WirePath) -> Any:
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)
         if origin in (typing.Union, types.UnionType):
-            present = next(option for option in arguments if option is not types.NoneType)
-            return None if value is None else self.read(present, value, path)
+            present, *others = (option for option in arguments if option is not types.NoneType)
+            if not others:
+                return None if value is None else self.read(present, value, path)
         if kind is Any:
             return value
         if self.allow_references and kind is not str and isinstance(value, str) and "${" in value:
@@ -94,7 +95,7 @@ class _Reader:
         if entries is None:
             return self._refuse(path, "a block, in { }", value)
         problems_before = len(self.problems)
-        fields = {field.alias: field for field in attrs.fields(cls)}
+        fields = {field.alias: field for field in attrs.fields(cls) if field.init}
         values = {}
         for key, (item, where) in entries.items():
             if key not in fields:
@@ -113,7 +114,7 @@ class _Reader:
             return cls(**known)
         except ValueError as error:
             # Checks that span fields, or need the instance, can only blame the whole block.
-            self.problems.append(Problem(path, str(error.args[0])))
+            self.problems.append(Problem(path, _complaint(error, path)))
             return _NO_VALUE
 
     def _read_field(self, cls: type, field: Any, item: Any, path: WirePath) -> Any:
@@ -123,7 +124,7 @@ class _Reader:
                 field.validator(None, field, value)
             except ValueError as error:
                 if not (self.allow_references and "${" in repr(value)):
-                    self.problems.append(Problem(path, str(error.args[0])))
+                    self.problems.append(Problem(path, _complaint(error, path)))
                 return _NO_VALUE
             except AttributeError:
                 pass  # It looks at the other fields, so it runs when the instance is made.
@@ -173,6 +174,11 @@ def _name(path: WirePath) -> str:
     keys = [step for step in path if isinstance(step, str)]
     name = f'"{keys[-1]}"' if keys else "config"
     return f"each item of {name}" if path and isinstance(path[-1], int) else name
+
+
+def _complaint(error: ValueError, path: WirePath) -> str:
+    """attrs' own validators put more than the message in `args`."""
+    return str(error.args[0]) if error.args else f"{_name(path)} is not valid"
 
 
 def _unknown(key: str, names: Sequence[str]) -> str:

@@ -17,14 +17,18 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 import attrs
 import trio
+from attrs.validators import deep_mapping, ge, instance_of, optional
 
-from corelet.cgroupslib import NO_CPUS, CpuSet, Limits, TaskCgroup
+from corelet.cgroupslib import NO_CPUS, CpuSet, Limits, TaskCgroup, Usage
 from corelet.model import AllocatedPort, Problem
 
 INTERFACE_VERSION = 1
 
 TaskConfigT = TypeVar("TaskConfigT")
 PluginConfigT = TypeVar("PluginConfigT")
+
+# What a driver hands back is checked as it is made, so that the fault is raised in the driver.
+_TEXT, _FLAG, _WHOLE = instance_of(str), instance_of(bool), instance_of(int)
 
 
 class DriverError(Exception):
@@ -43,14 +47,20 @@ class Capabilities:
     stop_signal: Signals = Signals.SIGINT  # For a task that names no `kill_signal`.
     signal: bool = False
     exec: bool = False
+    statistics: bool = False  # Without it, a task's use is read from its cgroup.
+
+    @property
+    def optional_calls(self) -> tuple[str, ...]:
+        return tuple(name for name in ("signal", "exec", "statistics") if getattr(self, name))
 
 
 @attrs.frozen(kw_only=True)
 class Fingerprint:
-    healthy: bool
-    reason: str = ""  # Why not, and the fix.
-    detected: bool = True
-    attributes: Mapping[str, str] = attrs.field(factory=dict)  # Shown under `driver.NAME.`.
+    healthy: bool = attrs.field(validator=_FLAG)
+    reason: str = attrs.field(default="", validator=_TEXT)  # Why not, and the fix.
+    detected: bool = attrs.field(default=True, validator=_FLAG)
+    # Shown under `driver.NAME.`.
+    attributes: Mapping[str, str] = attrs.field(factory=dict, validator=deep_mapping(_TEXT, _TEXT))
 
 
 @attrs.frozen(kw_only=True)
@@ -102,15 +112,17 @@ class TaskRun(Generic[TaskConfigT]):
 
 @attrs.frozen
 class Started:
-    pid: int | None  # As the agent sees it. None if it has ended, or is not on this kernel.
+    # As the agent sees it. None if it has ended, or is not on this kernel.
+    pid: int | None = attrs.field(validator=optional([_WHOLE, ge(0)]))
 
 
 @attrs.frozen(kw_only=True)
 class ExitResult:
-    exit_code: int | None  # 128 + N after signal N. None if nobody can tell any more.
-    signal: int = 0
-    oom_killed: bool = False
-    message: str = ""
+    # 128 + N after signal N. None if nobody can tell any more.
+    exit_code: int | None = attrs.field(validator=optional(_WHOLE))
+    signal: int = attrs.field(default=0, validator=_WHOLE)
+    oom_killed: bool = attrs.field(default=False, validator=_FLAG)
+    message: str = attrs.field(default="", validator=_TEXT)
 
 
 class ExecSession(Protocol):
@@ -163,6 +175,12 @@ class Keeper(Protocol):
 
     async def capture(self, run: TaskRun[Any], stream_fd: int) -> None:
         """Log a stream in Docker's framing to its end. The caller still closes `stream_fd`."""
+
+    def open_logs(self, run: TaskRun[Any]) -> AbstractAsyncContextManager[tuple[int, int]]:
+        """Sockets for the stdout and stderr of a process that the driver starts in the block.
+
+        What is written to copies of them is logged, also while no agent runs.
+        """
 
     async def wait(self, run: TaskRun[Any]) -> ExitResult:
         """Wait for a launched program to end."""
@@ -219,7 +237,7 @@ class Driver(abc.ABC, Generic[TaskConfigT, PluginConfigT]):
         return NO_CPUS
 
     async def serve(self) -> None:
-        """Background work, for as long as the agent runs."""
+        """Background work, for as long as the agent runs. If it raises, it is called again."""
 
     @abc.abstractmethod
     async def fingerprint(self) -> Fingerprint: ...
@@ -257,6 +275,10 @@ class Driver(abc.ABC, Generic[TaskConfigT, PluginConfigT]):
     ) -> AbstractAsyncContextManager[ExecSession]:
         """Run a command inside the task, on the task's cpus. Leaving the block ends it."""
         raise DriverError("cannot run a command in the task: its driver does not support exec")
+
+    async def statistics(self, run: TaskRun[TaskConfigT]) -> Usage:
+        """The task's counters, where the driver knows better than the task's cgroup."""
+        raise DriverError("cannot measure the task: its driver keeps no statistics")
 
     async def pin(self, run: TaskRun[TaskConfigT], cpus: CpuSet) -> None:
         """Move a task that has no cgroup of ours, if the agent cannot set its affinity itself."""

@@ -15,12 +15,12 @@ from corelet.drivers import (
     DriverError,
     Fingerprint,
     KeeperDriver,
+    Problem,
     Program,
     Sandbox,
     TaskRun,
 )
 from corelet.drivers.raw_exec import CommandConfig, DeniedIdsConfig, id_ranges
-from corelet.model import Problem
 
 Mode = Literal["private", "host"]
 

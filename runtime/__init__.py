@@ -3,6 +3,8 @@
 from corelet.runtime._client import Client
 from corelet.runtime._context import Clock, Context, ControlPlane
 from corelet.runtime._cores import Cores
+from corelet.runtime._discovery import AnyDriver, Offer, installed_drivers, offers
+from corelet.runtime._driver_calls import call_driver, contained, run_event_loop
 from corelet.runtime._fingerprint import (
     FingerprintError,
     NodeSettings,
@@ -11,7 +13,7 @@ from corelet.runtime._fingerprint import (
 )
 from corelet.runtime._log_files import LogChunk, LogCursor
 from corelet.runtime._mailbox import CallQueue
-from corelet.runtime._plugins import AnyDriver, Plugins, installed_drivers
+from corelet.runtime._plugins import Plugins
 from corelet.runtime._store import Store, StoreError, open_store
 from corelet.runtime._validation import DriverFindings, check_driver_configs
 from corelet.runtime._watcher import Watcher, open_watcher
@@ -29,14 +31,19 @@ __all__ = [
     "LogChunk",
     "LogCursor",
     "NodeSettings",
+    "Offer",
     "Plugins",
     "Store",
     "StoreError",
     "Watcher",
+    "call_driver",
     "check_driver_configs",
+    "contained",
     "fingerprint_host",
     "installed_drivers",
+    "offers",
     "open_store",
     "open_watcher",
+    "run_event_loop",
     "with_driver",
 ]

@@ -9,10 +9,11 @@ from typing import Protocol
 import attrs
 import trio
 
+from corelet.drivers import Keeper
 from corelet.hooks import AllocHook, TaskHook
 from corelet.model import Allocation, AllocStatus, Node
 from corelet.runtime._cores import Cores
-from corelet.runtime._plugins import AnyDriver
+from corelet.runtime._discovery import AnyDriver
 from corelet.runtime._store import Store
 from corelet.runtime._task_state import Now
 
@@ -55,4 +56,5 @@ class Context:
     allocs_dir: Path
     node: Callable[[], Node]
     boot_id: str
+    keeper: Keeper | None = None  # Asked about the runs whose driver is missing.
     clock: Clock = attrs.Factory(Clock)

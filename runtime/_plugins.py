@@ -1,74 +1,60 @@
-"""Finds drivers by name, and keeps their faults away from the agent."""
+"""The agent's driver instances: making them, keeping them served, and asking after their health."""
 
-import difflib
-import functools
-import importlib.metadata
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar, TypeVarTuple
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 import structlog
 import trio
 
-from corelet.drivers import Driver, DriverError, Host
-from corelet.model import DriverInfo
+from corelet.drivers import DriverError, Fingerprint, Host
+from corelet.model import DriverInfo, InvalidError
+from corelet.runtime._discovery import AnyDriver, load_driver_class
+from corelet.runtime._driver_calls import call_driver, contained
 
-ENTRY_POINT_GROUP = "corelet.drivers"
 FINGERPRINT_DEADLINE_S = 20.0
+SERVE_AGAIN_S = 5.0
+SERVE_PROBATION_S = 30.0  # How long a driver is unhealthy after its `serve` has failed.
 
-T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
-AnyDriver = Driver[Any, Any]
+# Gives a driver's plugin configuration.
+Configure = Callable[[str, type[AnyDriver]], Any]
 
 log = structlog.get_logger()
 
 
-@functools.cache
-def installed_drivers() -> Mapping[str, importlib.metadata.EntryPoint]:
-    return {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
-
-
-def load_driver_class(name: str) -> type[AnyDriver]:
-    """Blocks while it imports."""
-    installed = installed_drivers()
-    if name not in installed:
-        close = difflib.get_close_matches(name, installed, n=1)
-        fix = f'Did you mean "{close[0]}"?' if close else f"Use {', '.join(sorted(installed))}."
-        raise DriverError(f'cannot use driver "{name}": it is not installed. {fix}')
-    driver_class: type[AnyDriver] = installed[name].load()
-    return driver_class
-
-
-async def call_driver(
-    deadline_s: float, method: Callable[[*Ts], Awaitable[T]], *arguments: *Ts
-) -> T:
-    """Whatever goes wrong in the call comes out as a `DriverError`."""
-    name = getattr(method, "__name__", "call")
+def read_plugin_config(name: str, driver_class: type[AnyDriver], configure: Configure) -> Any:
     try:
-        with trio.move_on_after(deadline_s):
-            return await method(*arguments)
-    except DriverError:
-        raise
-    except Exception as error:
-        log.exception("a driver raised an unexpected error", call=name)
-        raise DriverError(f"the driver's {name} failed: {error!r}") from error
-    raise DriverError(f"the driver's {name} took over {deadline_s:.0f}s", recoverable=True)
+        with contained(driver_class, "plugin_config", InvalidError):
+            return configure(name, driver_class)
+    except InvalidError as error:
+        raise DriverError(
+            f'cannot use driver "{name}": {error}. See its block in the agent\'s configuration, '
+            f'plugin "{name}" {{ config {{ }} }}'
+        ) from None
 
 
 @attrs.define(eq=False, kw_only=True)
 class Plugins:
-    """The agent's driver instances, each made when it is first needed."""
+    """Each driver is made when it is first needed. One that cannot be is tried again next time."""
 
     _host: Host
-    _configure: Callable[[str, type[AnyDriver]], Any]  # Gives a driver's plugin configuration.
+    _configure: Configure
     _nursery: trio.Nursery
     _drivers: dict[str, AnyDriver] = attrs.Factory(dict)
+    _serve_failures: dict[str, tuple[float, str]] = attrs.Factory(dict)  # When, and how.
 
     async def get(self, name: str) -> AnyDriver:
         if name not in self._drivers:
-            driver_class = await trio.to_thread.run_sync(load_driver_class, name)
+            driver_class = await trio.to_thread.run_sync(
+                load_driver_class, name, abandon_on_cancel=True
+            )
             if name not in self._drivers:
-                driver = driver_class(self._configure(name, driver_class), self._host)
+                config = read_plugin_config(name, driver_class, self._configure)
+                with contained(driver_class, "constructor"):
+                    driver = driver_class(config, self._host)
+                    if not hasattr(driver, "config"):
+                        raise DriverError("the driver's __init__ must call super().__init__")
                 self._drivers[name] = driver
                 self._nursery.start_soon(self._serve, name, driver)
         return self._drivers[name]
@@ -79,18 +65,27 @@ class Plugins:
     async def fingerprint(self, name: str) -> DriverInfo:
         try:
             driver = await self.get(name)
-            found = await call_driver(FINGERPRINT_DEADLINE_S, driver.fingerprint)
+            found = await call_driver(
+                FINGERPRINT_DEADLINE_S, driver.fingerprint, returns=Fingerprint
+            )
         except DriverError as error:
             return DriverInfo(detected=True, healthy=False, description=str(error))
+        failed_at, failure = self._serve_failures.get(name, (-math.inf, ""))
+        if trio.current_time() < failed_at + SERVE_PROBATION_S:
+            found = attrs.evolve(found, healthy=False, reason=failure)
         return DriverInfo(
             detected=found.detected,
             healthy=found.healthy,
-            description=found.reason or "Healthy",
-            attributes=found.attributes,
+            description=found.reason or ("Healthy" if found.healthy else "it gives no reason"),
+            attributes=dict(found.attributes),
         )
 
     async def _serve(self, name: str, driver: AnyDriver) -> None:
-        try:
-            await driver.serve()
-        except Exception:
-            log.exception("a driver's background work failed", driver=name)
+        while True:
+            try:
+                return await call_driver(math.inf, driver.serve)
+            except DriverError as error:
+                if self._serve_failures.get(name, (0, ""))[1] != str(error):
+                    log.error("a driver's background work failed", driver=name, reason=str(error))
+                self._serve_failures[name] = trio.current_time(), str(error)
+            await trio.sleep(SERVE_AGAIN_S)

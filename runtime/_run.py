@@ -10,11 +10,20 @@ from typing import Any
 import attrs
 import structlog
 
-from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, Limits, TaskCgroup
+from corelet.cgroupslib import (
+    NO_CPUS,
+    CgroupError,
+    CpuSet,
+    Limits,
+    TaskCgroup,
+    kill_escaped,
+    ticks_since_boot,
+)
 from corelet.drivers import (
     DriverError,
     ExitResult,
     LogSpec,
+    Started,
     TaskDirs,
     TaskRun,
     decode_config,
@@ -22,10 +31,13 @@ from corelet.drivers import (
 from corelet.hooks import AllocSetup, HookError, TaskSetup
 from corelet.model import Allocation, EventType, InvalidError, Task
 from corelet.runtime._context import Context
-from corelet.runtime._plugins import AnyDriver, call_driver
+from corelet.runtime._cores import KILL_TIMEOUT_S
+from corelet.runtime._discovery import AnyDriver
+from corelet.runtime._driver_calls import DriverTimeoutError, call_driver, contained
 from corelet.runtime._store import StoreError, wait_durable
 from corelet.runtime._task_state import Ended, Note, unknown_exit
 from corelet.runtime._unclaimed import UnclaimedDriver
+from corelet.runtime._validation import ask_preferred_cpus, ask_refusals
 
 START_DEADLINE_S = 300.0
 CALL_DEADLINE_S = 120.0
@@ -90,11 +102,11 @@ class Run:
         )
         for hook in self._context.task_hooks:
             setup = await hook.prestart(setup)
-        config = decode_config(driver.task_config, setup.config)
-        if problems := driver.check(config, driver.config):
+        config = _decode(driver, setup.config)
+        if problems := ask_refusals(type(driver), config, driver.config):
             raise InvalidError(problems)
         assert setup.logs is not None
-        seat = (self._alloc.id, self._task.name, self.id, driver.preferred_cpus(config))
+        seat = (self._alloc.id, self._task.name, self.id, ask_preferred_cpus(type(driver), config))
         spec = RunSpec(
             number=self._number,
             config=setup.config,
@@ -110,22 +122,28 @@ class Run:
     async def restore(self, spec: RunSpec) -> None:
         try:
             driver = await self._context.drivers.get(self._task.driver)
-            self._attach(driver, decode_config(driver.task_config, spec.config), spec)
+            self._attach(driver, _decode(driver, spec.config), spec)
         except (DriverError, InvalidError) as error:
             self.disown(spec, str(error))
 
     def disown(self, spec: RunSpec, why: str) -> None:
         """Carry on without the driver, by the task's cgroup alone."""
         self._emit(f"Watching the task without its driver: {why}")
-        self._attach(UnclaimedDriver(self._context.cores), None, spec)
+        self._attach(UnclaimedDriver(self._context.cores, self._context.keeper), None, spec)
 
     async def launch(self) -> None:
         driver, handle = self._attached()
-        cores = self._context.cores
+        cores, began = self._context.cores, ticks_since_boot()
         async with cores.starting(handle.cgroup, handle.limits, self._pin) as cpus:
             self.handle = handle = attrs.evolve(handle, cpus=cpus)
-            started = await call_driver(START_DEADLINE_S, driver.start, handle)
+            started = await call_driver(START_DEADLINE_S, driver.start, handle, returns=Started)
         if started.pid and (escape := await cores.find_escape(handle.cgroup, started.pid)):
+            # Neither the cgroup nor such a driver can be relied on to end it.
+            kill = functools.partial(kill_escaped, born_since=began, timeout_s=KILL_TIMEOUT_S)
+            try:
+                await cores.blocking(kill, started.pid)
+            except CgroupError as error:
+                self._emit(str(error))
             await self.kill()
             raise DriverError(f"stopped the task, as its driver let it escape: {escape}")
 
@@ -133,12 +151,18 @@ class Run:
         """Whether an earlier agent had started the run."""
         driver, handle = self._attached()
         async with self._context.cores.starting(handle.cgroup, None, self._pin):
-            return await call_driver(CALL_DEADLINE_S, driver.recover, handle) is not None
+            try:
+                found = await call_driver(
+                    CALL_DEADLINE_S, driver.recover, handle, returns=Started | None
+                )
+            except DriverTimeoutError as error:  # Until it is adopted, it cannot be stopped.
+                raise DriverError(str(error)) from None
+        return found is not None
 
     async def wait(self) -> Ended:
         driver, handle = self._attached()
         try:
-            result = await call_driver(math.inf, driver.wait, handle)
+            result = await call_driver(math.inf, driver.wait, handle, returns=ExitResult)
         except DriverError as error:
             return unknown_exit(str(error))
         cores = self._context.cores
@@ -187,6 +211,7 @@ class Run:
             self._emit(str(error))
 
     def _emit(self, message: str) -> None:
+        message = str(message)  # A driver may pass anything, and events must be saved.
         self._note(Note(EventType.DRIVER, message, {"driver_message": message}))
 
     def _attached(self) -> tuple[AnyDriver, TaskRun[Any]]:
@@ -223,6 +248,11 @@ class Run:
             create_child_cgroup=functools.partial(self._context.cores.create_child, spec.cgroup),
             emit=self._emit,
         )
+
+
+def _decode(driver: AnyDriver, config: Mapping[str, Any]) -> Any:
+    with contained(type(driver), "task_config", InvalidError):
+        return decode_config(driver.task_config, config)
 
 
 def describe_failure(error: Exception) -> Ended:

@@ -12,6 +12,7 @@ from corelet.drivers import (
     DriverError,
     ExitResult,
     Fingerprint,
+    Keeper,
     Started,
     TaskRun,
 )
@@ -21,8 +22,8 @@ from corelet.runtime._cores import Cores
 class UnclaimedDriver(Driver[None, None]):
     capabilities = Capabilities(stop_signal=Signals.SIGTERM)
 
-    def __init__(self, cores: Cores) -> None:
-        self._cores = cores
+    def __init__(self, cores: Cores, keeper: Keeper | None) -> None:
+        self._cores, self._keeper = cores, keeper
 
     async def fingerprint(self) -> Fingerprint:
         return Fingerprint(healthy=False, reason="it only watches tasks that are running")
@@ -31,7 +32,8 @@ class UnclaimedDriver(Driver[None, None]):
         raise DriverError("cannot start the task: its driver is missing")
 
     async def recover(self, run: TaskRun[None]) -> Started | None:
-        return Started(None) if await self._pids(run) else None
+        is_known = await self._pids(run) or (self._keeper and await self._keeper.find(run))
+        return Started(None) if is_known else None
 
     async def wait(self, run: TaskRun[None]) -> ExitResult:
         while pids := await self._pids(run):
@@ -39,6 +41,8 @@ class UnclaimedDriver(Driver[None, None]):
                 process = os.pidfd_open(pids[0])
                 stack.callback(os.close, process)
                 await trio.lowlevel.wait_readable(process)
+        if self._keeper and (result := await self._keeper.wait(run)).exit_code is not None:
+            return result
         return ExitResult(exit_code=None, message="its driver was not there to see it end")
 
     async def stop(self, run: TaskRun[None], signal: Signals) -> None:
@@ -48,6 +52,8 @@ class UnclaimedDriver(Driver[None, None]):
 
     async def destroy(self, run: TaskRun[None]) -> None:
         await self._cores.kill(run.cgroup)
+        if self._keeper:
+            await self._keeper.forget(run)
 
     async def _pids(self, run: TaskRun[None]) -> list[int]:
         return await self._cores.blocking(self._cores.partitions.pids, run.cgroup)

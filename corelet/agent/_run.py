@@ -21,7 +21,7 @@ from corelet.cgroupslib import Topology, claim_cpus, read_topology, usable_cpus
 from corelet.hooks import remove_tree
 from corelet.jobspec import JobFileError
 from corelet.model import Job, Problem, quote
-from corelet.runtime import Client, StoreError, open_watcher
+from corelet.runtime import Client, StoreError, open_watcher, run_event_loop
 from corelet.scheduler import FixedPlan, place_all
 
 _DIR_PREFIX = "corelet_run_"
@@ -43,7 +43,7 @@ def run_jobs(checked: Sequence[CheckedJob], config: ClientConfig) -> int:
     cpus = usable_cpus(topology, config.allowed_cpus(topology.cpus))
     tasks = [task for job in jobs for group in job.task_groups for task in group.tasks]
     with claim_cpus(cpus, exclusive=any(task.resources.cores for task in tasks)):
-        return trio.run(_Session(jobs, config, topology).run)
+        return run_event_loop(_Session(jobs, config, topology).run)
 
 
 def _refuse_what_cannot_run(checked: Sequence[CheckedJob]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from signal import Signals
@@ -53,7 +54,20 @@ class KeeperClient:
         return Started(reply["pid"])
 
     async def capture(self, run: TaskRun[Any], stream_fd: int) -> None:
-        request = {"op": "capture", "run": run.id, "logs": _describe_logs(run)}
+        await self._capture(run, stream_fd, None)
+
+    @contextlib.asynccontextmanager
+    async def open_logs(self, run: TaskRun[Any]) -> AsyncIterator[tuple[int, int]]:
+        with contextlib.ExitStack() as stack:
+            ends = []
+            for index in range(2):
+                keepers, tasks = map(stack.enter_context, socket.socketpair())
+                await self._capture(run, keepers.fileno(), index)
+                ends.append(tasks.fileno())
+            yield ends[0], ends[1]
+
+    async def _capture(self, run: TaskRun[Any], stream_fd: int, only: int | None) -> None:
+        request = {"op": "capture", "run": run.id, "logs": _describe_logs(run), "only": only}
         with _memory_file(b"") as checkpoint_fd:
             await self._link.call(request, [stream_fd, checkpoint_fd])
 

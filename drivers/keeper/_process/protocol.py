@@ -31,7 +31,9 @@ REQUESTS: dict[str, tuple[dict[str, type], int]] = {
     "hello": ({"version": int, "outlive": bool}, 0),
     "launch": ({"run": str, "logs": dict}, 1),  # The program.
     "exec": ({"run": str, "parent": str}, 1),  # Likewise.
-    "capture": ({"run": str, "logs": dict}, 2),  # The socket, and a memfd for its checkpoint.
+    # The socket, and a memfd for its checkpoint. With `only`, 0 for stdout or 1 for stderr, the
+    # socket is not framed.
+    "capture": ({"run": str, "logs": dict}, 2),
     "adopt": ({"run": str}, 3),  # The pidfd and both FIFOs.
     "find": ({"run": str}, 0),
     "wait": ({"run": str}, 0),

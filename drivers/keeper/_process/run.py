@@ -59,11 +59,9 @@ class Run:
 
     def spares(self) -> list[Spare]:
         """What must stay open if this keeper dies, as requests to the next."""
-        found = [
-            (
-                {"op": "capture", "run": self.id, "key": key, "logs": self._log_spec},
-                [stream.fd, stream.checkpoint_fd],
-            )
+        capture = {"op": "capture", "run": self.id, "logs": self._log_spec}
+        found: list[Spare] = [
+            ({**capture, "key": key, "only": stream.only}, [stream.fd, stream.checkpoint_fd])
             for key, stream in self.streams.items()
         ]
         if self._pidfd is not None and self._fifos:
@@ -213,7 +211,7 @@ class Run:
             with attempting("signal the task"), contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, number)
 
-    def capture(self, logs: Message, stream_fd: int, checkpoint_fd: int) -> None:
+    def capture(self, logs: Message, only: int | None, stream_fd: int, checkpoint_fd: int) -> None:
         facts = os.fstat(stream_fd)
         if not stat.S_ISSOCK(facts.st_mode):
             raise RefusalError("cannot log the task's output: the stream must be a socket")
@@ -221,7 +219,8 @@ class Run:
         if key not in self.streams:
             self._use_logs(logs)
             with attempting("log the task's output"):
-                stream = self.streams[key] = FramedSource(stream_fd, checkpoint_fd, self._logs)
+                stream = FramedSource(stream_fd, checkpoint_fd, self._logs, only)
+            self.streams[key] = stream
             for log in self._logs:
                 log.position()  # Makes the file, so that a silent task has a log to follow.
             self._loop.watch(stream.fd, lambda: self._pump_stream(key))

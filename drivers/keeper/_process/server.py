@@ -168,7 +168,7 @@ class Server:
 
     def _on_capture(self, request: Request) -> None:
         run = self._runs.get(request.fields["run"]) or Run(request.fields["run"], self._loop)
-        run.capture(request.fields["logs"], *request.fds)
+        run.capture(request.fields["logs"], request.fields.get("only"), *request.fds)
         self._runs[run.id] = run
         self._send_spares(run, request.agent)
         request.reply()

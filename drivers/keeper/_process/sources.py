@@ -82,21 +82,29 @@ def split_frames(place: Framing, data: bytes) -> tuple[Framing, list[bytes]]:
 
 
 class FramedSource:
-    """A socket in Docker's framing.
+    """A socket in Docker's framing, or one without any that is `only` for one of the two logs.
 
     Each chunk is peeked at, noted in a checkpoint, logged, and only then taken from the socket.
     The call that takes it puts its last byte in the checkpoint, so a successor knows if it was
     taken; if not, it rewinds the logs. The agent holds the socket and the checkpoint meanwhile.
     """
 
-    def __init__(self, stream_fd: int, checkpoint_fd: int, logs: Sequence[RotatedLog]) -> None:
+    def __init__(
+        self,
+        stream_fd: int,
+        checkpoint_fd: int,
+        logs: Sequence[RotatedLog],
+        only: int | None = None,
+    ) -> None:
         os.ftruncate(checkpoint_fd, _CHECKPOINT.size)
         self._checkpoint = mmap.mmap(checkpoint_fd, _CHECKPOINT.size)
         self._socket = socket.socket(fileno=os.dup(stream_fd))
         self.fd = self._socket.fileno()
         self.checkpoint_fd = os.dup(checkpoint_fd)
         self.ended = False
-        self._logs = logs
+        self.only = only
+        # The other log has a socket of its own, and is not this one's to rewind.
+        self._logs = logs = logs if only is None else [logs[only]] * 2
         saved = _CHECKPOINT.unpack(self._checkpoint[:])
         was_taken = saved[-2] == saved[-1]
         self._place = Framing(*(saved[3:6] if was_taken else saved[:3]))
@@ -114,7 +122,8 @@ class FramedSource:
         if not data:
             self.ended = True
             return 0
-        after, payloads = split_frames(self._place, data)
+        is_framed = self.only is None
+        after, payloads = split_frames(self._place, data) if is_framed else (Framing(), [data, b""])
         positions = [number for log in self._logs for number in log.position()]
         checkpoint = _CHECKPOINT.pack(*self._place, *after, *positions, data[-1], data[-1] ^ 1)
         os.pwrite(self.checkpoint_fd, checkpoint, 0)

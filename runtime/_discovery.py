@@ -1,0 +1,146 @@
+"""Finds drivers by their entry points, and imports each when it is first needed."""
+
+import concurrent.futures
+import difflib
+import functools
+import importlib.metadata
+import math
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+import attrs
+import structlog
+
+from corelet.drivers import Driver, DriverError, why_not_a_driver
+
+ENTRY_POINT_GROUP = "corelet.drivers"
+IMPORT_DEADLINE_S = 20.0
+_OWN_PACKAGE = "corelet"
+
+T = TypeVar("T")
+AnyDriver = Driver[Any, Any]
+
+log = structlog.get_logger()
+
+
+class Errand(Generic[T]):
+    """A plugin's blocking code, in a thread that neither a caller nor the exit must wait for."""
+
+    def __init__(self, work: Callable[[], T], deadline_s: float) -> None:
+        self._give_up_at = time.monotonic() + deadline_s
+        self._future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        threading.Thread(target=self._run, args=[work], name="plugin", daemon=True).start()
+
+    def wait_done(self) -> bool:
+        """False once the deadline has passed, unless the work has ended since."""
+        left_s = max(self._give_up_at - time.monotonic(), 0)
+        return bool(
+            concurrent.futures.wait([self._future], min(left_s, threading.TIMEOUT_MAX)).done
+        )
+
+    def result(self) -> T:
+        return self._future.result(0)
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._future.set_result(work())
+        except BaseException as error:
+            self._future.set_exception(error)
+
+
+@attrs.define(eq=False, kw_only=True)
+class Offer:
+    """One package's claim to a driver's name."""
+
+    name: str
+    package: str
+    version: str
+    refusal: str = ""  # Why it may not have the name.
+    driver_class: type[AnyDriver] | None = None  # Once it is imported, and found sound.
+    _entry_point: importlib.metadata.EntryPoint
+    _importing: Errand[str | None] | None = None
+    _lock: threading.Lock = attrs.Factory(threading.Lock)
+
+    def load(self) -> type[AnyDriver]:
+        """Blocks while it imports. A failed import is not tried again."""
+        if reason := self.refusal or self._wait_imported():
+            raise DriverError(f'cannot use driver "{self.name}" from {self.package}: {reason}')
+        assert self.driver_class is not None
+        return self.driver_class
+
+    def _wait_imported(self) -> str | None:
+        with self._lock:
+            if self._importing is None:
+                deadline_s = math.inf if self.package == _OWN_PACKAGE else IMPORT_DEADLINE_S
+                self._importing = Errand(self._import_and_check, deadline_s)
+        if not self._importing.wait_done():
+            return f"its import has not ended after {IMPORT_DEADLINE_S:g}s"
+        return self._importing.result()
+
+    def _import_and_check(self) -> str | None:
+        try:
+            found = self._entry_point.load()
+            reason = why_not_a_driver(found)
+        except BaseException as error:
+            return (
+                f"importing {self._entry_point.value} failed with {error!r:.500}. "
+                "Repair the package, and restart corelet"
+            )
+        self.driver_class = None if reason else found
+        return reason
+
+
+@functools.cache
+def offers() -> tuple[Offer, ...]:
+    """By name, and for each name first the one that answers for it. Imports nothing."""
+    found = sorted(
+        _read_offers(), key=lambda one: (one.name, one.package != _OWN_PACKAGE, one.package)
+    )
+    for offer in found:
+        rivals = [one.package for one in found if one.name == offer.name and one is not offer]
+        if _OWN_PACKAGE in rivals:
+            offer.refusal = "a built-in driver has that name. Uninstall the package, or rename it"
+        elif rivals and offer.package != _OWN_PACKAGE:
+            offer.refusal = f"the name is also claimed by {', '.join(rivals)}. Keep only one"
+    return tuple(found)
+
+
+def installed_drivers() -> Mapping[str, Offer]:
+    return {offer.name: offer for offer in reversed(offers())}
+
+
+def load_driver_class(name: str) -> type[AnyDriver]:
+    """Blocks while it imports."""
+    installed = installed_drivers()
+    if name not in installed:
+        close = difflib.get_close_matches(name, installed, n=1)
+        fix = f'Did you mean "{close[0]}"?' if close else f"Use {', '.join(sorted(installed))}."
+        raise DriverError(f'cannot use driver "{name}": it is not installed. {fix}')
+    return installed[name].load()
+
+
+def name_of(driver_class: type) -> str:
+    names = (offer.name for offer in offers() if offer.driver_class is driver_class)
+    return next(names, driver_class.__name__)
+
+
+def _read_offers() -> Iterator[Offer]:
+    """Package by package, since `entry_points()` fails whole on one damaged file."""
+    seen = set()
+    for package in importlib.metadata.distributions():
+        try:
+            points = package.entry_points.select(group=ENTRY_POINT_GROUP)
+            name = re.sub(r"[-_.]+", "-", package.name).lower() if points else ""
+        except (TypeError, ValueError, KeyError) as error:
+            where = package.locate_file("")
+            log.warning("cannot read a package's entry points", folder=where, reason=repr(error))
+            continue
+        if name not in seen:  # As with imports, the first on the path hides the rest.
+            seen.add(name)
+            for point in points:
+                yield Offer(
+                    name=point.name, package=name, version=package.version, entry_point=point
+                )

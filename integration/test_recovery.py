@@ -9,107 +9,19 @@ import sqlite3
 import subprocess
 import uuid
 import zlib
-from pathlib import Path
 
-import attrs
 import pytest
 
 from corelet.drivers.docker._request import AGENT_LABEL, RUN_LABEL
 from corelet.runtime._store import FORMAT_VERSION
 from integration import data_dirs
 from integration.agent import ApiError, has_ended, open_agent, wait_until
+from integration.counter import NOTE, ONE_CORE, Counter, shells_of
 from integration.engine import IMAGE
 from integration.running import IDLE, job, mask_of, pids_of, task
 from tests.support import require
 
 DRIVERS = ["raw_exec", "exec", "docker"]
-CLEAN_START = ["Received", "Task Setup", "Started"]
-ONE_CORE = "resources { cores = 1 }"
-NO_RESCHEDULING = "reschedule {\n attempts = 0\n unlimited = false\n}"
-# Counts until it is told to end, and then says how far it got.
-COUNTER = """
-    i=0
-    until [ -e $NOMAD_ALLOC_DIR/end ]; do echo $((i += 1)); usleep 20000; done
-    echo $i > $NOMAD_ALLOC_DIR/total
-    exit 42
-"""
-
-
-@attrs.define
-class Counter:
-    """A running job of one COUNTER task."""
-
-    agent: object
-    job_id: str
-    alloc_id: str
-    pid: int
-    cpus: set
-
-    @classmethod
-    def start(cls, agent, driver="raw_exec", body=""):
-        agent.wait_driver(driver)
-        name = f"count-{uuid.uuid4().hex[:8]}"
-        alloc = agent.run(
-            job(name, task("main", COUNTER, driver=driver, body=body), group=NO_RESCHEDULING)
-        )
-        (pid,) = wait_until(lambda: shells_of(name))
-        return cls(agent, name, alloc["ID"], pid, mask_of(pid))
-
-    @property
-    def folder(self):
-        return self.agent.data_dir / "alloc" / self.alloc_id / "alloc"
-
-    def state(self):
-        return self.agent.get(f"/v1/allocation/{self.alloc_id}")["TaskStates"]["main"]
-
-    def events(self):
-        return [event["Type"] for event in self.state()["Events"] if event["Type"] != "Driver"]
-
-    def check_undisturbed(self):
-        # A signal goes through the driver, so its success proves that the task was adopted.
-        wait_until(self._signal, "the task to be adopted")
-        log = self.folder / "logs/main.stdout.0"
-        size = log.stat().st_size
-        wait_until(lambda: log.stat().st_size > size, "more output")
-        assert shells_of(self.job_id) == [self.pid]
-        assert mask_of(self.pid) == self.cpus
-        assert [event for event in self.events() if event != "Signaling"] == CLEAN_START
-        assert [one["ClientStatus"] for one in self.agent.allocs(self.job_id)] == ["running"]
-
-    def end(self):
-        (self.folder / "end").touch()
-        wait_until(lambda: has_ended(self.pid), "the task to end")
-
-    def terminated(self):
-        self.agent.wait_alloc(self.job_id, "failed")
-        (event,) = [event for event in self.state()["Events"] if event["Type"] == "Terminated"]
-        return event
-
-    def check_end(self):
-        assert self.terminated()["ExitCode"] == 42
-        total = int((self.folder / "total").read_text())
-        lines = self.agent.logs(self.alloc_id, "main").splitlines()
-        assert lines == [str(number) for number in range(1, total + 1)]
-
-    def _signal(self):
-        with contextlib.suppress(ApiError):
-            body = {"Task": "main", "Signal": "SIGWINCH"}
-            self.agent.call("PUT", f"/v1/client/allocation/{self.alloc_id}/signal", body)
-            return True
-        return False
-
-
-def shells_of(job_id):
-    """The job's processes that none of its others started: one for each copy of a task."""
-    parents = {}
-    for pid in pids_of(job_id):
-        with contextlib.suppress(OSError):
-            parents[pid] = int(stat_of(pid)[1])
-    return [pid for pid, parent in parents.items() if parent not in parents]
-
-
-def stat_of(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
 
 def kill(*pids):
@@ -146,8 +58,15 @@ def two_cpus():
     require(len(os.sched_getaffinity(0)) >= 2, "reserving a core beside a shared task takes two")
 
 
-@pytest.mark.parametrize("victims", ["agent", "keeper", "agent keeper"])
-@pytest.mark.parametrize("owner", DRIVERS)
+# Each case has a shared task under every driver. `owner` is the driver of the pinned one.
+@pytest.mark.parametrize(
+    ("victims", "owner"),
+    [
+        pytest.param(victims, owner, marks=[] if turn == index else [pytest.mark.full])
+        for turn, victims in enumerate(["agent keeper", "keeper", "agent"])
+        for index, owner in enumerate(DRIVERS)
+    ],
+)
 def test_tasks_outlive_a_kill(agent_with_docker, two_cpus, owner, victims):
     agent = agent_with_docker
     pinned = Counter.start(agent, owner, ONE_CORE)
@@ -187,10 +106,9 @@ def test_an_exit_that_nothing_saw_is_unknown_and_never_zero(agent, driver):
 
 
 def test_after_a_reboot_a_group_starts_again_from_prestart(agent):
-    note = "echo $NOMAD_TASK_NAME >> $NOMAD_ALLOC_DIR/trace"
-    prestart = task("init", note, body='lifecycle { hook = "prestart" }')
+    prestart = task("init", NOTE, body='lifecycle { hook = "prestart" }')
     name = f"boot-{uuid.uuid4().hex[:8]}"
-    alloc = agent.run(job(name, prestart, task("main", f"{note}; {IDLE}"), type="service"))
+    alloc = agent.run(job(name, prestart, task("main", f"{NOTE}; {IDLE}"), type="service"))
     trace = agent.data_dir / "alloc" / alloc["ID"] / "alloc/trace"
     wait_until(lambda: trace.exists() and trace.read_text().split() == ["init", "main"])
 
@@ -251,6 +169,22 @@ def test_a_damaged_record_is_set_aside_and_the_rest_restored(agent, two_cpus, ki
         assert database.execute("SELECT kind FROM damaged").fetchall() == [(kind,)]
 
 
+@pytest.mark.parametrize("kind", ["job", "job-version", "placement"])
+def test_a_damaged_record_of_a_job_costs_no_other_job_and_shares_no_core(agent, two_cpus, kind):
+    victim, other = Counter.start(agent, body=ONE_CORE), Counter.start(agent)
+    agent.kill()
+    with saved_state(agent) as database:
+        first = "SELECT min(rowid) FROM records WHERE kind = ?"
+        database.execute(f"UPDATE records SET value = '[]' WHERE rowid = ({first})", (kind,))
+    agent.start()
+
+    agent.wait_log(f"set aside a damaged record kind={kind}")
+    other.check_undisturbed()
+    newcomer = Counter.start(agent)
+    assert len(shells_of(victim.job_id)) <= 1
+    assert victim.cpus.isdisjoint(newcomer.cpus) or has_ended(victim.pid)
+
+
 @pytest.fixture
 def agent_on_a_small_disk():
     with open_agent(start=False) as agent:
@@ -279,6 +213,8 @@ def test_on_a_full_disk_tasks_run_on_and_service_resumes(agent_on_a_small_disk, 
 
     with pytest.raises(ApiError, match="disk is full"):
         agent.submit(job("refused", task("main", "true")))
+    with pytest.raises(ApiError, match="disk is full"):
+        agent.get("/v1/agent/health")
     assert shells_of(counter.job_id) == [counter.pid]
     assert [stub["ID"] for stub in agent.get("/v1/jobs")] == [counter.job_id]
 
@@ -286,6 +222,7 @@ def test_on_a_full_disk_tasks_run_on_and_service_resumes(agent_on_a_small_disk, 
     agent.run(job("accepted", task("main", "true")), "complete")
     counter.check_undisturbed()
     assert agent.allocs("refused") == []
+    assert agent.get("/v1/agent/health")["client"]["ok"]
 
 
 def test_a_restart_of_the_engine_is_not_an_exit(agent_with_docker, docker_engine):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from integration.agent import CORELET, open_agent, wait_until
+from integration.counter import ONE_CORE, Counter
 from integration.running import mask_of
-from integration.test_recovery import ONE_CORE, Counter
 from integration.vm import TIMEOUT_S, run_in_vm
 from tests.support import REPOSITORY
 
@@ -85,3 +85,5 @@ if __name__ == "__main__":
         sys.exit("this installs a unit, so it runs only in the virtual machine")
     with open_agent(start=False) as guest_agent:
         in_the_guest(guest_agent)
+    # They were saved under another cgroup layout, as before an upgrade of the host.
+    sys.exit(pytest.main(["-q", "--tb=short", "integration/test_recovery.py", "-k", "format"]))

@@ -2,11 +2,9 @@ import shutil
 
 from corelet.runtime._store import FORMAT_VERSION
 from integration.agent import open_agent
+from integration.counter import NO_RESCHEDULING, NOTE, ONE_CORE
 from integration.data_dirs import FOLDER, pack
 from integration.running import IDLE, job, task
-
-NOTE = "echo $NOMAD_TASK_NAME >> $NOMAD_ALLOC_DIR/trace"
-NO_RESCHEDULING = "reschedule {\n attempts = 0\n unlimited = false\n}"
 
 with open_agent(config='name = "fixture"', env={"PATH": "/usr/bin:/bin"}) as agent:
     agent.run(job("done", task("main", "true")), "complete")
@@ -16,7 +14,7 @@ with open_agent(config='name = "fixture"', env={"PATH": "/usr/bin:/bin"}) as age
     agent.wait_alloc("stopped", "complete")
     agent.submit(job("waiting", task("main", "true", body="resources { memory = 100000000 }")))
     prestart = task("init", NOTE, body='lifecycle { hook = "prestart" }')
-    main = task("main", f"{NOTE}; {IDLE}", body="resources { cores = 1 }")
+    main = task("main", f"{NOTE}; {IDLE}", body=ONE_CORE)
     port = 'network {\n port "http" {}\n}'
     agent.run(job("pinned", prestart, main, type="service", group=port))
     agent.run(job("shared", task("main", IDLE, driver="exec"), type="service"))

@@ -43,7 +43,7 @@ class ApiSettings:
     group: str | None = None  # A name or a number.
     token: str | None = attrs.field(default=None, repr=False)  # Set when ACLs are on.
     tls: TlsSettings | None = None
-    allowed_hosts: frozenset[str] = attrs.field(default=frozenset(), converter=frozenset)
+    allowed_hosts: frozenset[str] = frozenset()
     limits: ApiLimits = ApiLimits()
 
     @property

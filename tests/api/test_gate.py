@@ -72,7 +72,7 @@ def app():
 
 @pytest.fixture
 async def api(app, tmp_path):
-    async with open_api(app.routes, socket_path=tmp_path / "s", allowed_hosts=["Node.Test"]) as api:
+    async with open_api(app.routes, socket_path=tmp_path / "s", allowed_hosts={"Node.Test"}) as api:
         yield api
 
 

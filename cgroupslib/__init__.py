@@ -5,7 +5,7 @@ from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._escape import find_escape, kill_escaped, ticks_since_boot
 from corelet.cgroupslib._layout import Layout, read_layout
 from corelet.cgroupslib._ledger import Ask, Holding, Ledger, Picker, Shortage
-from corelet.cgroupslib._open import open_partitions, usable_cpus
+from corelet.cgroupslib._open import open_partitions, own_cpus, usable_cpus
 from corelet.cgroupslib._partitions import (
     CgroupError,
     Level,
@@ -41,6 +41,7 @@ __all__ = [
     "find_escape",
     "kill_escaped",
     "open_partitions",
+    "own_cpus",
     "read_layout",
     "read_topology",
     "ticks_since_boot",

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 import attrs
@@ -32,6 +33,7 @@ class AffinityPartitions:
     backend: Literal["affinity"] = attrs.field(default="affinity", init=False)
     level: Level = attrs.field(default="affinity", init=False)
     must_leave_a_cpu: bool = attrs.field(default=False, init=False)
+    trees: tuple[Path, ...] = attrs.field(default=(), init=False)
 
     def resize(self, usable: CpuSet) -> None:
         self.usable = usable

@@ -23,7 +23,7 @@ _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, 
 def claim_cpus(cpus: CpuSet, *, exclusive: bool) -> Iterator[None]:
     """Hold `cpus` for the block. Claims that are not `exclusive` coexist with each other."""
     kind = fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK
-    descriptor = _open_lock_file()
+    descriptor = open_runtime_file("cpus.lock")
     try:
         for cpu in cpus:
             with explained(f"claim cpu {cpu}"):
@@ -34,18 +34,22 @@ def claim_cpus(cpus: CpuSet, *, exclusive: bool) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _open_lock_file() -> int:
+def runtime_directory() -> Path:
     user = os.geteuid()
     # Not $XDG_RUNTIME_DIR: a login shell and a cron job have to meet in the same place.
     default = f"/tmp/corelet-{user}" if user else "/run/corelet"
-    directory = Path(os.environ.get("CORELET_RUNTIME_DIR") or default)
+    return Path(os.environ.get("CORELET_RUNTIME_DIR") or default)
+
+
+def open_runtime_file(name: str) -> int:
+    user, directory = os.geteuid(), runtime_directory()
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = directory.stat()
         if {status.st_uid, directory.lstat().st_uid} == {user} and not status.st_mode & (
             stat.S_IWGRP | stat.S_IWOTH
         ):
-            return os.open(directory / "cpus.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            return os.open(directory / name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         problem = "another user owns it or can write to it"
     except OSError as error:
         problem = str(error.strerror)

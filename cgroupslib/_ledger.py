@@ -33,6 +33,8 @@ class Holding:
     cpus: Mapping[str, CpuSet]  # By task.
     has_shared: bool
     stopping: bool = False  # Worth waiting for. It still owns everything.
+    # By task, how many cpus it has lost with the machine and not yet had replaced.
+    owed: Mapping[str, int] = attrs.field(factory=dict)
 
     @property
     def all_cpus(self) -> CpuSet:

@@ -1,19 +1,20 @@
 """What a backend must do to keep tasks in the `share` and `reserve` partitions.
 
-Every method blocks. `apply`, `audit`, `create`, `create_child` and `remove` change the tree, so
-their caller runs them one at a time; the others are safe beside them, from any thread.
+Every method blocks. `apply`, `audit`, `resize`, `create`, `create_child` and `remove` change the
+tree, so their caller runs them one at a time; the others are safe beside them, from any thread.
 A backend remembers nothing between calls: all it needs is in the values that it is handed, so
 a new instance can carry on from saved ones. Every method is safe to repeat.
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Literal, Protocol
 
 import attrs
 
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 
-Level = Literal["cpuset", "affinity"]
+Level = Literal["host", "cpuset", "affinity"]
 
 
 class CgroupError(Exception):
@@ -77,7 +78,16 @@ class Partitions(Protocol):
     def backend(self) -> Literal["v1", "v2", "systemd", "affinity"]: ...
 
     @property
-    def level(self) -> Level: ...
+    def level(self) -> Level:
+        """What is in force now. Each `apply` and `audit` may find that `host` is lost or back."""
+
+    @property
+    def must_leave_a_cpu(self) -> bool:
+        """Whether reserving every usable cpu would leave the rest of the machine with none."""
+
+    @property
+    def trees(self) -> tuple[Path, ...]:
+        """The tops of all our cpusets, for whoever watches for writes to them."""
 
     @property
     def usable(self) -> CpuSet: ...
@@ -90,7 +100,13 @@ class Partitions(Protocol):
         """Put `split` in force for `tasks` and all below them, and read it back."""
 
     def audit(self, split: Split, tasks: Sequence[TaskCgroup]) -> list[str]:
-        """Repair whatever differs from `split`, and describe each difference."""
+        """Repair whatever differs from `split`, and describe each difference, naming its task."""
+
+    def resize(self, usable: CpuSet) -> None:
+        """Take a new set of usable cpus. The caller then applies a split of them."""
+
+    def widen(self, task: TaskCgroup) -> None:
+        """After an `apply` that changed an owner's cpus, let its threads use the new ones."""
 
     def plan(self, name: str, *, reserved: CpuSet, preferred: CpuSet) -> TaskCgroup:
         """Choose a task's place without making it. `name` is of letters, digits, `_` and `.`."""

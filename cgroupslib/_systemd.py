@@ -51,11 +51,14 @@ class SystemdPartitions(V2Partitions):
         return attrs.evolve(super()._describe(task, directory), slice_name=slice_name)
 
     def _make_tree(self) -> None:
-        self._find_controllers()
+        self._find_controllers(self._top)
         cpus = self._written(self._parent) | self.usable
         if not self._parent.exists():
             _start_slice(self._parent, {"AllowedCPUs": cpus})
         self._update(self._parent, cpus)
+        self._start_sides()
+
+    def _start_sides(self) -> None:
         for side in self._share, self._reserve:
             if not side.exists():
                 _start_slice(side, {})

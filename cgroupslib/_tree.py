@@ -67,6 +67,7 @@ def missing_controller(name: str, cause: str) -> str:
 
 class CgroupTree(abc.ABC):
     level: Level = "cpuset"
+    must_leave_a_cpu = False
     effective_file: ClassVar[str]
     threads_file: ClassVar[str]
 
@@ -74,9 +75,11 @@ class CgroupTree(abc.ABC):
         self.usable = usable
         self.shortfalls: tuple[str, ...] = ()
         self._top = top  # Where the hierarchy with the cpuset controller is mounted.
-        self._parent = parent
-        self._share = self._child(parent, "share")
-        self._reserve = self._child(parent, "reserve")
+        self._parent, self._share, self._reserve = self._sides(parent)
+
+    @property
+    def trees(self) -> tuple[Path, ...]:
+        return (self._parent,)
 
     @abc.abstractmethod
     def _make_tree(self) -> None:
@@ -97,6 +100,13 @@ class CgroupTree(abc.ABC):
     def _remove(self, directory: Path) -> None:
         """Remove a cgroup without processes and all below it, from every hierarchy."""
 
+    def _sides(self, parent: Path) -> tuple[Path, Path, Path]:
+        """The cgroup above the sides, then `share` and `reserve`."""
+        return parent, self._child(parent, "share"), self._child(parent, "reserve")
+
+    def _available(self) -> CpuSet:
+        return self._effective(self._parent)
+
     def _child(self, directory: Path, name: str) -> Path:
         return directory / name
 
@@ -105,6 +115,9 @@ class CgroupTree(abc.ABC):
 
     def _set_cpus(self, cgroup: Path, cpus: CpuSet) -> None:
         files.write(cgroup / "cpuset.cpus", cpus)
+
+    def is_present(self) -> bool:
+        return self._share.exists() or self._reserve.exists()
 
     def set_up(self) -> None:
         """Make the tree. Sides that exist keep their cpus, since tasks may be running there."""
@@ -116,13 +129,27 @@ class CgroupTree(abc.ABC):
                 self._update(self._reserve, NO_CPUS)
             if new_share:
                 self._update(self._share, self.usable - self._written(self._reserve))
-            if lacking := self.usable - self._effective(self._parent):
+            if lacking := self.usable - self._available():
                 raise CgroupError(f"cannot use {self._parent}: it was not given cpus {lacking}")
         except CgroupError:
             if new_parent:
                 with contextlib.suppress(CgroupError):
                     self.tear_down()
             raise
+
+    def resize(self, usable: CpuSet) -> None:
+        self.usable = usable
+        self._mend_tree()
+
+    def _mend_tree(self) -> None:
+        shortfalls = self.shortfalls  # They say more than making the tree finds out.
+        try:
+            self._make_tree()
+        finally:
+            self.shortfalls = shortfalls
+
+    def widen(self, task: TaskCgroup) -> None:  # noqa: B027
+        """Nothing to do: threads follow their cgroup."""
 
     def apply(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
         for _ in range(_ATTEMPTS - 1):
@@ -134,6 +161,10 @@ class CgroupTree(abc.ABC):
         share, reserve = self._targets(split, tasks)
         self._check_nobody_is_stranded(split, reserve)
         in_use = CpuSet.union(cpus for _, cpus in reserve[1:])
+        if in_use & self._written(self._share):  # A running owner is getting one of these.
+            self._move(share)
+            self._verify(share)
+            self._recall_threads(share)
         kept = self._written(self._reserve) & split.reserve | in_use
         self._move([(self._reserve, kept), *reserve[1:]])
         self._move(share)
@@ -144,10 +175,10 @@ class CgroupTree(abc.ABC):
 
     def audit(self, split: Split, tasks: Sequence[TaskCgroup]) -> list[str]:
         found = [f"{side} was gone" for side in (self._share, self._reserve) if not side.exists()]
-        if not found and (lacking := self.usable - self._effective(self._parent)):
+        if not found and (lacking := self.usable - self._available()):
             found.append(f"{self._parent} had lost cpus {lacking}")
         if found:
-            self._make_tree()
+            self._mend_tree()
         share, reserve = self._targets(split, tasks)
         found += self._differences(share + reserve)
         if found:

@@ -103,6 +103,26 @@ class V1Partitions(CgroupTree):
             with contextlib.suppress(files.GoneError):
                 self._set_cpus(cgroup, cpus)
 
+    def _recall_threads(self, targets: Targets) -> list[str]:
+        return self._recall_displaced() + super()._recall_threads(targets)
+
+    def _recall_displaced(self) -> list[str]:
+        """When a cpuset's last cpu goes offline, the kernel moves its threads up the tree.
+
+        The other hierarchies still say where each belongs.
+        """
+        above = (self._parent, self._share, self._reserve)
+        found = []
+        for thread in files.read_ids(cgroup / "tasks" for cgroup in above):
+            with contextlib.suppress(CgroupError):  # It has ended, or its cpuset is still empty.
+                lines = files.read(Path(f"/proc/{thread}/cgroup")).splitlines()
+                places = {self._top / line.split(":", 2)[2].lstrip("/") for line in lines}
+                homes = [one for one in places if {self._share, self._reserve} & {*one.parents}]
+                if homes:
+                    files.write(max(homes) / "tasks", thread)
+                    found.append(f"thread {thread} had been moved out of {max(homes)}")
+        return found
+
     def _remove(self, directory: Path) -> None:
         # runc makes the path in every hierarchy. Ours goes last, so `existing` shows a failure.
         for top in sorted(self._layout.tops, key=lambda top: top == self._top):

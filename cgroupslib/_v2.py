@@ -43,8 +43,7 @@ class V2Partitions(CgroupTree):
     effective_file = "cpuset.cpus.effective"
     threads_file = "cgroup.threads"
 
-    def _find_controllers(self) -> list[str]:
-        base = self._parent.parent
+    def _find_controllers(self, base: Path) -> list[str]:
         offered = files.read(base / "cgroup.controllers").split()
         if "cpuset" not in offered:
             raise CgroupError(f"cannot use {base}: it does not have the cpuset controller")
@@ -56,8 +55,8 @@ class V2Partitions(CgroupTree):
         return [name for name in ("cpuset", "cpu", "memory") if name in offered]
 
     def _make_tree(self) -> None:
-        enable = " ".join(f"+{name}" for name in self._find_controllers())
         base = self._parent.parent
+        enable = " ".join(f"+{name}" for name in self._find_controllers(base))
         files.make(self._parent)
         _vacate(base)
         files.write(base / "cgroup.subtree_control", enable)

@@ -21,6 +21,7 @@ lint: $(VENV)/has-dev-tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy examples/corelet-driver-bubblewrap/corelet_driver_bubblewrap.py
 	$(BIN)/lint-imports
 
 test-tools:

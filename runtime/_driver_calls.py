@@ -139,14 +139,14 @@ def contained(driver_class: type, what: str, *let_through: type[Exception]) -> I
             _stalls.leave()
 
 
-def run_event_loop(main: Callable[[], Awaitable[int]]) -> int:
+def run_event_loop(main: Callable[[], Awaitable[int | None]]) -> int:
     """`trio.run` for an exit status. It ends the process if an abandoned call holds up the end."""
     status = [1]
     last_resort = threading.Timer(_EXIT_GRACE_S, lambda: os._exit(status[0]))
 
     async def run() -> int:
         try:
-            status[0] = await main()
+            status[0] = await main() or 0
         except Exception:
             if _abandoned:
                 log.exception("cannot go on")

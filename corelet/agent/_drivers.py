@@ -7,8 +7,9 @@ import structlog
 import trio
 
 from corelet.agent._wiring import Runtime
+from corelet.drivers import DriverError
 from corelet.model import DriverInfo, Node
-from corelet.runtime import Client, installed_drivers
+from corelet.runtime import Client, call_driver, installed_drivers
 
 HEALTHY_EVERY_S = 15.0
 UNHEALTHY_EVERY_S = 5.0
@@ -48,10 +49,10 @@ async def tend_drivers(runtime: Runtime, client: Client, on_change: Callable[[No
 async def _reap(runtime: Runtime, client: Client, name: str) -> None:
     await client.wait_restored()
     try:
-        with trio.fail_after(_REAP_DEADLINE_S):
-            await (await runtime.plugins.get(name)).reap(client.live_run_ids)
-    except Exception as error:
-        log.warning("cannot remove what ended tasks left", driver=name, reason=repr(error))
+        driver = await runtime.plugins.get(name)
+        await call_driver(_REAP_DEADLINE_S, driver.reap, client.live_run_ids)
+    except DriverError as error:
+        log.warning("cannot remove what ended tasks left", driver=name, reason=str(error))
 
 
 def _log_health(name: str, info: DriverInfo) -> None:

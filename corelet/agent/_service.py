@@ -23,7 +23,7 @@ from corelet.api.server import server_routes
 from corelet.cgroupslib import Topology, claim_cpus, read_topology, usable_cpus
 from corelet.hooks import remove_tree
 from corelet.model import Job, Problem
-from corelet.runtime import Client, StoreError, check_driver_configs, open_watcher
+from corelet.runtime import Client, StoreError, check_driver_configs, open_watcher, run_event_loop
 from corelet.runtime.operations import Operations
 from corelet.scheduler import Scheduler
 
@@ -40,7 +40,7 @@ def serve(load: Callable[[], AgentConfig], *, dev: bool) -> None:
     with open_log(level=config.log_level, as_json=config.log_json) as output:
         for warning in config.warnings:
             log.warning(warning)
-        trio.run(_Agent(load=load, config=config, output=output, is_dev=dev).run)
+        run_event_loop(_Agent(load=load, config=config, output=output, is_dev=dev).run)
 
 
 @attrs.define(eq=False, kw_only=True)

@@ -30,7 +30,7 @@ from corelet.runtime import (
 )
 
 _STARTED_ON = CpuSet.of(os.sched_getaffinity(0))
-_NOT_ALLOWED = DriverInfo(
+NOT_ALLOWED = DriverInfo(
     detected=False,
     healthy=False,
     description="driver.allowlist or driver.denylist in client.options rules it out",
@@ -54,7 +54,7 @@ class Runtime:
 
     async def fingerprint_driver(self, name: str) -> DriverInfo:
         is_allowed = self.config.allows_driver(name)
-        info = await self.plugins.fingerprint(name) if is_allowed else _NOT_ALLOWED
+        info = await self.plugins.fingerprint(name) if is_allowed else NOT_ALLOWED
         self.node = with_driver(self.node, name, info)
         return info
 

@@ -27,6 +27,7 @@ _COMMANDS = {
     "job stop": ("_job_control", "stop"),
     "node status": ("_node_status", "status"),
     "parse": ("_local", "parse"),
+    "plugins": ("_plugins", "plugins"),
     "run": ("_local", "run"),
     "validate": ("_local", "validate"),
 }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from corelet.cgroupslib import CpuSet
+from corelet.drivers import CpuSet, Problem
 from corelet.drivers.docker._config import PluginConfig, TaskConfig, seconds
 from corelet.drivers.docker._syntax import (
     Image,
@@ -16,7 +16,6 @@ from corelet.drivers.docker._syntax import (
     parse_ulimit,
     seccomp_file,
 )
-from corelet.model import Problem
 
 LABEL_PREFIX = "corelet."
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from corelet.cgroupslib import CpuSet, TaskCgroup
-from corelet.drivers import DriverError
+from corelet.drivers import CpuSet, DriverError, TaskCgroup
 
 
 def confinement(

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from corelet.cgroupslib import CpuSet
+from corelet.drivers import CpuSet
 from corelet.drivers.docker._engine import Engine, NoAnswerError, RefusedError, unless_refused
 from corelet.drivers.docker._request import AGENT_LABEL, RUN_LABEL, container_name
 

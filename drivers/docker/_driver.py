@@ -11,16 +11,18 @@ import attrs
 import structlog
 import trio
 
-from corelet.cgroupslib import NO_CPUS, CpuSet
 from corelet.drivers import (
     INTERFACE_VERSION,
+    NO_CPUS,
     Capabilities,
+    CpuSet,
     Driver,
     DriverError,
     ExecSession,
     ExitResult,
     Fingerprint,
     Host,
+    Problem,
     Started,
 )
 from corelet.drivers.docker._check import find_problems
@@ -34,7 +36,6 @@ from corelet.drivers.docker._images import Images
 from corelet.drivers.docker._output import Output
 from corelet.drivers.docker._paths import HostPaths
 from corelet.drivers.docker._request import Run, build_request, container_name
-from corelet.model import Problem
 
 _RETRY_S = 5  # After a look at a container failed, if no event comes first.
 _EXIT_NOTICE_S = 1  # How long after its output has ended the engine may take to report an exit.

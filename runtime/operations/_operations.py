@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from corelet.cgroupslib import Split, TaskCgroup
+from corelet.cgroupslib import Split, TaskCgroup, Usage
 from corelet.drivers import DriverError, ExecSession, TaskRun
 from corelet.model import Allocation, AllocStatus, EventType, Node, quote
 from corelet.runtime._alloc_runner import AllocRunner
@@ -30,6 +30,7 @@ from corelet.runtime.operations._streams import Changes, Frames, Position
 
 T = TypeVar("T")
 
+STATISTICS_DEADLINE_S = 2.0
 SIGNAL_DEADLINE_S = 30.0
 
 
@@ -39,7 +40,9 @@ class Operations:
     def __init__(self, client: Client, context: Context, watcher: Watcher) -> None:
         self._client, self._context, self._watcher = client, context, watcher
         self._threads = trio.CapacityLimiter(8)  # Readers must not hold up the start of a task.
-        self._sampler = Sampler(context.cores.partitions, self._blocking, self._running_cgroups)
+        self._sampler = Sampler(
+            context.cores.partitions, self._blocking, self._running_cgroups, self._driver_statistics
+        )
 
     @property
     def node(self) -> Node:
@@ -179,6 +182,23 @@ class Operations:
 
     def _mhz_per_cpu(self) -> float:
         return self.node.cpu_mhz / len(self.node.cpus)
+
+    async def _driver_statistics(self) -> dict[str, Usage]:
+        told = {}
+
+        async def ask(task: TaskRunner) -> None:
+            with contextlib.suppress(OperationError, DriverError):  # The cgroup's will do.
+                driver, run = _live_run(task, "measure")
+                told[run.cgroup.name] = await call_driver(
+                    STATISTICS_DEADLINE_S, driver.statistics, run, returns=Usage
+                )
+
+        async with trio.open_nursery() as nursery:
+            for runner in self._client.runners.values():
+                for task in runner.tasks.values():
+                    if task.run and task.run.driver and task.run.driver.capabilities.statistics:
+                        nursery.start_soon(ask, task)
+        return told
 
     def _running_cgroups(self) -> list[TaskCgroup]:
         runners = self._client.runners.values()

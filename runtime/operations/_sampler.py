@@ -6,7 +6,7 @@ allocation in turn waits once.
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 import attrs
@@ -55,6 +55,8 @@ class Sampler:
     _partitions: Partitions
     _blocking: RunBlocking
     _running: Callable[[], list[TaskCgroup]]
+    # The counters that drivers keep themselves, by cgroup name.
+    _ask_drivers: Callable[[], Awaitable[Mapping[str, Usage]]] | None = None
     _pair: tuple[_Sample, _Sample] | None = None
     _turn: trio.Lock = attrs.Factory(trio.Lock)
 
@@ -110,13 +112,14 @@ class Sampler:
             return self._pair
 
     async def _sample(self) -> _Sample:
+        told = await self._ask_drivers() if self._ask_drivers else {}
         at_s, cgroups = trio.current_time(), self._running()
         return await self._blocking(
             lambda: _Sample(
                 at_s=at_s,
                 time_ns=time.time_ns(),
                 cpus=host.read_cpu_times(),
-                tasks={cgroup.name: self._usage(cgroup) for cgroup in cgroups},
+                tasks={one.name: told.get(one.name) or self._usage(one) for one in cgroups},
             )
         )
 

@@ -1,0 +1,219 @@
+"""A driver with a real keeper and real partitions of its own, called as the runtime calls it."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import trio
+
+from corelet.cgroupslib import Partitions, Split, open_partitions, read_topology
+from corelet.drivers import (
+    NO_CPUS,
+    CpuSet,
+    Driver,
+    ExitResult,
+    Host,
+    Limits,
+    LogSpec,
+    Started,
+    TaskDirs,
+    TaskRun,
+    decode_config,
+)
+from corelet.drivers.keeper import open_keeper
+
+Run = TaskRun[Any]
+
+_POLL_S = 0.02
+_CLEAN_UP_S = 30.0
+
+
+@attrs.define(eq=False, kw_only=True)
+class Bench:
+    """With two cpus or more the highest is reserved, and the rest are shared."""
+
+    directory: Path
+    partitions: Partitions
+    host: Host
+    driver: Driver[Any, Any] = attrs.field(init=False)
+    waiting_for: str = "the driver"  # For the message, if time runs out.
+    _make_driver: Callable[[Host], Driver[Any, Any]]
+    _task_config: Callable[[str], Mapping[str, Any]]
+    _nursery: trio.Nursery
+    _serving: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    _runs: list[Run] = attrs.Factory(list)
+
+    @property
+    def split(self) -> Split:
+        usable = self.partitions.usable
+        reserve = CpuSet.of([max(usable)]) if len(usable) > 1 else NO_CPUS
+        return Split(usable - reserve, reserve)
+
+    def replace_driver(self) -> None:
+        """Drop the instance without a word, as a crash would, and go on with a new one."""
+
+        async def serve(driver: Driver[Any, Any], scope: trio.CancelScope) -> None:
+            with scope:
+                await driver.serve()
+
+        self._serving.cancel()
+        self._serving = trio.CancelScope()
+        self.driver = self._make_driver(self.host)
+        self._nursery.start_soon(serve, self.driver, self._serving)
+
+    def new_run(self, script: str, *, reserved: bool = False, env: Mapping[str, str] = {}) -> Run:
+        alloc_id = uuid.uuid4()
+        run_id, dirs = f"{alloc_id.hex}.0.1", _make_dirs(self.directory / str(alloc_id))
+        cpus = self.split.reserve if reserved else NO_CPUS
+        cgroup = self.partitions.plan(run_id, reserved=cpus, preferred=NO_CPUS)
+        sees_host = self.driver.capabilities.filesystem == "none"
+
+        async def create_child(name: str) -> None:
+            self.partitions.create_child(cgroup, name, self.split)
+
+        run: Run = TaskRun(
+            id=run_id,
+            alloc_id=str(alloc_id),
+            namespace="default",
+            job_id="conformance",
+            job_name="conformance",
+            group_name="group",
+            task_name="task",
+            config=decode_config(self.driver.task_config, self._task_config(script)),
+            env={
+                "PATH": "/usr/bin:/bin",
+                "NOMAD_ALLOC_DIR": str(dirs.alloc) if sees_host else "/alloc",
+                "NOMAD_TASK_DIR": str(dirs.local) if sees_host else "/local",
+                "NOMAD_SECRETS_DIR": str(dirs.secrets) if sees_host else "/secrets",
+                **env,
+            },
+            user="",
+            dirs=dirs,
+            logs=LogSpec(
+                directory=dirs.alloc / "logs", prefix="task", max_files=1, max_file_bytes=10 << 20
+            ),
+            ports=(),
+            limits=Limits(cpu_mhz=100, memory_mb=256),
+            node_cpu_mhz=1000 * len(self.partitions.usable),
+            node_cpu_count=len(self.partitions.usable),
+            cgroup=cgroup,
+            cpus=cgroup.cpus(self.split),
+            create_child_cgroup=create_child,
+            emit=print,
+        )
+        self._runs.append(run)
+        return run
+
+    async def start(self, run: Run) -> Started:
+        self.waiting_for = "prepare and start to return"
+        await self.driver.prepare(run)
+        self.partitions.create(run.cgroup, run.limits, self.split)
+        started = await self.driver.start(run)
+        assert isinstance(started, Started), f"start returned {started!r}, not Started"
+        return started
+
+    async def wait(self, run: Run) -> ExitResult:
+        self.waiting_for = "wait to report the task's end"
+        return await self.driver.wait(run)
+
+    async def destroy(self, run: Run) -> None:
+        self.waiting_for = "destroy to return"
+        await self.driver.destroy(run)
+
+    async def run_to_end(self, run: Run) -> ExitResult:
+        await self.start(run)
+        result = await self.wait(run)
+        await self.destroy(run)
+        return result
+
+    def output(self, run: Run, stream: str = "stdout") -> str:
+        path = run.logs.directory / f"{run.logs.prefix}.{stream}.0"
+        return path.read_text() if path.exists() else ""
+
+    async def wait_output(self, run: Run, text: str) -> None:
+        await self.wait_until(lambda: text in self.output(run), f"{text!r} in the task's log")
+
+    async def wait_gone(self, run: Run) -> None:
+        await self.wait_until(lambda: not self.partitions.pids(run.cgroup), "its processes to end")
+
+    async def wait_until(self, condition: Callable[[], bool], what: str) -> None:
+        self.waiting_for = what
+        while not condition():  # noqa: ASYNC110
+            await trio.sleep(_POLL_S)
+
+    async def clean_up(self) -> None:
+        """Relies on the driver for nothing, since it may be the broken part."""
+        for run in self._runs:
+            if errors := self.output(run, "stderr"):
+                print(f"The task's stderr:\n{errors[-2000:]}")  # pytest shows it with a failure.
+            with trio.move_on_after(_CLEAN_UP_S), contextlib.suppress(Exception):
+                await self.driver.destroy(run)
+            await self.host.keeper.forget(run)
+            self.partitions.kill(run.cgroup, timeout_s=_CLEAN_UP_S)
+            self.partitions.remove(run.cgroup)
+
+
+@contextlib.asynccontextmanager
+async def open_bench(
+    make_driver: Callable[[Host], Driver[Any, Any]],
+    task_config: Callable[[str], Mapping[str, Any]],
+    *,
+    patience_s: float,
+) -> AsyncIterator[Bench]:
+    failure = None
+    async with contextlib.AsyncExitStack() as stack:
+        # Not pytest's directory, which a task's user cannot reach.
+        directory = Path(tempfile.mkdtemp(prefix="corelet_conformance_"))
+        stack.callback(shutil.rmtree, directory, ignore_errors=True)
+        os.chmod(directory, 0o711)
+        partitions = open_partitions(directory.name, topology=read_topology())
+        stack.callback(partitions.tear_down)
+        keeper = await stack.enter_async_context(open_keeper(directory / "keeper", outlive=False))
+        nursery = await stack.enter_async_context(trio.open_nursery())
+        stack.callback(nursery.cancel_scope.cancel)
+        bench = Bench(
+            directory=directory,
+            partitions=partitions,
+            host=Host(agent_id=str(uuid.uuid4()), keeper=keeper),
+            make_driver=make_driver,
+            task_config=task_config,
+            nursery=nursery,
+        )
+        try:
+            partitions.apply(bench.split, [])
+            bench.replace_driver()
+            with trio.move_on_after(patience_s) as scope:
+                yield bench
+            assert not scope.cancelled_caught, f"waited {patience_s:g}s for {bench.waiting_for}"
+        except BaseException as error:  # The nursery would wrap it in a group, even a skip.
+            if isinstance(error, trio.Cancelled):
+                raise
+            failure = error
+        finally:
+            with trio.CancelScope(shield=True):
+                await bench.clean_up()
+    if failure:
+        raise failure
+
+
+def _make_dirs(base: Path) -> TaskDirs:
+    root = base / "task"
+    dirs = TaskDirs(root=root, alloc=base / "alloc", local=root / "local", secrets=root / "secrets")
+    for one in (
+        base,
+        root,
+        root / "tmp",
+        dirs.alloc,
+        dirs.alloc / "logs",
+        dirs.local,
+        dirs.secrets,
+    ):
+        one.mkdir()
+        one.chmod(0o777)
+    return dirs

@@ -9,12 +9,22 @@ from corelet.hooks._directories import (
     remove_tree,
 )
 from corelet.hooks._environment import DENIED_VARIABLES, Environment
-from corelet.hooks._interface import AllocHook, AllocSetup, HookError, TaskHook, TaskSetup
+from corelet.hooks._interface import (
+    AllocControl,
+    AllocHook,
+    AllocSetup,
+    HookError,
+    RunningTask,
+    TaskControl,
+    TaskHook,
+    TaskSetup,
+)
 from corelet.hooks._logs import Logs
 from corelet.hooks._shutdown_delay import GroupShutdownDelay
 
 __all__ = [
     "DENIED_VARIABLES",
+    "AllocControl",
     "AllocDirectories",
     "AllocHook",
     "AllocSetup",
@@ -25,6 +35,8 @@ __all__ = [
     "GroupShutdownDelay",
     "HookError",
     "Logs",
+    "RunningTask",
+    "TaskControl",
     "TaskHook",
     "TaskSetup",
     "can_mount_tmpfs",

@@ -3,15 +3,17 @@
 A hook overrides only the moments that it needs. Every moment is safe to run again after a crash.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any
+from signal import Signals
+from typing import Any, Protocol
 
 import attrs
 
 from corelet.cgroupslib import CpuSet
-from corelet.drivers import Capabilities, LogSpec, TaskDirs
-from corelet.model import Allocation, EventType, Node, Task
+from corelet.drivers import Capabilities, ExecSession, LogSpec, TaskDirs
+from corelet.model import Allocation, AllocStatus, EventType, Node, Task
 
 Emit = Callable[[EventType, str], None]
 
@@ -60,12 +62,53 @@ class TaskSetup:
         return self.parent.task_dirs(self.task.name)
 
 
+class TaskControl(Protocol):
+    """What a hook may do to the run that it was handed. Once that is over, it has no effect."""
+
+    def emit(self, type_: EventType, message: str) -> None: ...
+
+    def restart(self, reason: str, *, is_failure: bool = False) -> None:
+        """A failure costs one of the restart policy's attempts."""
+
+    def fail(self, message: str) -> None: ...
+
+    async def signal(self, signal: Signals) -> None: ...
+
+    def exec(self, argv: Sequence[str]) -> AbstractAsyncContextManager[ExecSession]: ...
+
+
+@attrs.frozen(kw_only=True)
+class RunningTask:
+    parent: AllocSetup
+    node: Node
+    task: Task
+    env: Mapping[str, str]
+    control: TaskControl
+
+
+class AllocControl(Protocol):
+    @property
+    def setup(self) -> AllocSetup: ...
+
+    @property
+    def status(self) -> AllocStatus: ...
+
+    async def wait_changed(self) -> None:
+        """Until the status or the allocation next changes."""
+
+    def control_of(self, task: str) -> TaskControl | None:
+        """None unless the task is running."""
+
+
 class AllocHook:
     """Hooks run in order at `prerun`, `update` and `prekill`, and in reverse afterwards."""
 
     async def prerun(self, setup: AllocSetup) -> AllocSetup:
         """Before any task starts. Cancelled if the allocation is stopped first."""
         return setup
+
+    async def attend(self, control: AllocControl) -> None:
+        """Beside the other hooks from `prerun` on, and cancelled when every task is over."""
 
     async def update(self, setup: AllocSetup) -> None:
         """The allocation has changed in place."""
@@ -85,10 +128,16 @@ class TaskHook:
         """Before each run. Cancelled if the task is stopped first."""
         return setup
 
-    async def poststart(self, alloc: Allocation, task: Task) -> None:
-        """The task has started, or has been adopted."""
+    async def poststart(self, running: RunningTask) -> None:
+        """The task has started, or been adopted. Those that wait for its start wait for this."""
 
-    async def prekill(self, alloc: Allocation, task: Task) -> None:
+    async def attend(self, running: RunningTask) -> None:
+        """Beside the other hooks from `poststart` on, and cancelled when the run ends."""
+
+    async def halting(self, running: RunningTask) -> None:
+        """The task has been told to stop or restart. Before its `shutdown_delay`."""
+
+    async def prekill(self, running: RunningTask) -> None:
         """Before the stop signal, and within the task's `kill_timeout`."""
 
     async def exited(self, alloc: Allocation, task: Task) -> None:

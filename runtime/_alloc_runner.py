@@ -1,6 +1,7 @@
 """The actor that owns one allocation: its hooks, and the order of its tasks."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal
@@ -10,9 +11,10 @@ import structlog
 import trio
 
 from corelet.cgroupslib import CpuSet
-from corelet.hooks import AllocSetup, HookError
+from corelet.hooks import AllocSetup, TaskControl
 from corelet.model import Allocation, AllocStatus, ClientStatus, EventType, Task
 from corelet.runtime._context import Context
+from corelet.runtime._control import describe_fault
 from corelet.runtime._lifecycle import Ending, TaskView, find_ending, is_rewound, plan
 from corelet.runtime._run import task_key
 from corelet.runtime._task_runner import SavedTask, TaskRunner
@@ -67,12 +69,20 @@ class AllocRunner:
         self._send, self._mailbox = trio.open_memory_channel[Message](math.inf)
         self._stage: Literal["prerun", "run", "prekill", "stop"] = "prerun"
         self._hook_scope = trio.CancelScope()
+        self._attendance = trio.CancelScope()
+        self._changed = trio.Event()
         self._is_killed = False
         self._is_unwanted = trio.Event()
 
     @property
     def is_ending(self) -> bool:
         return self._record.ending is not None
+
+    async def wait_changed(self) -> None:
+        await self._changed.wait()
+
+    def control_of(self, task: str) -> TaskControl | None:
+        return self.tasks[task].control()
 
     def update(self, alloc: Allocation) -> None:
         self._post(lambda: self._update(alloc))
@@ -141,6 +151,7 @@ class AllocRunner:
             message()
             self._advance()
             self._publish()
+        self._attendance.cancel()
         await self._run_final_hooks("postrun")
         self._save(is_over=True)
         self._publish()
@@ -181,6 +192,7 @@ class AllocRunner:
     def _update(self, alloc: Allocation) -> None:
         is_change = alloc.job is not self.setup.alloc.job and alloc.job != self.setup.alloc.job
         self.setup = attrs.evolve(self.setup, alloc=alloc)
+        self._wake_watchers()
         for task in alloc.group.tasks:
             self.tasks[task.name].task = task
         if alloc.desired_status != "run":
@@ -223,7 +235,7 @@ class AllocRunner:
         try:
             await hooks()
         except Exception as error:
-            self.fail(_describe_fault(error, self.setup.alloc))
+            self.fail(describe_fault(error))
 
     async def _prerun(self) -> None:
         setup = self.setup
@@ -233,8 +245,15 @@ class AllocRunner:
         def adopt() -> None:
             self.setup = attrs.evolve(setup, alloc=self.setup.alloc)
             self._save(cpus=setup.cpus)
+            self._nursery.start_soon(self._attend)
 
         self._post(adopt)
+
+    async def _attend(self) -> None:
+        with self._attendance:
+            async with trio.open_nursery() as nursery:
+                for hook in self._context.alloc_hooks:
+                    nursery.start_soon(self._run_hooks, functools.partial(hook.attend, self))
 
     async def _update_hooks(self) -> None:
         for hook in self._context.alloc_hooks:
@@ -289,6 +308,11 @@ class AllocRunner:
         if status != self.status:
             self.status = status
             self._report(status)
+            self._wake_watchers()
+
+    def _wake_watchers(self) -> None:
+        self._changed.set()
+        self._changed = trio.Event()
 
     def _derive_status(self) -> AllocStatus:
         states = {name: record.state for name, record in self._task_records.items()}
@@ -319,10 +343,3 @@ def _view(task: Task, record: TaskRecord) -> TaskView:
         has_started=record.has_started,
         failed=record.state.failed,
     )
-
-
-def _describe_fault(error: Exception, alloc: Allocation) -> str:
-    if isinstance(error, HookError):
-        return str(error)
-    log.error("a fault in a hook", alloc_id=alloc.id, exc_info=error)
-    return f"internal error: {error!r}"

@@ -64,7 +64,7 @@ def plan(tasks: Sequence[TaskView], ending: Ending | None, restarting: frozenset
     may_start = {
         "prestart": True,
         "main": _is_prestart_done(tasks),
-        "poststart": all(task.has_started for task in tasks if task.hook == "main"),
+        "poststart": _has_main_started(tasks),
         "poststop": False,
     }
     waiting = [task for task in tasks if task.phase == "waiting" and task.name not in restarting]
@@ -97,6 +97,10 @@ def _next_to_stop(tasks: Sequence[TaskView]) -> tuple[str, ...]:
 
     first = min((rank(task) for task in tasks if task.phase == "active"), default=0)
     return tuple(task.name for task in tasks if task.phase != "active" or rank(task) == first)
+
+
+def _has_main_started(tasks: Sequence[TaskView]) -> bool:
+    return all(task.has_started or task.phase == "dead" for task in tasks if task.hook == "main")
 
 
 def _is_prestart_done(tasks: Sequence[TaskView]) -> bool:

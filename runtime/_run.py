@@ -85,7 +85,7 @@ class Run:
 
     async def prepare(self, setup: AllocSetup) -> None:
         spec = await self.describe(setup)
-        driver, handle = self._attached()
+        driver, handle = self.attached()
         await call_driver(math.inf, driver.prepare, handle)
         self._context.store.stage("run", task_key(self._alloc.id, self._task.name), spec)
         await wait_durable(self._context.store)
@@ -132,7 +132,7 @@ class Run:
         self._attach(UnclaimedDriver(self._context.cores, self._context.keeper), None, spec)
 
     async def launch(self) -> None:
-        driver, handle = self._attached()
+        driver, handle = self.attached()
         cores, began = self._context.cores, ticks_since_boot()
         async with cores.starting(handle.cgroup, handle.limits, self._pin) as cpus:
             self.handle = handle = attrs.evolve(handle, cpus=cpus)
@@ -149,7 +149,7 @@ class Run:
 
     async def adopt(self) -> bool:
         """Whether an earlier agent had started the run."""
-        driver, handle = self._attached()
+        driver, handle = self.attached()
         async with self._context.cores.starting(handle.cgroup, None, self._pin):
             try:
                 found = await call_driver(
@@ -160,7 +160,7 @@ class Run:
         return found is not None
 
     async def wait(self) -> Ended:
-        driver, handle = self._attached()
+        driver, handle = self.attached()
         try:
             result = await call_driver(math.inf, driver.wait, handle, returns=ExitResult)
         except DriverError as error:
@@ -174,11 +174,11 @@ class Run:
 
     async def interrupt(self) -> None:
         named = self._task.kill_signal
-        driver, _ = self._attached()
+        driver, _ = self.attached()
         await self._stop(Signals[named] if named else driver.capabilities.stop_signal)
 
     async def kill(self) -> None:
-        _, handle = self._attached()
+        _, handle = self.attached()
         with contextlib.suppress(CgroupError):  # Cleaning up tries again, and reports it.
             await self._context.cores.kill(handle.cgroup)
         await self._stop(Signals.SIGKILL)
@@ -197,11 +197,11 @@ class Run:
         self._context.store.stage("run", task_key(self._alloc.id, self._task.name), None)
 
     async def _stop(self, signal: Signals) -> None:
-        driver, handle = self._attached()
+        driver, handle = self.attached()
         await self._try(driver.stop, handle, signal)
 
     async def _pin(self, cpus: CpuSet) -> None:
-        driver, handle = self._attached()
+        driver, handle = self.attached()
         await self._try(driver.pin, handle, cpus)
 
     async def _try(self, method: Callable[..., Awaitable[None]], *arguments: Any) -> None:
@@ -214,7 +214,7 @@ class Run:
         message = str(message)  # A driver may pass anything, and events must be saved.
         self._note(Note(EventType.DRIVER, message, {"driver_message": message}))
 
-    def _attached(self) -> tuple[AnyDriver, TaskRun[Any]]:
+    def attached(self) -> tuple[AnyDriver, TaskRun[Any]]:
         assert self.driver is not None and self.handle is not None
         return self.driver, self.handle
 

@@ -11,9 +11,10 @@ import structlog
 import trio
 
 from corelet.drivers import DriverError
-from corelet.hooks import AllocSetup
+from corelet.hooks import AllocSetup, RunningTask, TaskControl
 from corelet.model import EventType, Task
 from corelet.runtime._context import Context
+from corelet.runtime._control import RunControl, describe_fault
 from corelet.runtime._run import Run, RunSpec, describe_failure, task_key
 from corelet.runtime._task_state import (
     ALIVE,
@@ -60,6 +61,7 @@ class TaskRunner:
         self._saved_spec = saved.spec
         self._send, self._mailbox = trio.open_memory_channel[Input](math.inf)
         self._work = trio.CancelScope()  # Around what the current phase is waiting for.
+        self._halted: trio.Event | None = None  # Set once the `halting` hooks have returned.
         if saved.record is None:
             self.send(Note(EventType.RECEIVED, "Task received by client"))
             if saved.spec is not None:
@@ -90,6 +92,9 @@ class TaskRunner:
         alloc = self._setup().alloc
         machine = TaskMachine(self.task, is_batch=alloc.job.type in ("batch", "sysbatch"))
         record, effect = machine.step(self.record, input_, self._context.clock.now())
+        if self.record.phase == "running" and record.phase in ("delaying", "stopping", "killing"):
+            self._halted = trio.Event()
+            self._nursery.start_soon(self._guard, self._halting, self.run)
         if record != self.record:
             self.record = record
             self._context.store.stage("task", task_key(alloc.id, self.task.name), record)
@@ -159,15 +164,62 @@ class TaskRunner:
         return "launched"
 
     async def _watch(self, run: Run) -> Input:
-        for hook in self._context.task_hooks:
-            await hook.poststart(self._setup().alloc, self.task)
-        return await run.wait()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._attend, self._running(run))
+            ended = await run.wait()
+            nursery.cancel_scope.cancel()
+        return ended
+
+    async def _attend(self, running: RunningTask) -> None:
+        async def guarded(moment: Callable[[RunningTask], Awaitable[None]]) -> bool:
+            try:
+                await moment(running)
+            except Exception as error:
+                running.control.fail(describe_fault(error))
+                return False
+            return True
+
+        async with trio.open_nursery() as nursery:
+            for hook in self._context.task_hooks:
+                nursery.start_soon(guarded, hook.attend)
+            for hook in self._context.task_hooks:
+                if not await guarded(hook.poststart):
+                    return
+            self.send("ready")
+
+    def control(self) -> TaskControl | None:
+        return self._running(self.run).control if self.run and self.record.phase in ALIVE else None
+
+    def _running(self, run: Run) -> RunningTask:
+        def send(input_: Input) -> None:
+            if self.run is run and self.record.phase in ALIVE:
+                self.send(input_)
+
+        assert run.handle is not None
+        return RunningTask(
+            parent=self._setup(),
+            node=self._context.node(),
+            task=self.task,
+            env=run.handle.env,
+            control=RunControl(run, send),
+        )
+
+    async def _halting(self, run: Run) -> None:
+        halted = self._halted
+        assert halted is not None
+        try:
+            for hook in self._context.task_hooks:
+                await hook.halting(self._running(run))
+        finally:
+            halted.set()
 
     async def _interrupt(self, run: Run) -> None:
         try:
             with trio.move_on_after(self.task.kill_timeout_ns / 1e9):
+                if self._halted is not None:
+                    await self._halted.wait()
                 for hook in self._context.task_hooks:
-                    await hook.prekill(self._setup().alloc, self.task)
+                    await hook.prekill(self._running(run))
         except Exception:
             log.exception("a hook failed before a task was stopped", run=run.id)
         if self.run is run and self.record.phase == "stopping":
@@ -197,7 +249,7 @@ class TaskRunner:
         phase, spec = self.record.phase, self._saved_spec
         self._saved_spec = None
         if spec is None and phase not in (*MAY_BE_ALIVE, "cleaning"):
-            return None
+            return
         run = self.run = self._new_run()
         if spec is not None:
             await run.restore(spec)

@@ -56,6 +56,8 @@ class Start:
 class Halt:
     purpose: Literal["stop", "restart"]
     haste: Haste = "patient"
+    reason: str = "User requested restart"
+    is_failure: bool = False  # Such a restart goes by the restart policy.
 
 
 @attrs.frozen
@@ -85,7 +87,13 @@ class Rebooted:
 
 
 Input = (
-    Start | Halt | Note | Ended | Cleaned | Rebooted | Literal["prepared", "launched", "overdue"]
+    Start
+    | Halt
+    | Note
+    | Ended
+    | Cleaned
+    | Rebooted
+    | Literal["prepared", "launched", "ready", "overdue"]
 )
 
 
@@ -94,7 +102,7 @@ class TaskRecord:
     phase: Phase = "waiting"
     state: TaskState = TaskState()
     run_number: int = 0
-    has_started: bool = False
+    has_started: bool = False  # And its poststart hooks have returned.
     halt: Halt | None = None  # The order under which the current run is ending.
     deadline_s: float | None = None
     window: RestartWindow = RestartWindow()
@@ -137,6 +145,8 @@ class TaskMachine:
                 return (
                     self._signal(record, now) if record.phase == "stopping" else _kill(record, now)
                 )
+            case phase, "ready" if phase in ALIVE:
+                return attrs.evolve(record, has_started=True), None
             case "backoff", "overdue":
                 return _enter(record, "waiting"), None
             case "delaying", "overdue":
@@ -172,8 +182,7 @@ class TaskMachine:
 
     def _announce(self, halt: Halt) -> Note:
         if halt.purpose == "restart":
-            reason = "User requested restart"
-            return Note(EventType.RESTART_SIGNALED, reason, {"restart_reason": reason})
+            return Note(EventType.RESTART_SIGNALED, halt.reason, {"restart_reason": halt.reason})
         timeout = format_duration(self.task.kill_timeout_ns)
         message = f"Sent interrupt. Waiting {timeout} before force killing"
         if halt.haste == "kill":
@@ -182,7 +191,7 @@ class TaskMachine:
 
     def _launched(self, record: TaskRecord, now: Now) -> Step:
         state = attrs.evolve(record.state, state="running", started_at_ns=now.wall_ns)
-        record = attrs.evolve(_enter(record, "running"), state=state, has_started=True)
+        record = attrs.evolve(_enter(record, "running"), state=state)
         record = _noted(record, Note(EventType.STARTED, "Task started by client"), now)
         return self._begin_to_stop(record, record.halt, now) if record.halt else (record, None)
 
@@ -209,7 +218,9 @@ class TaskMachine:
             return _die(_noted(record, Note(EventType.DRIVER_FAILURE, error, {}, True), now), now)
         if halt and halt.purpose == "stop":
             return _die(record, now)
-        if halt:
+        if halt and halt.is_failure:
+            verdict = "failure"
+        elif halt:
             return _rewind(record, now)
         if verdict == "void":
             return _enter(record, "waiting")

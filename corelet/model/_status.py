@@ -18,6 +18,7 @@ class EventType(enum.StrEnum):
     SETUP = "Task Setup"
     SETUP_FAILURE = "Setup Failure"
     FAILED_VALIDATION = "Failed Validation"
+    HOOK_FAILED = "Task hook failed"
     DRIVER = "Driver"
     DRIVER_FAILURE = "Driver Failure"
     STARTED = "Started"

@@ -1,6 +1,7 @@
 """The order of tasks and their events, through the real actors on the mock clock."""
 
 import pytest
+import trio
 
 from corelet.hooks import AllocHook, HookError, TaskHook
 from corelet.model import RestartPolicy
@@ -286,8 +287,9 @@ async def test_hooks_see_every_moment_in_order(machine, autojump_clock):
         await machine.run(alloc(task("main")))
         await machine.run(alloc(task("main"), meta={"changed": "in place"}))
         await machine.forget(seconds=1)
-    assert " ".join(hook.moments) == (
-        "prerun prestart poststart update prekill prekill exited postrun destroy"
+    assert hook.moments.count("attend") == 2
+    assert " ".join(moment for moment in hook.moments if moment != "attend") == (
+        "prerun prestart poststart update prekill halting prekill exited postrun destroy"
     )
     machine.store.commit()
     assert machine.store.durable == {}
@@ -313,6 +315,41 @@ async def test_a_driver_that_raises_harms_only_its_own_task(host, autojump_clock
     await host.run(alloc(task("main")), seconds=9)
     assert (host.status("a"), host.status("b")) == ("failed", "running")
     assert any("ZeroDivisionError" in event.message for event in host.state("main").events)
+
+
+class Meddler(TaskHook):
+    def __init__(self, act):
+        self.act = act
+
+    async def poststart(self, running):
+        if running.task.lifecycle:
+            await trio.sleep(7)
+
+    async def attend(self, running):
+        await trio.sleep(20)
+        self.act(running.control)
+
+
+async def test_main_waits_for_a_sidecars_poststart_hooks(machine, autojump_clock):
+    machine.task_hooks = [Meddler(lambda control: None)]
+    async with machine.agent():
+        await machine.run(alloc(task("side", "prestart", sidecar=True), task("main")), seconds=9)
+    assert machine.calls("start") == [(0, "side"), (7, "main")]
+
+
+@pytest.mark.parametrize(
+    ("act", "status", "starts"),
+    [
+        (lambda control: control.restart("changed"), "running", 5),
+        (lambda control: control.restart("sick", is_failure=True), "failed", 2),
+        (lambda control: control.fail("broken"), "failed", 1),
+    ],
+)
+async def test_a_hook_may_restart_or_fail_its_task(machine, autojump_clock, act, status, starts):
+    machine.task_hooks = [Meddler(act)]
+    async with machine.agent():
+        await machine.run(alloc(task("main", restart=policy(1))), seconds=90)
+    assert (machine.status(), len(machine.calls("start"))) == (status, starts)
 
 
 async def test_a_fault_in_an_actor_fails_its_allocation_and_stops_its_tasks(host, autojump_clock):

@@ -1,0 +1,50 @@
+"""What a hook may do to a running task."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from signal import Signals
+
+import attrs
+import structlog
+
+from corelet.drivers import DriverError, ExecSession
+from corelet.hooks import HookError
+from corelet.model import EventType
+from corelet.runtime._driver_calls import call_driver
+from corelet.runtime._run import CALL_DEADLINE_S, Run
+from corelet.runtime._task_state import Halt, Input, Note
+
+log = structlog.get_logger()
+
+
+@attrs.frozen
+class RunControl:
+    _run: Run
+    _send: Callable[[Input], None]
+
+    def emit(self, type_: EventType, message: str) -> None:
+        self._send(Note(type_, message, {"message": message}))
+
+    def restart(self, reason: str, *, is_failure: bool = False) -> None:
+        self._send(Halt("restart", reason=reason, is_failure=is_failure))
+
+    def fail(self, message: str) -> None:
+        self._send(Note(EventType.HOOK_FAILED, message, {"message": message}, fails_task=True))
+        self._send(Halt("stop"))
+
+    async def signal(self, signal: Signals) -> None:
+        driver, handle = self._run.attached()
+        await call_driver(CALL_DEADLINE_S, driver.signal, handle, signal)
+
+    def exec(self, argv: Sequence[str]) -> AbstractAsyncContextManager[ExecSession]:
+        driver, handle = self._run.attached()
+        return driver.exec(handle, argv, tty=False)
+
+
+def describe_fault(error: Exception) -> str:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, HookError | DriverError):
+        return str(error)
+    log.error("a fault in a hook", exc_info=error)
+    return f"internal error: {error!r}"

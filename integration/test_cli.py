@@ -25,8 +25,6 @@ SERVICE = (
 )
 OUTPUT = b"one\n\x1b[2J\xff\nthree\n"
 SMALL = "resources {\n cpu = 20\n memory = 64\n}"
-# Nomad's `job run` waits for a deployment, if there is one.
-QUICK = "update { max_parallel = 0 }"
 
 
 class Cli:
@@ -60,7 +58,7 @@ class Cli:
             finally:
                 process.kill()
 
-    def write_job(self, script, *, body=SMALL, config="", type="service", group=QUICK):
+    def write_job(self, script, *, body=SMALL, config="", type="service", group=""):
         name = f"cli{uuid.uuid4().hex[:8]}"
         path = self.folder / f"{name}.hcl"
         main = task("main", script, body=body, config=config)
@@ -103,8 +101,16 @@ def corelet_address():
 @pytest.fixture(scope="module")
 def nomad_address(tmp_path_factory):
     require(os.geteuid() == 0, "only root can run Nomad's client")
-    with nomad_agent(tmp_path_factory.mktemp("nomad"), client=True) as nomad:
+    home = tmp_path_factory.mktemp("nomad")
+    with nomad_agent(home, client=True) as nomad:
         yield nomad.address
+
+        def is_collected():  # Until then each task's secrets folder is a mount.
+            with contextlib.suppress(json.JSONDecodeError):  # The reply is empty.
+                nomad.call("PUT", "/v1/client/gc")
+            return not any(home.glob("data/alloc/*"))
+
+        wait_until(is_collected, "Nomad to remove the allocations")
 
 
 @pytest.fixture
@@ -274,7 +280,7 @@ def test_our_agent_explains_more(cli):
     assert f"Reserved CPUs  = {cpu}\n" in cli.text("alloc", "status", "-stats", alloc)
     assert f"\n{cpu}     {alloc}" in cli.text("node", "status", "-self", "-stats", "-verbose")
     # This is no variable of Nomad's, so it runs only if the file's $${ } reached the agent.
-    cli("job", "run", cli.write_job("test ${UNSET:-a} = a", type="batch", group="")[1])
+    cli("job", "run", cli.write_job("test ${UNSET:-a} = a", type="batch")[1])
 
 
 @pairs("corelet to corelet")

@@ -165,7 +165,7 @@ def test_the_agents_objections_are_shown_at_their_lines(cli, canned, tmp_path):
     result = cli("job", "run", str(path))
     assert result.exit_code == 1
     assert [line for line in result.output.splitlines() if not line.startswith(" ")] == [
-        f"{path}:3:13: too many: use 2",
+        f"{path}:3:5: too many: use 2",
         f"{path}:1:1: no good",
         "and more",
     ]

@@ -104,7 +104,9 @@ class ExecDriver(KeeperDriver[ExecConfig, ExecPluginConfig]):
         task, plugin = run.config, self.config
         for problem in self.check(task, plugin):
             raise DriverError(problem.message)
-        basis = _capabilities(DEFAULT_CAPABILITIES) & _capabilities(plugin.allow_caps)
+        # With setuid or dac_override, any other user would be root in all but name.
+        unasked = DEFAULT_CAPABILITIES if run.user == "root" else ("net_bind_service",)
+        basis = _capabilities(unasked) & _capabilities(plugin.allow_caps)
         return Program(
             argv=(task.command, *task.args),
             env=run.env,

@@ -85,7 +85,9 @@ async def test_a_task_and_its_session_have_its_namespaces(bench, keeper, options
 @pytest.mark.parametrize(
     ("user", "options", "capabilities"),
     [
-        ("", {}, 0xA80405FB),
+        ("", {}, 1 << 10),
+        ("", {"cap_add": ("chown",)}, 1 << 10 | 1),
+        ("root", {}, 0xA80405FB),
         ("", {"cap_drop": ("all",)}, 0),
         ("root", {"cap_drop": ("all",), "cap_add": ("net_raw",)}, 1 << 13),
     ],

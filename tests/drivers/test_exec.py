@@ -35,8 +35,8 @@ def test_bad_capabilities_are_refused_at_check_and_at_start(tmp_path, options, p
         (("all",), {"cap_drop": ("all",), "cap_add": ("Net_Raw",)}, {"net_raw"}),
     ],
 )
-def test_a_task_has_the_allowed_defaults_less_drops_plus_adds(tmp_path, allowed, options, expected):
-    run = make_run(tmp_path, config=ExecConfig(command="true", **options))
+def test_root_has_the_allowed_defaults_less_drops_plus_adds(tmp_path, allowed, options, expected):
+    run = make_run(tmp_path, config=ExecConfig(command="true", **options), user="root")
     program = ExecDriver(ExecPluginConfig(allow_caps=allowed), HOST).program(run)
     assert program.sandbox.capabilities == expected
 

@@ -9,6 +9,7 @@ import fcntl
 import os
 import stat
 import struct
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,11 +18,15 @@ from corelet.cgroupslib._files import explained
 from corelet.cgroupslib._partitions import CgroupError
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid.
+_PARENTS_START = 1 << 32  # Past every cpu's byte.
 
 
 @contextlib.contextmanager
-def claim_cpus(cpus: CpuSet, *, exclusive: bool) -> Iterator[None]:
-    """Hold `cpus` for the block. Claims that are not `exclusive` coexist with each other."""
+def claim_cpus(cpus: CpuSet, *, exclusive: bool, parent: str = "") -> Iterator[None]:
+    """Hold `cpus` for the block. Claims that are not `exclusive` coexist with each other.
+
+    The `parent` cgroup, if one is named, is never shared.
+    """
     kind = fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK
     descriptor = open_runtime_file("cpus.lock")
     try:
@@ -29,6 +34,8 @@ def claim_cpus(cpus: CpuSet, *, exclusive: bool) -> Iterator[None]:
             with explained(f"claim cpu {cpu}"):
                 while not _try_lock(descriptor, kind, cpu):
                     _refuse_if_held(descriptor, kind, cpus)
+        if parent:
+            _claim_parent(descriptor, parent)
         yield
     finally:
         os.close(descriptor)
@@ -59,9 +66,21 @@ def open_runtime_file(name: str) -> int:
     )
 
 
-def _try_lock(descriptor: int, kind: int, cpu: int) -> bool:
+def _claim_parent(descriptor: int, parent: str) -> None:
+    slice_stem = parent.strip("/").removesuffix(".slice").replace("-", "_")
+    byte = _PARENTS_START + zlib.crc32(os.fsencode(slice_stem))
+    with explained("claim the parent cgroup"):
+        is_ours = _try_lock(descriptor, fcntl.F_WRLCK, byte)
+    if not is_ours:
+        raise CgroupError(
+            f"cannot use {parent!r} as the parent cgroup: another corelet is using it. "
+            "Stop it, or give each its own cgroup_parent."
+        )
+
+
+def _try_lock(descriptor: int, kind: int, byte: int) -> bool:
     try:
-        fcntl.fcntl(descriptor, fcntl.F_SETLK, _FLOCK.pack(kind, os.SEEK_SET, cpu, 1, 0))
+        fcntl.fcntl(descriptor, fcntl.F_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
     except (BlockingIOError, PermissionError):
         return False
     return True

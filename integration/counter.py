@@ -15,6 +15,7 @@ NO_RESCHEDULING = "reschedule {\n attempts = 0\n unlimited = false\n}"
 NOTE = "echo $NOMAD_TASK_NAME >> $NOMAD_ALLOC_DIR/trace"
 # Counts until it is told to end, and then says how far it got.
 COUNTER = """
+    trap 'exit 1' INT TERM
     i=0
     until [ -e $NOMAD_ALLOC_DIR/end ]; do echo $((i += 1)); usleep 20000; done
     echo $i > $NOMAD_ALLOC_DIR/total

@@ -89,6 +89,19 @@ def test_a_second_agent_is_kept_off_the_directory_the_cpus_and_the_port(agent):
     assert agent.node()["Status"] == "ready"
 
 
+def test_two_agents_on_different_cpus_need_different_parent_cgroups():
+    cpus = sorted(os.sched_getaffinity(0))
+    require(len(cpus) >= 2, "two agents take two cpus")
+    first, second = (f'client {{ reservable_cores = "{cpu}" }}' for cpu in cpus[:2])
+    with open_agent(config=first) as agent, open_agent(start=False, config=second) as other:
+        other.env = agent.env
+        own_parent, other.cgroup_parent = other.cgroup_parent, agent.cgroup_parent
+        assert "its own cgroup_parent" in refusal(other.command(), other.env)
+        other.cgroup_parent = own_parent
+        other.start()
+        assert other.node()["NodeResources"]["Cpu"]["ReservableCpuCores"] == [cpus[1]]
+
+
 def test_it_needs_a_data_directory(tmp_path):
     assert "-data-dir" in refusal([*CORELET, "agent"], {"CORELET_RUNTIME_DIR": str(tmp_path)})
 
@@ -220,3 +233,22 @@ def test_with_no_engine_it_dials_nothing_and_leaves_the_sdk_alone():
         agent.run(job("j", task("main", "true")), "complete")
         dialled = {Path(one).name for one in re.findall(r"^AUDIT (.*)$", agent.log, re.M)}
         assert dialled == {"no-engine.sock", "socket"}
+
+
+def test_run_and_validate_take_the_operators_settings(tmp_path):
+    def corelet(*arguments):
+        env = {"CORELET_RUNTIME_DIR": str(tmp_path / "run"), "TMPDIR": str(tmp_path), "HIDDEN": "1"}
+        options = {"capture_output": True, "text": True, "check": True}
+        return subprocess.run([*CORELET, *arguments], cwd=tmp_path, env=env, **options)
+
+    (tmp_path / "agent.hcl").write_text("""
+        plugin "docker" { config { allow_privileged = true } }
+        client { options { "env.denylist" = "HIDDEN" } }
+    """)
+    (tmp_path / "a.hcl").write_text(
+        job("a", task("main", "true", driver="docker", config="privileged = true"))
+    )
+    assert "allow_privileged" in corelet("validate", "a.hcl").stderr
+    assert corelet("validate", "-config=agent.hcl", "a.hcl").stderr == ""
+    (tmp_path / "b.hcl").write_text(job("b", task("main", "echo =$HIDDEN=")))
+    assert "| ==\n" in corelet("run", "-config", "agent.hcl", "b.hcl").stdout

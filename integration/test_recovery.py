@@ -187,7 +187,7 @@ def test_a_damaged_record_of_a_job_costs_no_other_job_and_shares_no_core(agent, 
 
 @pytest.fixture
 def agent_on_a_small_disk():
-    with open_agent(start=False) as agent:
+    with open_agent(start=False, config="client { disk_total_mb = 10000 }") as agent:
         agent.data_dir.mkdir()
         mount = ["mount", "-t", "tmpfs", "-o", "size=8m,mode=711", "small", agent.data_dir]
         subprocess.run(mount, check=True)
@@ -237,6 +237,7 @@ def test_a_container_that_ends_while_the_engine_is_away_keeps_its_exit_code(
     agent_with_docker, docker_engine
 ):
     counter = Counter.start(agent_with_docker, "docker")
+    counter.check_undisturbed()
     docker_engine.stop(live_restore=True)
     try:
         agent_with_docker.kill()
@@ -245,7 +246,11 @@ def test_a_container_that_ends_while_the_engine_is_away_keeps_its_exit_code(
         counter.end()
     finally:
         docker_engine.start(live_restore=True)
-    counter.check_end()
+    assert counter.terminated()["ExitCode"] == 42
+    # What it wrote meanwhile, the engine itself never reads.
+    lines = agent_with_docker.logs(counter.alloc_id, "main").splitlines()
+    assert lines[:1] == ["1"]
+    assert lines == [str(number + 1) for number in range(len(lines))]
     agent_with_docker.wait_driver("docker")
 
 

@@ -61,7 +61,11 @@ class _Agent:
         cpus = usable_cpus(topology, self._config.client.allowed_cpus(topology.cpus))
         async with trio.open_nursery() as nursery:
             await nursery.start(self._handle_signals)
-            with self._data_dir() as data, data.locked(), claim_cpus(cpus, exclusive=True):
+            with (
+                self._data_dir() as data,
+                data.locked(),
+                claim_cpus(cpus, exclusive=True, parent=self._config.client.cgroup_parent),
+            ):
                 await self._serve(data, topology)
             nursery.cancel_scope.cancel()
 

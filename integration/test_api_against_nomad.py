@@ -49,7 +49,7 @@ ONLY_NOMADS = {
 ALWAYS_OURS = {
     *("DeploymentID", "DeploymentStatus", "DesiredDescription", "DesiredTransition"),
     *("FollowupEvalID", "NextAllocation", "PreviousAllocation", "RescheduleTracker"),
-    "StatusDescription",
+    *("StatusDescription", "PreemptedAllocations", "PreemptedByAllocation"),
 }
 # Where Nomad has something to say, and we have nothing.
 NULL_HERE = {"ScoreMetaData", "ResourcesExhausted"}
@@ -87,21 +87,30 @@ async def collect(call, start):
 
 @pytest.fixture(scope="module")
 def theirs(tmp_path_factory):
-    with nomad_agent(tmp_path_factory.mktemp("nomad"), client=True) as nomad:
+    home = tmp_path_factory.mktemp("nomad")
+    with nomad_agent(home, client=True) as nomad:
 
         async def call(method, path, body=None):
             return nomad.call(method, f"/v1/{path}", body)
 
-        async def wait_for(status):
+        async def wait_running():
             with trio.fail_after(60):
-                while [one["ClientStatus"] for one in await call("GET", "allocations")] != [status]:
+                while not any(
+                    a["ClientStatus"] == "running" for a in await call("GET", "allocations")
+                ):
+                    await trio.sleep(0.1)
+
+        async def wait_unmounted():
+            """Nomad mounts a task's secrets, until it has collected the allocation."""
+            with trio.fail_after(60):
+                while any((home / "data/alloc").iterdir()):
                     await trio.sleep(0.1)
 
         try:
-            return trio.run(collect, call, lambda: wait_for("running"))
+            return trio.run(collect, call, wait_running)
         finally:
-            nomad.call("DELETE", "/v1/job/runs")
-            trio.run(wait_for, "complete")
+            nomad.call("DELETE", "/v1/job/runs?purge=true")
+            trio.run(wait_unmounted)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from corelet.model import AllocStatus, Job, Node, TaskGroup
+from corelet.model import AllocStatus, DriverInfo, Job, Node, TaskGroup
 from corelet.placement import Refusal, place
 from corelet.scheduler._reconcile import Step, reconcile
 from corelet.scheduler._records import AllocRecord, Evaluation, JobStatus, Trigger, Unplaced
@@ -70,9 +70,10 @@ def evaluate(
 
 def _suits(job: Job, group: TaskGroup, node: Node, rng: random.Random) -> bool:
     # A driver's passing fault is no reason to stop what it runs.
-    well = {
-        name: attrs.evolve(one, detected=True, healthy=True) for name, one in node.drivers.items()
-    }
+    well = dict(node.drivers)
+    for name in {task.driver for task in group.tasks}:
+        attributes = well[name].attributes if name in well else {}
+        well[name] = DriverInfo(detected=True, healthy=True, description="", attributes=attributes)
     result = place(job, group, 0, attrs.evolve(node, drivers=well), (), alloc_id="", rng=rng)
     return not (isinstance(result, Refusal) and result.kind == "constraint")
 

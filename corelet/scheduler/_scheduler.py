@@ -181,12 +181,6 @@ class Scheduler:
             lambda draft: _collection.collect_all(draft, self.settings), self._commit_regardless
         )
 
-    async def collect_files(self, *, keep: int = 0) -> None:
-        """Drop the files, but not the records, of all but the last finished allocations."""
-        await self._request(
-            lambda draft: _collection.collect_files(draft, keep=keep), self._commit_regardless
-        )
-
     async def _request(
         self,
         change: Callable[[Draft], T],
@@ -290,7 +284,10 @@ class Scheduler:
             return -draft.current_version(uid).job.priority, draft.jobs[uid].create_index
 
         for uid in sorted(uids, key=turn):
-            evaluate(draft, uid, self._clock.rng)
+            try:
+                evaluate(draft, uid, self._clock.rng)
+            except Exception:  # It must not hold up other jobs, or the request that stops it.
+                log.exception("a fault in scheduling a job", job_id=draft.jobs[uid].id)
 
     def _take_news(self) -> None:
         draft, statuses, self._statuses = self._draft(), self._statuses, {}

@@ -2,7 +2,7 @@ import attrs
 import pytest
 
 from corelet.model import DriverInfo, InvalidError, Problem, job_from_wire
-from corelet.scheduler import ConflictError, ScalingEvent
+from corelet.scheduler import ConflictError, ScalingEvent, _evaluate
 from tests.model.jobs import constraint
 from tests.scheduler.harness import Site, wire_job
 
@@ -55,9 +55,11 @@ async def test_a_constraint_that_no_longer_holds_stops_the_allocation(site):
     assert ("queued-allocs", "blocked") in site.evals()
 
 
-async def test_a_sick_driver_does_not_turn_an_update_into_a_stop(site):
+@pytest.mark.parametrize(
+    "sick", [{}, {"exec": DriverInfo(detected=True, healthy=False, description="hung")}]
+)
+async def test_a_sick_driver_does_not_turn_an_update_into_a_stop(site, sick):
     await site.run()
-    sick = {"exec": DriverInfo(detected=True, healthy=False, description="hung")}
     site.scheduler.update_node(attrs.evolve(site.node, drivers=sick))
     await scale(site, 2)
     assert site.states() == ["run/pending"]
@@ -127,6 +129,25 @@ async def test_a_stopped_allocation_is_replaced(site):
     await site.scheduler.stop_alloc(site.allocs()[0].id)
     await site.end()
     assert site.states() == ["stop/complete", "run/pending"]
+
+
+async def test_a_fault_in_placing_one_job_holds_up_no_other(site, monkeypatch):
+    await site.run("holder", cores=8)
+    await site.run("cursed", Priority=90)
+    await site.run("waiter")
+    place = _evaluate.place
+
+    def faulty(job, *rest, **options):
+        if job.id == "cursed":
+            raise RuntimeError("a bug")
+        return place(job, *rest, **options)
+
+    monkeypatch.setattr(_evaluate, "place", faulty)
+    await site.stop("holder")
+    await site.end("holder")
+    await site.stop("cursed")
+    assert site.states("waiter") == ["run/pending"]
+    assert site.job("cursed").record.status == "dead"
 
 
 async def test_a_plan_changes_nothing(site):

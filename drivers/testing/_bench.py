@@ -191,9 +191,7 @@ async def open_bench(
             with trio.move_on_after(patience_s) as scope:
                 yield bench
             assert not scope.cancelled_caught, f"waited {patience_s:g}s for {bench.waiting_for}"
-        except BaseException as error:  # The nursery would wrap it in a group, even a skip.
-            if isinstance(error, trio.Cancelled):
-                raise
+        except Exception as error:  # The nursery would wrap it in a group.
             failure = error
         finally:
             with trio.CancelScope(shield=True):

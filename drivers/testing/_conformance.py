@@ -1,5 +1,6 @@
 """The checks that every driver must pass. Each runs real tasks, and asks the kernel about them."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, ClassVar
 import pytest
 import trio
 
+from corelet.cgroupslib import open_partitions, read_topology
 from corelet.drivers import CpuSet, Driver, Host, TaskRun, decode_config, why_not_a_driver
 from corelet.drivers.testing._bench import Bench, open_bench
 
@@ -38,10 +40,23 @@ class DriverConformance:
         """What the driver has made for the run and the kit cannot see, such as containers."""
         return ()
 
-    def _bench(self, *, needs: str = "") -> AbstractAsyncContextManager[Bench]:
-        if needs and needs not in self.driver.capabilities.optional_calls:
-            pytest.skip(f"the driver does not claim {needs}")
+    @pytest.fixture(autouse=True)
+    def _skip_what_does_not_apply(self, request: pytest.FixtureRequest) -> None:
+        """Not in the checks themselves, where pytest-trio would drop the reason."""
+        check = request.function.__name__.removeprefix("test_")
+        if check in ("signal", "exec", "statistics") and not getattr(
+            self.driver.capabilities, check
+        ):
+            pytest.skip(f"the driver does not claim {check}")
+        if check in ("first_instruction_pinning", "cgroup"):
+            partitions = open_partitions(f"corelet_{uuid.uuid4().hex}", topology=read_topology())
+            partitions.tear_down()
+            if check == "cgroup" and partitions.level != "cpuset":
+                pytest.skip("needs a writable cgroup: run as root")
+            if check != "cgroup" and len(partitions.usable) < 2:
+                pytest.skip("needs two cpus")
 
+    def _bench(self) -> AbstractAsyncContextManager[Bench]:
         def make_driver(host: Host) -> Driver[Any, Any]:
             return self.driver(decode_config(self.driver.plugin_config, self.plugin_config), host)
 
@@ -74,7 +89,7 @@ class DriverConformance:
                 assert result.exit_code == code, f"stop must deliver {signal.name} to the task"
 
     async def test_signal(self) -> None:
-        async with self._bench(needs="signal") as bench:
+        async with self._bench() as bench:
             run = bench.new_run(f"trap 'echo signalled' USR1; {_AWAIT_GATE}")
             await _start_ready(bench, run)
             await bench.driver.signal(run, Signals.SIGUSR1)
@@ -122,8 +137,6 @@ class DriverConformance:
 
     async def test_first_instruction_pinning(self) -> None:
         async with self._bench() as bench:
-            if not bench.split.reserve:
-                pytest.skip("needs two cpus")
             for reserved in (True, False) * _PINNED_STARTS:
                 run = bench.new_run(_SHOW_CPUS, reserved=reserved)
                 await bench.run_to_end(run)
@@ -132,8 +145,6 @@ class DriverConformance:
     async def test_cgroup(self) -> None:
         """Limits, and a change of cpus, reach only what is in the task's cgroup."""
         async with self._bench() as bench:
-            if bench.partitions.level != "cpuset":
-                pytest.skip("needs a writable cgroup: run as root")
             run = bench.new_run(_AWAIT_GATE)
             pid = await _start_ready(bench, run)
             for directory in run.cgroup.directories:
@@ -188,7 +199,7 @@ class DriverConformance:
             assert not self.leftovers(run), "destroy must remove all that was made for the run"
 
     async def test_exec(self) -> None:
-        async with self._bench(needs="exec") as bench:
+        async with self._bench() as bench:
             run = bench.new_run(_AWAIT_GATE, reserved=True)
             await _start_ready(bench, run)
             bench.waiting_for = "the command to end"
@@ -200,7 +211,7 @@ class DriverConformance:
             assert CpuSet.parse(output.decode()) == run.cpus, "a command runs on the task's cpus"
 
     async def test_statistics(self) -> None:
-        async with self._bench(needs="statistics") as bench:
+        async with self._bench() as bench:
             run = bench.new_run(_AWAIT_GATE)
             await _start_ready(bench, run)
             usage = await bench.driver.statistics(run)

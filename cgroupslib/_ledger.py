@@ -13,6 +13,9 @@ from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._partitions import Split
 
 Picker = Callable[[CpuSet, int], CpuSet]  # Chooses that many of the free cpus.
+# Makes a whole holding, or says why it cannot. It is given the other holdings, and the cpus that
+# the asker's tasks already run on.
+Chooser = Callable[[Sequence["Holding"], Mapping[str, CpuSet]], "Holding | str"]
 
 _NAMED_HOLDERS = 8
 
@@ -24,6 +27,9 @@ class Ask:
     cores: Mapping[str, int]  # Every task that reserves, whatever its lifecycle.
     has_shared: bool
     proposed: Mapping[str, CpuSet] = attrs.field(factory=dict)  # Taken only if they are free.
+    has_devices: bool = False
+    after: frozenset[str] = frozenset()  # It waits until these allocations hold nothing.
+    choose: Chooser | None = None  # For an ask that is more than a count.
 
 
 @attrs.frozen(kw_only=True)
@@ -33,6 +39,14 @@ class Holding:
     cpus: Mapping[str, CpuSet]  # By task.
     has_shared: bool
     stopping: bool = False  # Worth waiting for. It still owns everything.
+    mems: Mapping[str, CpuSet] = attrs.field(factory=dict)  # By task, where memory is bound.
+    bound_memory_mb: Mapping[int, int] = attrs.field(factory=dict)  # By NUMA node.
+    devices: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)  # Instance ids, by task.
+
+    @property
+    def all_devices(self) -> set[str]:
+        return {id_ for ids in self.devices.values() for id_ in ids}
+
     # By task, how many cpus it has lost with the machine and not yet had replaced.
     owed: Mapping[str, int] = attrs.field(factory=dict)
 
@@ -43,7 +57,7 @@ class Holding:
 
 @attrs.frozen
 class Shortage:
-    kind: Literal["too-few-cpus", "share-needs-a-cpu", "share-is-empty"]
+    kind: Literal["too-few-cpus", "share-needs-a-cpu", "share-is-empty", "too-early", "no-choice"]
     message: str
     will_pass: bool  # There is room once those that are stopping have gone.
 
@@ -63,14 +77,26 @@ class Ledger:
     def decide(self, ask: Ask, pick: Picker) -> Holding | Shortage:
         """All that `ask` wants, or nothing. Asking again gives what is already held."""
         if held := self.holdings.get(ask.alloc_id):
-            if held.cpus.keys() == ask.cores.keys() and held.has_shared == ask.has_shared:
+            has = held.cpus.keys(), held.has_shared, bool(held.devices)
+            if has == (ask.cores.keys(), ask.has_shared, ask.has_devices):
                 return held
             # Pieced together from the kernel, so it lacks the tasks that are not running.
-            return self.without(ask.alloc_id).decide(attrs.evolve(ask, proposed=held.cpus), pick)
+            again = attrs.evolve(ask, proposed=held.cpus, after=frozenset())
+            return self.without(ask.alloc_id)._decide(again, pick, held.cpus)
+        if ahead := [self.holdings[id_].label for id_ in sorted(ask.after & self.holdings.keys())]:
+            return Shortage("too-early", f"others must stop first{_name(ahead)}", True)
+        return self._decide(ask, pick, {})
+
+    def _decide(self, ask: Ask, pick: Picker, running: Mapping[str, CpuSet]) -> Holding | Shortage:
         free = self.split.share
         holdings = list(self.holdings.values())
         if not _fits(ask, free, holdings):
             return self._shortage(ask, free, holdings)
+        if ask.choose:
+            if isinstance(choice := ask.choose(holdings, running), Holding):
+                return choice
+            later = ask.choose([held for held in holdings if not held.stopping], running)
+            return Shortage("no-choice", choice, isinstance(later, Holding))
         cpus = {}
         for task, count in sorted(ask.cores.items(), key=lambda item: item[0] not in ask.proposed):
             chosen = ask.proposed.get(task, NO_CPUS)
@@ -86,6 +112,9 @@ class Ledger:
         taken = holding.all_cpus and self.without(holding.alloc_id).split.reserve & holding.all_cpus
         if taken:
             raise ValueError(f"cannot give cpus {taken} to {holding.label}: they have an owner")
+        for other in self.without(holding.alloc_id).holdings.values() if holding.devices else ():
+            if both := sorted(other.all_devices & holding.all_devices):
+                raise ValueError(f"cannot give {both} to {holding.label}: {other.label} has them")
         return Ledger(self.usable, {**self.holdings, holding.alloc_id: holding})
 
     def without(self, alloc_id: str) -> "Ledger":

@@ -45,6 +45,7 @@ class TaskCgroup:
     reserved: CpuSet = NO_CPUS  # Empty for a task in `share`.
     # A shared task keeps to those of these that are in `share`; if none is, it has all of `share`.
     preferred: CpuSet = NO_CPUS
+    mems: CpuSet = NO_CPUS  # The NUMA nodes that its memory is bound to. Empty for any.
     # Below the hierarchy's root, as a container engine's cgroupfs driver takes it for a parent.
     # Empty when there is no cgroup.
     path: str = ""

@@ -71,6 +71,8 @@ class SystemdPartitions(V2Partitions):
             "MemoryLow": soft or 0,
             "MemorySwapMax": 0,
         }
+        if task.mems:
+            settings["AllowedMemoryNodes"] = task.mems
         if hard:
             settings["MemoryMax"] = hard
         _start_slice(self._directory(task), settings)

@@ -69,6 +69,7 @@ class CgroupTree(abc.ABC):
     level: Level = "cpuset"
     must_leave_a_cpu = False
     effective_file: ClassVar[str]
+    effective_mems_file: ClassVar[str]
     threads_file: ClassVar[str]
 
     def __init__(self, top: Path, parent: Path, usable: CpuSet) -> None:
@@ -278,6 +279,14 @@ class CgroupTree(abc.ABC):
             )
         self._make_task(task, limits, cpus)
         self._verify([(directory, cpus)])
+        if (
+            task.mems
+            and (mems := files.read_cpus(directory / self.effective_mems_file)) != task.mems
+        ):
+            raise CgroupError(
+                f"cannot bind task {task.name} to memory nodes {task.mems}: it got {mems}. "
+                f"Check cpuset.mems of {self._parent}."
+            )
 
     def remove(self, task: TaskCgroup) -> None:
         self._remove_unused(self._directory(task))

@@ -31,6 +31,7 @@ _MIN_SHARES, _MAX_SHARES = 2, 262_144
 class V1Partitions(CgroupTree):
     backend: Literal["v1"] = "v1"
     effective_file = "cpuset.effective_cpus"
+    effective_mems_file = "cpuset.effective_mems"
     threads_file = "tasks"
 
     def __init__(self, layout: Layout, top: Path, parent: str, usable: CpuSet) -> None:
@@ -77,6 +78,8 @@ class V1Partitions(CgroupTree):
             files.make(Path(directory))
         _make_cpuset(self._directory(task))
         self._update(self._directory(task), cpus)
+        if task.mems:
+            files.write(self._directory(task) / "cpuset.mems", task.mems)
         if "cpu" in self._tops:
             shares = min(max(limits.cpu_mhz, _MIN_SHARES), _MAX_SHARES)
             files.write(self._in("cpu", task) / "cpu.shares", shares)

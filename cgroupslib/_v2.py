@@ -41,6 +41,7 @@ def writable_base(hierarchy: Hierarchy) -> Path:
 class V2Partitions(CgroupTree):
     backend: Literal["v2", "systemd"] = "v2"
     effective_file = "cpuset.cpus.effective"
+    effective_mems_file = "cpuset.mems.effective"
     threads_file = "cgroup.threads"
 
     def _find_controllers(self, base: Path) -> list[str]:
@@ -78,6 +79,8 @@ class V2Partitions(CgroupTree):
         directory = self._directory(task)
         files.make(directory)
         self._update(directory, self._standing_cpus(task))
+        if task.mems:
+            files.write(directory / "cpuset.mems", task.mems)
         soft, hard = memory_limits(limits)
         # A file is absent if its controller is, which `shortfalls` has said.
         files.write_if_present(directory / "cpu.weight", cpu_weight(limits.cpu_mhz))

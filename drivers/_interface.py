@@ -108,6 +108,7 @@ class TaskRun(Generic[TaskConfigT]):
     # An engine that puts the task in a child of `cgroup` has that child made through this first.
     create_child_cgroup: Callable[[str], Awaitable[None]]
     emit: Callable[[str], None]  # Adds a `Driver` event to the task.
+    device_files: tuple[str, ...] = ()  # Of the devices that it owns. It must find them there too.
 
 
 @attrs.frozen

@@ -2,6 +2,7 @@
 
 from corelet.hooks._cpu_partitions import CpuPartitions
 from corelet.hooks._denied_users import DeniedUsers
+from corelet.hooks._devices import Devices
 from corelet.hooks._directories import (
     AllocDirectories,
     AnnounceTaskDirectory,
@@ -31,6 +32,7 @@ __all__ = [
     "AnnounceTaskDirectory",
     "CpuPartitions",
     "DeniedUsers",
+    "Devices",
     "Environment",
     "GroupShutdownDelay",
     "HookError",

@@ -1,4 +1,4 @@
-"""Holds the cores of all an allocation's tasks, from before the first starts until it is over."""
+"""Holds an allocation's cores and devices, from before its first task starts until it is over."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -7,7 +7,8 @@ import attrs
 
 from corelet.cgroupslib import Ask, CgroupError, Holding
 from corelet.hooks._interface import AllocHook, AllocSetup, HookError
-from corelet.model import EventType
+from corelet.model import EventType, Node
+from corelet.placement import ask_of
 
 
 class CoreGrants(Protocol):
@@ -19,23 +20,17 @@ class CoreGrants(Protocol):
 @attrs.frozen
 class CpuPartitions(AllocHook):
     cores: CoreGrants
+    node: Callable[[], Node]
 
     async def prerun(self, setup: AllocSetup) -> AllocSetup:
-        resources = setup.alloc.resources
-        ask = Ask(
-            alloc_id=setup.alloc.id,
-            label=setup.alloc.name,
-            cores={task: wants.cores for task, wants in resources.items() if wants.cores},
-            has_shared=not all(wants.cores for wants in resources.values()),
-            proposed={task: wants.cpus for task, wants in resources.items() if wants.cpus},
-        )
+        ask = ask_of(setup.alloc, self.node())
         try:
             holding = await self.cores.grant(
                 ask, lambda why: setup.emit(EventType.SETUP, f"Waiting for cpus: {why}")
             )
         except CgroupError as error:
             raise HookError(str(error)) from error
-        return attrs.evolve(setup, cpus=holding.cpus)
+        return attrs.evolve(setup, cpus=holding.cpus, devices=holding.devices)
 
     async def postrun(self, setup: AllocSetup) -> None:
         await self.cores.release(setup.alloc.id)

@@ -35,6 +35,7 @@ class AllocSetup:
     directory: Path
     emit: Emit  # Adds an event to every task that is not over.
     cpus: Mapping[str, CpuSet] = attrs.field(factory=dict)  # Reserved, by task.
+    devices: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)  # Instance ids, by task.
 
     def task_dirs(self, task: str) -> TaskDirs:
         root = self.directory / task
@@ -56,6 +57,7 @@ class TaskSetup:
     env: Mapping[str, str] = attrs.field(factory=dict)
     config: Mapping[str, Any] = attrs.field(factory=dict)
     user: str = ""
+    device_files: tuple[str, ...] = ()
 
     @property
     def dirs(self) -> TaskDirs:

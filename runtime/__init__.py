@@ -3,6 +3,7 @@
 from corelet.runtime._client import Client
 from corelet.runtime._context import Clock, Context, ControlPlane
 from corelet.runtime._cores import Cores
+from corelet.runtime._declared_devices import DeclaredDevice
 from corelet.runtime._discovery import AnyDriver, Offer, installed_drivers, offers
 from corelet.runtime._driver_calls import call_driver, contained, run_event_loop
 from corelet.runtime._fingerprint import (
@@ -26,6 +27,7 @@ __all__ = [
     "Context",
     "ControlPlane",
     "Cores",
+    "DeclaredDevice",
     "DriverFindings",
     "FingerprintError",
     "LogChunk",

@@ -203,7 +203,12 @@ class Cores:
         decision = self._ledger.decide(ask, self._pick)
         if isinstance(decision, Shortage):
             if not decision.will_pass:
-                raise CgroupError(f"{decision.message}. Lower resources.cores, or stop a job.")
+                fix = (
+                    ""
+                    if decision.kind == "no-choice"
+                    else ". Lower resources.cores, or stop a job."
+                )
+                raise CgroupError(decision.message + fix)
             return decision.message
         if decision != self._ledger.holdings.get(ask.alloc_id):
             if behind is not None and ask.cores:
@@ -215,7 +220,7 @@ class Cores:
     async def _record(self, holding: Holding) -> None:
         before, after = self._ledger, self._ledger.with_holding(holding)
         self._store.stage("grant", holding.alloc_id, holding)
-        if holding.cpus:
+        if holding.cpus or holding.devices:
             try:
                 await self._store.flush()
                 await self._apply(after)
@@ -266,8 +271,10 @@ class Cores:
 
     async def _seat(self, alloc_id: str, task: str, run_id: str, preferred: CpuSet) -> TaskCgroup:
         if run_id not in self._seats:
-            reserved = self._ledger.holdings[alloc_id].cpus.get(task, NO_CPUS)
+            held = self._ledger.holdings[alloc_id]
+            reserved = held.cpus.get(task, NO_CPUS)
             cgroup = self.partitions.plan(run_id, reserved=reserved, preferred=preferred)
+            cgroup = attrs.evolve(cgroup, mems=held.mems.get(task, NO_CPUS))
             self._seats[run_id] = Seat(alloc_id, task, cgroup)
             self._store.stage("seat", run_id, self._seats[run_id])
         return self._seats[run_id].cgroup

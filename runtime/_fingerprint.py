@@ -10,13 +10,15 @@ import shutil
 import signal
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Protocol
 
 import attrs
 import ifaddr
 import structlog
 
-from corelet.cgroupslib import Partitions, Topology
-from corelet.model import DriverInfo, Node
+from corelet.cgroupslib import CpuSet, Topology
+from corelet.model import Alignment, DriverInfo, Nic, Node
+from corelet.runtime._declared_devices import DeclaredDevice, find_device
 
 DEFAULT_MHZ = 1000  # A cpu, on a host that reports no clock speed.
 NOMAD_VERSION = "1.11.3"  # The Nomad whose behaviour corelet follows.
@@ -50,18 +52,41 @@ class NodeSettings:
     reserved_ports: frozenset[int] = frozenset()
     min_dynamic_port: int = 20000
     max_dynamic_port: int = 32000
+    network_mbits: int = 0
+    alignment: Alignment = Alignment()
+    devices: tuple[DeclaredDevice, ...] = ()
+
+
+class Isolation(Protocol):
+    """The part of `Partitions` that describes the node."""
+
+    @property
+    def usable(self) -> CpuSet: ...
+
+    @property
+    def level(self) -> str: ...
+
+    @property
+    def backend(self) -> str: ...
 
 
 def fingerprint_host(
-    node_id: str, settings: NodeSettings, topology: Topology, partitions: Partitions, disk: Path
+    node_id: str,
+    settings: NodeSettings,
+    topology: Topology,
+    partitions: Isolation,
+    disk: Path,
+    *,
+    root: Path = Path("/"),
 ) -> Node:
-    """Blocks. The node has no drivers yet."""
+    """Blocks. The node has no drivers yet. Cpus and devices are described from under `root`."""
     host, usable = os.uname(), partitions.usable
-    cpuinfo = Path("/proc/cpuinfo").read_text()
+    cpuinfo = path.read_text() if (path := root / "proc/cpuinfo").exists() else ""
     mhz = _mhz_per_cpu(settings, topology, cpuinfo)
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     space = shutil.disk_usage(disk)
-    addresses = _addresses(settings.network_interface or _default_interface())
+    interface = settings.network_interface or _default_interface()
+    addresses = _addresses(interface)
     total_mhz = settings.cpu_total_compute or int(mhz * len(topology.cpus))
     usable_mhz = total_mhz * len(usable) // len(topology.cpus)
     attributes = {
@@ -108,6 +133,10 @@ def fingerprint_host(
         reserved_disk_mb=settings.reserved_disk_mb,
         reserved_ports=settings.reserved_ports,
         addresses=addresses,
+        nics=(_nic(interface, addresses, settings.network_mbits),),
+        topology=topology,
+        devices=tuple(find_device(declared, root) for declared in settings.devices),
+        alignment=settings.alignment,
         min_dynamic_port=settings.min_dynamic_port,
         max_dynamic_port=settings.max_dynamic_port,
     )
@@ -157,6 +186,13 @@ def _distribution() -> dict[str, str]:
 def _default_interface() -> str:
     routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
     return next((route[0] for route in routes if route[1] == "00000000"), "lo")
+
+
+def _nic(name: str, addresses: tuple[str, ...], mbits: int) -> Nic:
+    nic = Nic(name=name, addresses=addresses)
+    with contextlib.suppress(OSError, ValueError):  # A virtual card has no speed, or says -1.
+        mbits = mbits or int(Path("/sys/class/net", name, "speed").read_text())
+    return attrs.evolve(nic, mbits=mbits) if mbits > 0 else nic
 
 
 def _addresses(interface: str) -> tuple[str, ...]:

@@ -56,6 +56,7 @@ class RunSpec:
     dirs: TaskDirs
     logs: LogSpec
     cgroup: TaskCgroup
+    device_files: tuple[str, ...] = ()
 
 
 def run_id_of(alloc: Allocation, task: Task, number: int) -> str:
@@ -114,6 +115,7 @@ class Run:
             user=setup.user,
             dirs=setup.dirs,
             logs=setup.logs,
+            device_files=setup.device_files,
             cgroup=await self._context.cores.seat(*seat),
         )
         self._attach(driver, config, spec)
@@ -235,6 +237,7 @@ class Run:
             user=spec.user,
             dirs=spec.dirs,
             logs=spec.logs,
+            device_files=spec.device_files,
             ports=tuple(port for port in alloc.ports if port.task in ("", self._task.name)),
             limits=Limits(
                 cpu_mhz=resources.cpu_mhz,

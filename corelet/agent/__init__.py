@@ -6,6 +6,7 @@ from corelet.agent._client_config import ClientConfig
 from corelet.agent._config import AgentConfig, ConfigError, load_config
 from corelet.agent._data_dir import DataDirError
 from corelet.agent._job_files import check_job_files, explain
+from corelet.agent._plan import plan_jobs
 from corelet.agent._plugin_report import PluginRow, report_plugins
 from corelet.agent._run import run_jobs
 from corelet.cgroupslib import CgroupError
@@ -44,6 +45,7 @@ __all__ = [
     "check_job_files",
     "explain",
     "load_config",
+    "plan_jobs",
     "report_plugins",
     "run_agent",
     "run_jobs",

@@ -8,6 +8,7 @@ import attrs
 
 from corelet.agent._client_config import ClientConfig
 from corelet.agent._config_files import config_files
+from corelet.agent._placement_config import alignment, preempting_types
 from corelet.agent._settings import Settings
 from corelet.hooks import DENIED_VARIABLES, DeniedUsers
 from corelet.jobspec.hcl import HclError
@@ -117,6 +118,8 @@ def _client(settings: Settings) -> ClientConfig:
 
 def _node(settings: Settings) -> NodeSettings:
     node = NodeSettings(
+        alignment=alignment(settings.values, settings.mistake),
+        devices=tuple(settings.devices.values()),
         **settings.given(
             name="name",
             datacenter="datacenter",
@@ -125,6 +128,7 @@ def _node(settings: Settings) -> NodeSettings:
             node_pool="client.node_pool",
             meta="client.meta",
             network_interface="client.network_interface",
+            network_mbits="client.network_speed",
             cpu_total_compute="client.cpu_total_compute",
             memory_total_mb="client.memory_total_mb",
             disk_total_mb="client.disk_total_mb",
@@ -134,7 +138,7 @@ def _node(settings: Settings) -> NodeSettings:
             reserved_ports="client.reserved.reserved_ports",
             min_dynamic_port="client.min_dynamic_port",
             max_dynamic_port="client.max_dynamic_port",
-        )
+        ),
     )
     if node.min_dynamic_port > node.max_dynamic_port:
         message = (
@@ -147,13 +151,14 @@ def _node(settings: Settings) -> NodeSettings:
 
 def _scheduler(settings: Settings) -> SchedulerSettings:
     return SchedulerSettings(
+        preempting=preempting_types(settings.values),
         **settings.given(
             gc_interval="client.gc_interval",
             gc_max_allocs="client.gc_max_allocs",
             gc_disk_usage_threshold="client.gc_disk_usage_threshold",
             gc_inode_usage_threshold="client.gc_inode_usage_threshold",
             max_versions="server.job_tracked_versions",
-        )
+        ),
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from corelet.agent import _values as read
+from corelet.agent._placement_config import PLACEMENT_SETTINGS
 from corelet.jobspec.hcl import to_bool, to_string
 
 HONOURED: Mapping[str, Callable[[Any], Any]] = {
@@ -35,6 +36,7 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "client.node_class": to_string,
     "client.node_pool": to_string,
     "client.network_interface": read.interface,
+    "client.network_speed": read.count,
     "client.cpu_total_compute": read.count,
     "client.memory_total_mb": read.count,
     "client.disk_total_mb": read.count,
@@ -59,6 +61,7 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "corelet.socket": read.absolute_path,
     "corelet.group": read.group_id,
     "corelet.allowed_hosts": read.hosts,
+    **PLACEMENT_SETTINGS,
 }
 
 # Blocks whose keys the operator chooses.
@@ -112,7 +115,7 @@ _WITHOUT_EFFECT = {
         root_key_rotation_threshold search start_timeout upgrade_version
     """,
     "server.default_scheduler_config": """
-        memory_oversubscription_enabled preemption_config scheduler_algorithm
+        memory_oversubscription_enabled scheduler_algorithm
     """,
     "client": """
         alloc_mounts_dir artifact bind_wildcard_default_host_network bridge_network_hairpin_mode
@@ -120,7 +123,7 @@ _WITHOUT_EFFECT = {
         client_min_port cni_config_dir cni_path common_plugin_dir cpu_disable_dmidecode
         disk_free_mb drain_on_shutdown fingerprint gc_parallel_destroys gc_volumes_on_node_gc
         host_network host_volume host_volume_plugin_dir host_volumes_dir log_file max_kill_timeout
-        network_speed no_host_uuid node_max_allocs nomad_service_discovery preferred_address_family
+        no_host_uuid node_max_allocs nomad_service_discovery preferred_address_family
         template users
     """,
     "client.options": """
@@ -154,4 +157,6 @@ REFUSED = {
     ),
 }
 
-SETTINGS = frozenset({*HONOURED, *MAPS, *FORMER_NAMES, *WITHOUT_EFFECT, *REFUSED, "plugin"})
+SETTINGS = frozenset(
+    {*HONOURED, *MAPS, *FORMER_NAMES, *WITHOUT_EFFECT, *REFUSED, "plugin", "corelet.device"}
+)

@@ -8,10 +8,11 @@ import attrs
 
 from corelet.agent import _schema as schema
 from corelet.agent._config_files import locate, members, plain, read_tree
+from corelet.agent._placement_config import add_devices
 from corelet.drivers import DriverError, decode_config
 from corelet.jobspec.hcl import HclError, Located, Position, quote
 from corelet.model import InvalidError
-from corelet.runtime import contained, installed_drivers
+from corelet.runtime import DeclaredDevice, contained, installed_drivers
 
 _OPTIONS = "client.options"
 
@@ -23,6 +24,7 @@ class Settings:
     values: dict[str, Any] = attrs.Factory(dict)
     places: dict[str, Position] = attrs.Factory(dict)
     plugins: dict[str, dict[str, Any]] = attrs.Factory(dict)
+    devices: dict[str, DeclaredDevice] = attrs.Factory(dict)
     without_effect: set[str] = attrs.Factory(set)
 
     def add_file(self, path: Path) -> None:
@@ -64,6 +66,8 @@ class Settings:
         elif name in schema.REFUSED:
             if plain(node) not in (False, "false", "", [], {}, [{}]):
                 raise HclError(f"cannot use {name}: {schema.REFUSED[name]}", node.at)
+        elif name == "corelet.device":
+            add_devices(self.devices, node)
         elif name == "plugin":
             for driver, member in members(name, node):
                 self._add_plugin(driver, member)

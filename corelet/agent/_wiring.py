@@ -107,7 +107,7 @@ async def open_runtime(
                 drivers=runtime.plugins,
                 keeper=keeper,
                 alloc_hooks=(
-                    hooks.CpuPartitions(cores),
+                    hooks.CpuPartitions(cores, lambda: runtime.node),
                     hooks.AllocDirectories(secrets_in_memory=has_tmpfs),
                     hooks.GroupShutdownDelay(),
                 ),
@@ -115,6 +115,7 @@ async def open_runtime(
                     hooks.AnnounceTaskDirectory(),
                     hooks.Logs(),
                     hooks.Environment(dict(os.environ), config.cgroup_parent, config.denied_env),
+                    hooks.Devices(),
                     config.denied_users,
                 ),
                 allocs_dir=data.allocs,

@@ -28,6 +28,7 @@ _COMMANDS = {
     "node status": ("_node_status", "status"),
     "parse": ("_local", "parse"),
     "plugins": ("_plugins", "plugins"),
+    "plan": ("_plan", "plan"),
     "run": ("_local", "run"),
     "validate": ("_local", "validate"),
 }

@@ -120,10 +120,12 @@ def plan(
         for group, one in counts.items()
     )
     failures = placement_failures(reply)
+    victims = (reply.get("Annotations") or {}).get("PreemptedAllocs") or ()
     index = reply["JobModifyIndex"]
     say_sections(
         "\n".join(diff_lines("Job", reply["Diff"], verbose)) if diff and reply.get("Diff") else "",
         "\n".join(outcomes),
+        "\n".join(one_line(f"Would preempt {one.get('Name') or one['ID']}") for one in victims),
         failures or "All allocations can be placed.",
         f"Job Modify Index: {index}\n"
         f"To run it only if the job is still as it is now, give `job run` -check-index={index}.",

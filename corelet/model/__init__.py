@@ -1,9 +1,16 @@
 """Frozen values, and their conversion to and from Nomad's wire names."""
 
-from corelet.model._alignment import Alignment, CpuOption, NumaPolicy, alignment_of
+from corelet.model._alignment import (
+    Alignment,
+    CpuOption,
+    NumaPolicy,
+    alignment_of,
+    default_alignment,
+    read_words,
+)
 from corelet.model._alloc import AllocatedPort, Allocation, DesiredStatus, TaskResources
 from corelet.model._duration import format_duration
-from corelet.model._job import Job, JobType, TaskGroup, Ui, UiLink
+from corelet.model._job import PREEMPT_BY_DEFAULT, Job, JobType, TaskGroup, Ui, UiLink
 from corelet.model._names import quote
 from corelet.model._node import DeviceInstance, DriverInfo, Nic, Node, node_variables
 from corelet.model._operands import UNEQUAL, value_test
@@ -69,6 +76,7 @@ from corelet.model._wire import job_from_wire, job_to_wire
 
 __all__ = [
     "MAX_COUNT",
+    "PREEMPT_BY_DEFAULT",
     "THROUGHOUT",
     "UNEQUAL",
     "Action",
@@ -141,6 +149,7 @@ __all__ = [
     "VolumeMount",
     "WirePath",
     "alignment_of",
+    "default_alignment",
     "format_duration",
     "from_plain",
     "job_from_wire",
@@ -149,6 +158,7 @@ __all__ = [
     "peak",
     "phase_of",
     "quote",
+    "read_words",
     "to_plain",
     "unsupported",
     "usage_of",

@@ -97,3 +97,21 @@ def contradictions(settings: Collection[str]) -> Iterator[str]:
         if option in settings and other in settings:
             kind = "the NUMA policy " if other in CHOICES[POLICY_KEY] else ""
             yield f"cannot combine {option} with {kind}{other}: remove one of them"
+
+
+def read_words(key: str, text: str) -> str:
+    """The value of one of the keys, or a ValueError with the fix."""
+    for message in unknown_words(key, text):
+        raise ValueError(message.replace(key, key.removeprefix("corelet_")))
+    return text
+
+
+def default_alignment(*, policy: str, scope: str, options: str) -> Alignment:
+    """From known words, or blanks. Raises ValueError if they are at odds."""
+    for message in contradictions({*words(options), policy}):
+        raise ValueError(message)
+    return Alignment(
+        policy=cast(NumaPolicy, policy or "none"),
+        scope=cast(NumaScope, scope or "task"),
+        options=cast(frozenset[CpuOption], frozenset(words(options))),
+    )

@@ -28,6 +28,7 @@ from corelet.model._services import Consul, Service
 from corelet.model._task import Task
 
 JobType = Literal["service", "batch", "system", "sysbatch"]
+PREEMPT_BY_DEFAULT = frozenset[JobType]({"system"})  # As in Nomad.
 
 
 @attrs.frozen(kw_only=True)

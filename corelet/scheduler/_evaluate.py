@@ -13,8 +13,9 @@ from typing import Any
 
 import attrs
 
-from corelet.model import AllocStatus, DriverInfo, Job, Node, TaskGroup
+from corelet.model import Allocation, AllocStatus, DriverInfo, Job, Node, TaskGroup
 from corelet.placement import Refusal, place
+from corelet.scheduler._preemption import place_by_evicting
 from corelet.scheduler._reconcile import Step, reconcile
 from corelet.scheduler._records import AllocRecord, Evaluation, JobStatus, Trigger, Unplaced
 from corelet.scheduler._rescheduling import next_history
@@ -32,6 +33,7 @@ class Outcome:
     steps: Sequence[Step]
     unplaced: Mapping[str, Unplaced]
     eval_id: str  # Of the request, if there was one.
+    victims: Sequence[Allocation] = ()
 
 
 def new_id(rng: random.Random) -> str:
@@ -65,7 +67,7 @@ def evaluate(
         else:
             work.take(step)
     work.conclude(steps)
-    return Outcome(steps, work.unplaced, work.request_id)
+    return Outcome(steps, work.unplaced, work.request_id, work.victims)
 
 
 def _suits(job: Job, group: TaskGroup, node: Node, rng: random.Random) -> bool:
@@ -85,6 +87,7 @@ class _Evaluator:
         self.job = self.current.job
         self._groups = {group.name: group for group in self.job.task_groups}
         self.unplaced: dict[str, Unplaced] = {}
+        self.victims: list[Allocation] = []
         self.queued = Counter[str]()
         self._open = {one.id: one for one in draft.evals.of(uid) if one.is_open}
         self._still_open: set[str] = set()
@@ -148,6 +151,21 @@ class _Evaluator:
         result = place(
             self.job, group, step.index, draft.node, others, alloc_id=alloc_id, rng=self._rng
         )
+        starts_after: Sequence[str] = ()
+        is_full = isinstance(result, Refusal) and result.kind == "exhausted"
+        if is_full and self.job.type in draft.state.preemption.types:
+            evicting = place_by_evicting(
+                draft,
+                self.job,
+                group,
+                step.index,
+                alloc_id=alloc_id,
+                rng=self._rng,
+                earlier=self.victims,
+            )
+            result, starts_after = (
+                evicting if isinstance(evicting, tuple) else (evicting or result, ())
+            )
         if isinstance(result, Refusal):
             self._leave_unplaced(group, result)
             return
@@ -159,6 +177,10 @@ class _Evaluator:
             index=step.index,
             resources=result.resources,
             ports=result.ports,
+            mbits=result.mbits,
+            bound_memory_mb=result.bound_memory_mb,
+            victims=result.preempts,
+            starts_after=tuple(starts_after),
             status=AllocStatus(alloc_id=alloc_id),
             eval_id=self._eval_for(step),
         )

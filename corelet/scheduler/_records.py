@@ -12,7 +12,15 @@ from typing import Any, Literal
 
 import attrs
 
-from corelet.model import AllocatedPort, Allocation, AllocStatus, DesiredStatus, Job, TaskResources
+from corelet.model import (
+    AllocatedPort,
+    Allocation,
+    AllocStatus,
+    DesiredStatus,
+    Job,
+    JobType,
+    TaskResources,
+)
 from corelet.placement import Refusal
 
 JobStatus = Literal["pending", "running", "dead"]
@@ -126,6 +134,11 @@ class AllocRecord(Row):
     index: int
     resources: Mapping[str, TaskResources]
     ports: tuple[AllocatedPort, ...] = ()
+    mbits: Mapping[str, int] = attrs.field(factory=dict)
+    bound_memory_mb: Mapping[int, int] = attrs.field(factory=dict)
+    victims: tuple[str, ...] = ()
+    starts_after: tuple[str, ...] = ()  # Its victims, and those that were stopping already.
+    preempted_by: str = ""
     status: AllocStatus
     eval_id: str = ""
     desired_status: DesiredStatus = "run"
@@ -160,9 +173,18 @@ class AllocRecord(Row):
             index=self.index,
             resources=self.resources,
             ports=self.ports,
+            mbits=self.mbits,
+            bound_memory_mb=self.bound_memory_mb,
+            preempts=self.starts_after,
             desired_status=self.desired_status,
             skip_shutdown_delay=self.skip_shutdown_delay,
         )
+
+
+@attrs.frozen(kw_only=True)
+class Preemption:
+    types: frozenset[JobType]  # Of the jobs that may evict others.
+    modify_index: int = 1
 
 
 @attrs.frozen(kw_only=True)

@@ -13,12 +13,21 @@ from typing import TypeVar
 import structlog
 import trio
 
-from corelet.model import Allocation, AllocStatus, InvalidError, Job, Node, Problem, unsupported
+from corelet.model import (
+    Allocation,
+    AllocStatus,
+    InvalidError,
+    Job,
+    JobType,
+    Node,
+    Problem,
+    unsupported,
+)
 from corelet.runtime import CallQueue, Clock, Store, StoreError
 from corelet.scheduler import _collection, _requests, _saving
 from corelet.scheduler._evaluate import evaluate
 from corelet.scheduler._events import EventBatch, EventLog, events_of
-from corelet.scheduler._records import ScalingEvent, Submission
+from corelet.scheduler._records import Preemption, ScalingEvent, Submission
 from corelet.scheduler._requests import Receipt
 from corelet.scheduler._settings import SchedulerSettings
 from corelet.scheduler._state import Draft, State
@@ -27,6 +36,7 @@ T = TypeVar("T")
 
 RETRY_S = 1.0
 _TIMER_SLACK_S = 0.001  # So that rounding never wakes us just before a deadline.
+_PREEMPTION_KIND = "preemption"
 _INLINE_WORK = 2000  # Slots times allocations. Larger decisions are made in a thread.
 
 log = structlog.get_logger()
@@ -60,6 +70,8 @@ class Scheduler:
     async def serve(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         state = self.state
         await _saving.restore(self._store, state)
+        saved = await self._store.load(_PREEMPTION_KIND, Preemption)
+        state.preemption = saved.get(_PREEMPTION_KIND, Preemption(types=self.settings.preempting))
         self._to_evaluate = state.jobs.keys() - state.dead.keys()
         self._to_collect = set(state.jobs)
         draft = self._draft()
@@ -174,6 +186,24 @@ class Scheduler:
 
     async def delete_namespace(self, name: str) -> None:
         await self._request(lambda draft: _requests.delete_namespace(draft, name), self._commit)
+
+    async def set_preemption(self, types: frozenset[JobType], *, if_index: int | None) -> bool:
+        """False if `if_index` is not that of the last change. It outlasts the configuration."""
+
+        async def carry_out() -> bool:
+            last_index = self.state.preemption.modify_index
+            if if_index not in (None, last_index):
+                return False
+            self.state.preemption = Preemption(types=types, modify_index=last_index + 1)
+            self._store.stage(_PREEMPTION_KIND, _PREEMPTION_KIND, self.state.preemption)
+            self._to_evaluate |= self.state.waiting
+            self._has_news.set()
+            await self._commit_regardless(self._draft())
+            self._changed.set()
+            self._changed = trio.Event()
+            return True
+
+        return await self._calls.call(carry_out)
 
     async def collect_garbage(self) -> None:
         """Drop the files of every finished allocation, dead jobs, and all history that can go."""

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import attrs
 
+from corelet.model import PREEMPT_BY_DEFAULT, JobType
+
 
 @attrs.frozen(kw_only=True)
 class DiskUsage:
@@ -17,6 +19,7 @@ class DiskUsage:
 class SchedulerSettings:
     http_address: str = "127.0.0.1:4646"  # Where a CLI dials this node for logs, files and exec.
     tls_enabled: bool = False
+    preempting: frozenset[JobType] = PREEMPT_BY_DEFAULT  # Until the API says otherwise.
 
     gc_max_allocs: int = 50  # Finished allocations that keep their files.
     gc_disk_usage_threshold: float = 80

@@ -6,13 +6,14 @@ from typing import Any
 
 import attrs
 
-from corelet.model import Allocation, ClientStatus, Node
+from corelet.model import PREEMPT_BY_DEFAULT, Allocation, AllocStatus, ClientStatus, Node
 from corelet.scheduler._records import (
     AllocRecord,
     Evaluation,
     JobRecord,
     JobVersion,
     Namespace,
+    Preemption,
     version_key,
 )
 from corelet.scheduler._tables import Table, TableDraft
@@ -44,6 +45,7 @@ class State:
     def __init__(self, node: Node, time_ns: int) -> None:
         self.index = 1
         self.node = NodeView(node, self.index, time_ns)
+        self.preemption = Preemption(types=PREEMPT_BY_DEFAULT)
         self.namespaces = Table("namespace", Namespace)
         self.jobs = Table("job", JobRecord)
         self.versions = Table("job-version", JobVersion)
@@ -144,10 +146,20 @@ class State:
             self.desired[new.id] = new.with_job(self.view_alloc(new).version.job)
             self.desired_index = self.index
         if new.is_live:
-            self.live[new.id] = self.desired[new.id]
+            self.live[new.id] = _as_granted(self.desired[new.id], new.status)
         else:
             self.live.pop(new.id, None)
             self.finished_with_files[new.id] = None
+
+
+def _as_granted(alloc: Allocation, status: AllocStatus) -> Allocation:
+    """The node has the last word on which cpus a task gets."""
+    moved = {
+        task: attrs.evolve(one, cpus=status.cpus[task])
+        for task, one in alloc.resources.items()
+        if status.cpus.get(task, one.cpus) != one.cpus
+    }
+    return attrs.evolve(alloc, resources={**alloc.resources, **moved}) if moved else alloc
 
 
 def _orders(alloc: AllocRecord) -> object:

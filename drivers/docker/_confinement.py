@@ -14,7 +14,7 @@ def confinement(
     if not cgroup.path:
         if not info.get("CPUSet"):
             raise _refusal("it cannot use cpusets. Delegate the cpuset controller to its user.")
-        return {"CpusetCpus": str(cpus)}
+        return {"CpusetCpus": str(cpus)} | ({"CpusetMems": str(cgroup.mems)} if cgroup.mems else {})
     driver = info.get("CgroupDriver")
     if info.get("KernelVersion") != kernel:
         raise _refusal("it runs on another kernel. Use an engine on this host.")

@@ -76,6 +76,10 @@ def build_request(run: Run, plugin: PluginConfig, *, agent_id: str, paths: HostP
                 "CgroupPermissions": device.cgroup_permissions or "rwm",
             }
             for device in config.devices
+        ]
+        + [
+            {"PathOnHost": path, "PathInContainer": path, "CgroupPermissions": "rw"}
+            for path in run.device_files
         ],
         "ReadonlyRootfs": config.readonly_rootfs,
         "ShmSize": config.shm_size,

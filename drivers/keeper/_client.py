@@ -179,6 +179,7 @@ def _describe(run: TaskRun[Any], program: Program, *, tty: bool) -> Message:
             "binds": dict(program.sandbox.binds),
             "writable": {name: str(path.absolute()) for name, path in writable.items()},
             "capabilities": sorted(program.sandbox.capabilities),
+            "devices": run.device_files,
             "host_pid": program.sandbox.host_pid,
             "host_ipc": program.sandbox.host_ipc,
         }

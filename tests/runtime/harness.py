@@ -168,7 +168,7 @@ class Host:
             cores=self.cores,
             drivers=self,
             alloc_hooks=[
-                hooks.CpuPartitions(self.cores),
+                hooks.CpuPartitions(self.cores, lambda: node),
                 hooks.GroupShutdownDelay(),
                 *self.alloc_hooks,
             ],

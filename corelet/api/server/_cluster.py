@@ -21,6 +21,7 @@ from corelet.api.server._routing import (
     refuse_if_set,
     render,
 )
+from corelet.api.server._scheduler_configuration import read_configuration, write_configuration
 from corelet.model import quote
 
 MAX_MATCHES = 20
@@ -149,20 +150,6 @@ async def _collect_garbage(call: Call) -> Response:
     return json_response(None, index=call.state.index)
 
 
-def _scheduler_configuration(call: Call) -> object:
-    types = ("System", "SysBatch", "Batch", "Service")
-    configuration = {
-        "SchedulerAlgorithm": "binpack",
-        "PreemptionConfig": {f"{type_}SchedulerEnabled": False for type_ in types},
-        "MemoryOversubscriptionEnabled": True,
-        "RejectJobRegistration": False,
-        "PauseEvalBroker": False,
-        "CreateIndex": 1,
-        "ModifyIndex": 1,
-    }
-    return query_meta(1) | {"SchedulerConfig": configuration}
-
-
 async def _deployment(call: Call) -> Response:
     raise ApiError(404, "deployment not found: corelet makes no deployments yet")
 
@@ -194,5 +181,6 @@ ENDPOINTS = (
     Endpoint("/status/leader", READ, _unchanging(_address)),
     Endpoint("/status/peers", READ, _unchanging(lambda call: [_address(call)])),
     Endpoint("/regions", READ, _unchanging(lambda call: [call.state.node.node.region])),
-    Endpoint("/operator/scheduler/configuration", READ, _unchanging(_scheduler_configuration)),
+    Endpoint("/operator/scheduler/configuration", READ, read_configuration),
+    Endpoint("/operator/scheduler/configuration", WRITE, write_configuration, ("cas",)),
 )

@@ -69,6 +69,9 @@ def build(sandbox: Message, mount_point: str) -> None:
         os.chdir(mount_point)
         _mount_kernel_folders()
         _mount_devices(host_ipc=sandbox["host_ipc"])
+        for path in sandbox.get("devices", ()):
+            with attempting(f"give the task the device {path}"):
+                _attach(_clone(os.open(path, os.O_PATH), _READ_ONLY | _NO_SUID), f".{path}")
         linux.call("pivot_root", ".", ".")
         linux.call("umount2", ".", _MNT_DETACH)
         os.chdir("/")

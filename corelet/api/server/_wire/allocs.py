@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from corelet.api.server._wire import jobs
 from corelet.api.server._wire.common import Wire, indexes_and_times, timestamp
+from corelet.api.server._wire.devices import allocated_devices
 from corelet.api.server._wire.evals import metrics
 from corelet.model import AllocatedPort, Allocation, Node, TaskEvent, TaskState
 from corelet.scheduler import AllocRecord, AllocView, JobView
@@ -46,11 +47,9 @@ def alloc_stub(
     stub = _common(view, node, with_states) | {
         "JobType": job.type,
         "JobVersion": record.version,
-        "PreemptedAllocations": None,
-        "PreemptedByAllocation": "",
     }
     if with_resources:
-        stub["AllocatedResources"] = _allocated(record, record.with_job(job))
+        stub["AllocatedResources"] = _allocated(record, record.with_job(job), node)
     return stub
 
 
@@ -70,7 +69,7 @@ def allocation(view: AllocView, node: Node, job: Wire | None) -> Wire:
         "DeploymentID": "",
         "Metrics": metrics(node),
         "NetworkStatus": {"Address": "", "AddressIPv6": "", "DNS": None, "InterfaceName": ""},
-        "AllocatedResources": _allocated(record, alloc),
+        "AllocatedResources": _allocated(record, alloc, node),
         "Resources": _resources(usage.cpu_mhz, usage.memory_mb, usage.disk_mb, networks),
         "SharedResources": _resources(0, 0, usage.disk_mb, networks),
         "TaskResources": tasks,
@@ -111,6 +110,8 @@ def _common(view: AllocView, node: Node, with_states: bool) -> Wire:
         "DeploymentStatus": None,
         "FollowupEvalID": record.followup_eval_id,
         "NextAllocation": record.next_id,
+        "PreemptedAllocations": list(record.victims) or None,
+        "PreemptedByAllocation": record.preempted_by,
         "RescheduleTracker": _tracker(record, node),
     }
 
@@ -157,7 +158,7 @@ def _task_event(event: TaskEvent) -> Wire:
     return wire
 
 
-def _allocated(record: AllocRecord, alloc: Allocation) -> Wire:
+def _allocated(record: AllocRecord, alloc: Allocation, node: Node) -> Wire:
     tasks = {
         name: {
             "Cpu": {
@@ -166,7 +167,7 @@ def _allocated(record: AllocRecord, alloc: Allocation) -> Wire:
             },
             "Memory": {"MemoryMB": one.memory_mb, "MemoryMaxMB": one.memory_max_mb},
             "Networks": _networks(alloc, name),
-            "Devices": None,
+            "Devices": allocated_devices(node, one.devices),
         }
         for name, one in alloc.resources.items()
     }

@@ -150,10 +150,22 @@ def plan(receipt: Receipt, node: Node, *, with_diff: bool) -> Wire:
             for counter in counters:
                 annotations.setdefault(step.group, dict.fromkeys(_ANNOTATIONS, 0))[counter] += 1
             updates.setdefault(step.group, Counter())[name] += 1
+    victims = [
+        {
+            "ID": one.id,
+            "Name": one.name,
+            "Namespace": one.job.namespace,
+            "JobID": one.job.id,
+            "JobType": one.job.type,
+            "TaskGroup": one.group_name,
+            "NodeID": node.id,
+        }
+        for one in receipt.outcome.victims
+    ]
     before = receipt.before.version if receipt.before else None
     old_job, old_index = (before.job, before.create_index) if before else (None, 0)
     return {
-        "Annotations": {"DesiredTGUpdates": annotations, "PreemptedAllocs": None},
+        "Annotations": {"DesiredTGUpdates": annotations, "PreemptedAllocs": victims or None},
         "Diff": job_diff(old_job, receipt.job, updates) if with_diff else None,
         "FailedTGAllocs": failed_groups(receipt.outcome.unplaced, node),
         "CreatedEvals": None,

@@ -1,6 +1,7 @@
 """The node."""
 
 from corelet.api.server._wire.common import Wire, timestamp
+from corelet.api.server._wire.devices import node_devices
 from corelet.model import Node
 from corelet.scheduler import NodeView, SchedulerSettings
 
@@ -92,7 +93,7 @@ def _resources(one: Node) -> Wire:
         "Disk": {"DiskMB": one.disk_mb},
         "Networks": [{"Mode": "host", "IP": address} for address in one.addresses],
         "NodeNetworks": [host],
-        "Devices": None,
+        "Devices": node_devices(one),
         "MinDynamicPort": one.min_dynamic_port,
         "MaxDynamicPort": one.max_dynamic_port,
     }

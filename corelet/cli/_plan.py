@@ -1,0 +1,41 @@
+"""`corelet plan`, which needs no agent."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import click
+
+from corelet.cli._options import FILE, config_paths, job_variables, option, reported
+from corelet.terminal import printable
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
+@job_variables
+@config_paths
+@option("sysroot", metavar="DIR", type=FILE, help="Plan for the machine whose sysfs is in DIR/sys.")
+@option("json", "as_json", is_flag=True, help="Print the plan as JSON.")
+def plan(
+    files: Sequence[Path],
+    variables: Mapping[str, str],
+    var_files: Sequence[Path],
+    configs: Sequence[Path],
+    sysroot: Path | None,
+    as_json: bool,
+) -> None:
+    """Show where jobs would go on an empty machine, and run nothing.
+
+    They are placed in the order given. One that does not fit is part of the plan, not an error.
+    """
+    from corelet import agent
+
+    with reported(*agent.EXPLAINED_ERRORS):
+        config = agent.load_config(configs)
+        for warning in config.warnings:
+            click.echo(printable(f"Warning: {warning}"), err=True)
+        client = config.client.for_one_user()
+        checked = agent.check_job_files(files, client, variables=variables, var_files=var_files)
+        made = agent.plan_jobs(
+            checked, client, preempting=config.scheduler.preempting, sysroot=sysroot
+        )
+        click.echo(made.to_json() if as_json else made.to_text())

@@ -1,0 +1,141 @@
+"""The machine as it is now, and the kernel's word that it or our cgroups have changed.
+
+An event only says when to look. One that is lost, as in a container that gets no uevents, costs
+no more than the wait for the next periodic audit.
+"""
+
+import contextlib
+import functools
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import attrs
+import inotify_simple
+import structlog
+import trio
+
+from corelet.cgroupslib import CpuSet, Topology, own_cpus, read_topology
+
+SHORTEST_PAUSE_S = 0.1
+LONGEST_PAUSE_S = 5.0
+
+_NETLINK_KOBJECT_UEVENT, _FROM_THE_KERNEL = 15, 1
+_FLAGS = inotify_simple.flags
+
+Audit = Callable[[], Awaitable[None]]
+
+log = structlog.get_logger()
+
+
+class ChangingMachine(Protocol):
+    def survey(self) -> CpuSet:
+        """Blocks. The cpus that are usable now, which may be none."""
+
+    def near(self, cpus: CpuSet) -> CpuSet:
+        """Every cpu of the NUMA nodes that these are in, or were in while they were online."""
+
+
+@attrs.define(eq=False, kw_only=True)
+class Machine:
+    topology: Topology
+    _parent: str
+    _allowed: Callable[[CpuSet], CpuSet]  # Those of the online cpus that the settings allow.
+    _earlier: Topology = attrs.field(
+        init=False, default=attrs.Factory(lambda self: self.topology, takes_self=True)
+    )
+
+    def near(self, cpus: CpuSet) -> CpuSet:
+        seen = (*self._earlier.nodes.items(), *self.topology.nodes.items())
+        ids = {id_ for id_, node in seen if node.cpus & cpus}
+        return CpuSet.union(node.cpus for id_, node in seen if id_ in ids)
+
+    def survey(self) -> CpuSet:
+        self._earlier, self.topology = self.topology, read_topology()
+        return own_cpus(self.topology, self._parent) & self._allowed(self.topology.cpus)
+
+
+async def watch_machine(trees: Sequence[Path], audit: Audit) -> None:
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(_watch, "cpus that come and go", _watch_hotplug, audit)
+        if trees:
+            watch_trees = functools.partial(_watch_cpusets, trees)
+            nursery.start_soon(_watch, "writes to cgroups", watch_trees, audit)
+
+
+async def _watch(what: str, watch: Callable[[Audit], Awaitable[None]], audit: Audit) -> None:
+    try:
+        await watch(audit)
+    except OSError as error:
+        log.info(f"{what} are left to the periodic audit", reason=error.strerror)
+
+
+async def _watch_hotplug(audit: Audit) -> None:
+    with trio.socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_KOBJECT_UEVENT) as bus:
+        await bus.bind((0, _FROM_THE_KERNEL))
+        await audit()  # For what happened before we listened.
+        while True:
+            with contextlib.suppress(OSError):  # The queue overflowed, so anything may have.
+                if not is_hotplug(await bus.recv(8192)):
+                    continue
+            await audit()
+
+
+def is_hotplug(uevent: bytes) -> bool:
+    action, _, device = uevent.partition(b"@")
+    kinds = (b"/devices/system/cpu/", b"/devices/system/memory/")
+    return action in (b"online", b"offline") and device.startswith(kinds)
+
+
+async def _watch_cpusets(trees: Sequence[Path], audit: Audit) -> None:
+    with inotify_simple.INotify() as inotify:
+        writes = CpusetWrites(inotify)
+        for tree in trees:
+            await trio.to_thread.run_sync(writes.add_tree, tree)
+        while True:
+            await trio.lowlevel.wait_readable(inotify.fileno())
+            await audit_until_quiet(writes.have_come, audit)
+
+
+async def audit_until_quiet(has_changed: Callable[[], bool], audit: Audit) -> None:
+    """Our own writes are events too, and somebody may keep undoing a repair. So pauses grow."""
+    pause_s = SHORTEST_PAUSE_S
+    while has_changed():
+        await audit()
+        await trio.sleep(pause_s)
+        pause_s = min(pause_s * 2, LONGEST_PAUSE_S)
+
+
+@attrs.define(eq=False)
+class CpusetWrites:
+    """Follows a tree of cgroups as it grows and shrinks."""
+
+    _inotify: inotify_simple.INotify
+    _paths: dict[int, Path] = attrs.Factory(dict)
+    _watches: dict[Path, int] = attrs.Factory(dict)
+
+    def add_tree(self, cgroup: Path) -> None:
+        with contextlib.suppress(OSError):  # It has gone, or no watches are left.
+            watch = self._inotify.add_watch(cgroup, _FLAGS.MODIFY | _FLAGS.CREATE | _FLAGS.DELETE)
+            self._paths[watch], self._watches[cgroup] = cgroup, watch
+            if cgroup.stat().st_nlink != 2:  # Spare a leaf the listing of its many files.
+                for child in filter(Path.is_dir, cgroup.iterdir()):
+                    self.add_tree(child)
+
+    def have_come(self) -> bool:
+        found = False
+        for event in self._inotify.read(timeout=0):
+            if event.name.startswith("cpuset.") or event.mask & _FLAGS.Q_OVERFLOW:
+                found = True
+            elif event.mask & _FLAGS.ISDIR and event.wd in self._paths:
+                change = self.add_tree if event.mask & _FLAGS.CREATE else self._forget
+                change(self._paths[event.wd] / event.name)
+        return found
+
+    def _forget(self, cgroup: Path) -> None:
+        # A watch would keep a removed cgroup in the kernel's memory.
+        if watch := self._watches.pop(cgroup, None):
+            del self._paths[watch]
+            with contextlib.suppress(OSError):
+                self._inotify.rm_watch(watch)

@@ -1,5 +1,7 @@
 """One module for each thing that is done around an allocation or a task."""
 
+from corelet.hooks._beneath import Beneath, why_refused
+from corelet.hooks._check_results import CheckResult, CheckResults, DeclaredCheck
 from corelet.hooks._cpu_partitions import CpuPartitions
 from corelet.hooks._denied_users import DeniedUsers
 from corelet.hooks._devices import Devices
@@ -30,7 +32,11 @@ __all__ = [
     "AllocHook",
     "AllocSetup",
     "AnnounceTaskDirectory",
+    "Beneath",
+    "CheckResult",
+    "CheckResults",
     "CpuPartitions",
+    "DeclaredCheck",
     "DeniedUsers",
     "Devices",
     "Environment",
@@ -43,4 +49,5 @@ __all__ = [
     "TaskSetup",
     "can_mount_tmpfs",
     "remove_tree",
+    "why_refused",
 ]

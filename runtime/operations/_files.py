@@ -1,23 +1,19 @@
-"""The files of one allocation, whose tasks may be rearranging them meanwhile. All of it blocks.
-
-The kernel is never given more than one name at a time, and never follows a link. Each step is
-judged by the descriptor that it gave, so what was checked is what is read.
-"""
+"""The files of one allocation as the API serves them, without its secrets. All of it blocks."""
 
 import contextlib
 import errno
 import itertools
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import attrs
 
+from corelet.hooks import Beneath, why_refused
 from corelet.model import quote
 from corelet.runtime.operations._errors import Kind, OperationError
 
-MAX_STEPS = 256  # Names in a path, with those in its links.
 MAX_ENTRIES = 100_000
 
 _HIDDEN = ("secrets", "private")
@@ -25,7 +21,10 @@ _KINDS: dict[int | None, Kind] = {
     errno.ENOENT: "missing",
     errno.ENOTDIR: "missing",
     errno.EACCES: "forbidden",
+    errno.EXDEV: "forbidden",
     errno.ENAMETOOLONG: "invalid",
+    errno.EINVAL: "invalid",
+    errno.ELOOP: "invalid",
 }
 
 
@@ -67,63 +66,32 @@ class AllocFiles:
             return sorted(listed, key=lambda info: info.name)
 
     def open(self, path: str) -> int:
-        with self._find(path) as found:
-            mode = os.fstat(found).st_mode
-            if not stat.S_ISREG(mode):
-                what = "a directory" if stat.S_ISDIR(mode) else "not a regular file"
-                raise _refusal("invalid", path, f"it is {what}")
-            # Without O_NONBLOCK, a task's lease on the file would hold up the call.
-            return os.open(f"/proc/self/fd/{found}", os.O_RDONLY | os.O_NONBLOCK)
+        with self._beneath(path) as files:
+            return files.open(path)
 
     @contextlib.contextmanager
     def _find(self, path: str) -> Iterator[int]:
-        if "\0" in path:
-            raise _refusal("invalid", path, "it has a NUL in it")
-        try:
-            with contextlib.ExitStack() as opened:
-                yield self._walk(path, opened)
-        except OSError as error:
-            why = os.strerror(error.errno or errno.EIO).lower()
-            raise _refusal(_KINDS.get(error.errno, "unavailable"), path, why) from None
+        with self._beneath(path) as files, files.find(path) as found:
+            yield found
 
-    def _walk(self, path: str, opened: contextlib.ExitStack) -> int:
-        def step(name: str | Path, parent: int | None) -> int:
-            found = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
-            opened.callback(os.close, found)
-            return found
-
-        leaves = _refusal("forbidden", path, "it leads out of the allocation's directory")
+    @contextlib.contextmanager
+    def _beneath(self, path: str) -> Iterator[Beneath]:
         is_secret = _refusal("forbidden", path, "a task's secrets are never served")
-        trail, names = [step(self.root, None)], list[str]()
-        hidden = _Hidden.of(self)
-        ahead = _names(path)
-        for _ in range(MAX_STEPS):
-            if not ahead:
-                return trail[-1]
-            name = ahead.pop(0)
-            if name == "..":
-                if not names:
-                    raise leaves
-                del trail[-1], names[-1]
-                continue
-            if len(names) == 1 and names[0] in self.tasks and name in _HIDDEN:
+
+        def check_names(names: Sequence[str]) -> None:
+            if len(names) == 2 and names[0] in self.tasks and names[1] in _HIDDEN:
                 raise is_secret
-            found = step(name, trail[-1])
-            status = os.fstat(found)
-            if stat.S_ISLNK(status.st_mode):
-                target = PurePosixPath(os.readlink("", dir_fd=found))
-                if target.is_absolute():
-                    if not target.is_relative_to(self.root):
-                        raise leaves
-                    target = target.relative_to(self.root)
-                    del trail[1:], names[:]
-                ahead[:0] = target.parts
-            elif hidden.holds(status):
+
+        def check_found(status: os.stat_result) -> None:
+            if hidden.holds(status):
                 raise is_secret
-            else:
-                trail.append(found)
-                names.append(name)
-        raise _refusal("invalid", path, f"with its links, it has over {MAX_STEPS} parts")
+
+        try:
+            hidden = _Hidden.of(self)
+            yield Beneath(self.root, check_names, check_found)
+        except OSError as error:
+            kind = _KINDS.get(error.errno, "unavailable")
+            raise _refusal(kind, path, why_refused(error)) from None
 
 
 @attrs.frozen
@@ -169,10 +137,6 @@ def _may_hold(folder: Path, wanted: os.stat_result) -> bool:
     except OSError:
         return True
     return False
-
-
-def _names(path: str) -> list[str]:
-    return [name for name in path.split("/") if name not in ("", ".")]
 
 
 def _refusal(kind: Kind, path: str, why: str) -> OperationError:

@@ -24,6 +24,8 @@ from corelet.runtime._discovery import name_of
 from corelet.runtime._stalls import StallWatch
 
 CANCEL_GRACE_S = 5.0
+# Of one method. Each may hold one of trio's 40 threads, which retries would soon use up.
+MAX_ABANDONED = 2
 _EXIT_GRACE_S = 2.0
 # No cleaning up takes this many steps. A call that does is catching `Cancelled` in a loop.
 _MAX_CANCELLED_STEPS = 10_000
@@ -93,6 +95,12 @@ async def call_driver(
     """Whatever goes wrong in a driver's method comes out as a `DriverError`."""
     owner = type(getattr(method, "__self__", method))
     call = _Call(name_of(owner), getattr(method, "__name__", "call"))
+    if (
+        sum((one.driver, one.what) == (call.driver, call.what) for one in _abandoned)
+        >= MAX_ABANDONED
+    ):
+        message = f"the driver's {call.what} has not returned from earlier calls"
+        raise DriverTimeoutError(message, recoverable=True)
     context = contextvars.copy_context()
     context.run(_current_call.set, call)  # Tasks that the driver starts inherit it.
     await trio.lowlevel.checkpoint_if_cancelled()

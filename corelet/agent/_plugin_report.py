@@ -64,7 +64,7 @@ async def _open_plugins(config: ClientConfig) -> AsyncIterator[Plugins]:
 
 
 def _row(offer: Offer, info: DriverInfo) -> PluginRow:
-    capabilities = offer.driver_class and offer.driver_class.capabilities
+    capabilities = offer.driver_class.capabilities if offer.driver_class else None
     return PluginRow(
         name=offer.name,
         package=offer.package,

@@ -9,7 +9,7 @@ import pytest
 import structlog
 import trio
 
-from corelet.drivers import ExitResult, Started
+from corelet.drivers import DriverError, ExitResult, Started
 from corelet.runtime import _stalls, call_driver, contained
 from tests.runtime.harness import alloc, task
 
@@ -128,6 +128,15 @@ async def test_a_task_that_cannot_be_recovered_keeps_its_cores(
         await machine.pass_time(200)
         assert "Watching the task without its driver: the driver's recover" in story(machine)
         assert machine.status() == "running" and machine.split() == ("0", "1-3")
+
+
+async def test_retries_do_not_pile_up_calls_that_cannot_be_cancelled(autojump_clock):
+    for words in ["took over 1s"] * 2 + ["has not returned from earlier calls"]:
+        with pytest.raises(DriverError, match=words):
+            await call_driver(1, shields)
+    await trio.sleep(10**5)
+    with pytest.raises(DriverError, match="took over 1s"):
+        await call_driver(1, shields)
 
 
 class Blocker:

@@ -87,6 +87,11 @@ class SystemdPartitions(V2Partitions):
         # systemd answers before it writes, and hides the kernel's refusal.
         super()._set_cpus(cgroup, cpus)
 
+    def _set_mems(self, cgroup: Path, mems: CpuSet) -> None:
+        if cgroup.suffix in (".slice", ".scope"):
+            _configure(cgroup, {"AllowedMemoryNodes": mems})
+        super()._set_mems(cgroup, mems)
+
     def _remove(self, directory: Path) -> None:
         slices = [one.name for one in files.subtree(directory) if one.suffix == ".slice"]
         if slices:

@@ -15,6 +15,7 @@ from typing import ClassVar
 
 from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._cpuset import MAX_ID, NO_CPUS, CpuSet
+from corelet.cgroupslib._memory_nodes import repair_memory_nodes
 from corelet.cgroupslib._partitions import CgroupError, Level, Limits, Split, TaskCgroup
 from corelet.cgroupslib._processes import masks_of, set_mask
 
@@ -117,6 +118,9 @@ class CgroupTree(abc.ABC):
     def _set_cpus(self, cgroup: Path, cpus: CpuSet) -> None:
         files.write(cgroup / "cpuset.cpus", cpus)
 
+    def _set_mems(self, cgroup: Path, mems: CpuSet) -> None:
+        files.write(cgroup / "cpuset.mems", mems)
+
     def is_present(self) -> bool:
         return self._share.exists() or self._reserve.exists()
 
@@ -184,7 +188,22 @@ class CgroupTree(abc.ABC):
         found += self._differences(share + reserve)
         if found:
             self.apply(split, tasks)
-        return found + self._recall_threads(share + reserve)
+        found += self._recall_threads(share + reserve)
+        return found + repair_memory_nodes(
+            self._wanted_mems(share + reserve, tasks),
+            effective_file=self.effective_mems_file,
+            write=self._set_mems,
+        )
+
+    def _wanted_mems(self, targets: Targets, tasks: Sequence[TaskCgroup]) -> dict[Path, CpuSet]:
+        """The parent's nodes are the operator's choice, but for those that a task is bound to."""
+        present = files.read_cpus(self._top / self.effective_mems_file)
+        bound = {self._directory(task): task.mems & present for task in tasks if task.path}
+        chosen = files.read_cpus(self._parent / self.effective_mems_file)
+        wanted = {self._parent: chosen | CpuSet.union(bound.values())}
+        for cgroup, _ in targets:
+            wanted[cgroup] = bound.get(cgroup) or wanted[cgroup.parent]
+        return wanted
 
     def _targets(self, split: Split, tasks: Sequence[TaskCgroup]) -> tuple[Targets, Targets]:
         known = {self._directory(task): task for task in tasks if task.path}

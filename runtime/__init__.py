@@ -2,6 +2,7 @@
 
 from corelet.runtime._client import Client
 from corelet.runtime._context import Clock, Context, ControlPlane
+from corelet.runtime._core_reports import CoreCounts
 from corelet.runtime._cores import Cores
 from corelet.runtime._declared_devices import DeclaredDevice
 from corelet.runtime._discovery import AnyDriver, Offer, installed_drivers, offers
@@ -13,6 +14,7 @@ from corelet.runtime._fingerprint import (
     with_driver,
 )
 from corelet.runtime._log_files import LogChunk, LogCursor
+from corelet.runtime._machine import Machine, watch_machine
 from corelet.runtime._mailbox import CallQueue
 from corelet.runtime._plugins import Plugins
 from corelet.runtime._store import Store, StoreError, open_store
@@ -26,12 +28,14 @@ __all__ = [
     "Clock",
     "Context",
     "ControlPlane",
+    "CoreCounts",
     "Cores",
     "DeclaredDevice",
     "DriverFindings",
     "FingerprintError",
     "LogChunk",
     "LogCursor",
+    "Machine",
     "NodeSettings",
     "Offer",
     "Plugins",
@@ -47,5 +51,6 @@ __all__ = [
     "open_store",
     "open_watcher",
     "run_event_loop",
+    "watch_machine",
     "with_driver",
 ]

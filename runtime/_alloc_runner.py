@@ -15,6 +15,7 @@ from corelet.hooks import AllocSetup, TaskControl
 from corelet.model import Allocation, AllocStatus, ClientStatus, EventType, Task
 from corelet.runtime._context import Context
 from corelet.runtime._control import describe_fault
+from corelet.runtime._core_reports import Notice
 from corelet.runtime._lifecycle import Ending, TaskView, find_ending, is_rewound, plan
 from corelet.runtime._run import task_key
 from corelet.runtime._task_runner import SavedTask, TaskRunner
@@ -93,6 +94,9 @@ class AllocRunner:
 
     def fail(self, message: str) -> None:
         self._post(lambda: self._fail(message))
+
+    def hear(self, notice: Notice) -> None:
+        self._post(lambda: self._hear(notice))
 
     async def restart(self, tasks: frozenset[str]) -> None:
         """Returns once the request is staged in the store."""
@@ -244,7 +248,7 @@ class AllocRunner:
 
         def adopt() -> None:
             self.setup = attrs.evolve(setup, alloc=self.setup.alloc)
-            self._save(cpus=setup.cpus)
+            self._take_cpus()
             self._nursery.start_soon(self._attend)
 
         self._post(adopt)
@@ -275,6 +279,22 @@ class AllocRunner:
         self._note_tasks(note)
         self._end(Ending(runs_poststop=False))
         self._save(hook_failed=True)
+
+    def _hear(self, notice: Notice) -> None:
+        self._take_cpus()
+        if notice.task not in self.tasks or self._task_records[notice.task].phase == "dead":
+            return
+        if notice.is_fatal:
+            self._fail(notice.message)
+        else:
+            details = {"message": notice.message}
+            self.tasks[notice.task].send(Note(EventType.SETUP, notice.message, details))
+
+    def _take_cpus(self) -> None:
+        """From the ledger, since the machine may have changed after the grant."""
+        if held := self._context.cores.statistics().holdings.get(self.setup.alloc.id):
+            self.setup = attrs.evolve(self.setup, cpus=held.cpus)
+            self._save(cpus=held.cpus)
 
     def _tell_tasks(self, type_: EventType, message: str) -> None:
         self._note_tasks(Note(type_, message, {"message": message}))

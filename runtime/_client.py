@@ -57,6 +57,7 @@ class Client:
         async with trio.open_nursery() as self._nursery:
             for alloc in (await store.load("alloc", Allocation)).values():
                 self._add(alloc, saved)
+            self._nursery.start_soon(self._pass_on_notices)
             task_status.started()
             while True:
                 self._reconcile(await self._control.next_desired(), saved)
@@ -83,6 +84,12 @@ class Client:
             for runner in self._runners.values()
             for task in runner.tasks.values()
         )
+
+    async def _pass_on_notices(self) -> None:
+        while True:
+            notice = await self._context.cores.next_notice()
+            if runner := self._runners.get(notice.alloc_id):
+                runner.hear(notice)
 
     def _reconcile(self, desired: Sequence[Allocation], saved: _Saved) -> None:
         # Stops go first, so that a newcomer waits for their cores and is not refused.

@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Any, Protocol, TypeVar
 
 import attrs
-import structlog
 import trio
 
 from corelet.cgroupslib import (
@@ -29,39 +28,27 @@ from corelet.cgroupslib import (
     TaskCgroup,
     find_escape,
 )
+from corelet.runtime._core_reports import CoreCounts, CoreReports, Notice
+from corelet.runtime._core_waiters import Waiter, Waiters
 from corelet.runtime._followers import Followers
+from corelet.runtime._machine import ChangingMachine
 from corelet.runtime._mailbox import CallQueue
+from corelet.runtime._refit import describe_debt, find_evictions, find_moves, refit, reseat
+from corelet.runtime._seats import Seat, account_for
 from corelet.runtime._store import Store, StoreError
 
 WAIT_FOR_CPUS_S = 300.0
 AUDIT_EVERY_S = 15.0
 KILL_TIMEOUT_S = 10.0
 
-T = TypeVar("T")
+# Where a partition could not be made of every cpu, the host counts as one more shared task.
+_THE_HOST = Holding(alloc_id="", label="the rest of the machine", cpus={}, has_shared=True)
 
-log = structlog.get_logger()
+T = TypeVar("T")
 
 
 class RunBlocking(Protocol):
     def __call__(self, function: Callable[..., T], /, *arguments: Any) -> Awaitable[T]: ...
-
-
-@attrs.frozen
-class Seat:
-    """One run's cgroup, and whose it is."""
-
-    alloc_id: str
-    task: str
-    cgroup: TaskCgroup
-
-
-@attrs.define(eq=False)
-class _Waiter:
-    ask: Ask
-    on_wait: Callable[[str], None]
-    why: str = ""
-    answer: Holding | CgroupError | None = None
-    answered: trio.Event = attrs.Factory(trio.Event)
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -70,32 +57,53 @@ class Cores:
     _store: Store
     _pick: Picker
     _confine_agent: Callable[[Split], None]  # Blocks. Keeps our own processes off `reserve`.
+    _machine: ChangingMachine
     blocking: RunBlocking = trio.to_thread.run_sync
 
     _ledger: Ledger = attrs.field(init=False)
     _seats: dict[str, Seat] = attrs.field(init=False, factory=dict)
-    _waiters: list[_Waiter] = attrs.field(init=False, factory=list)
+    _reports: CoreReports = attrs.field(init=False, factory=CoreReports)
+    _waiters: Waiters = attrs.field(
+        init=False, default=attrs.Factory(lambda self: Waiters(self._reports), takes_self=True)
+    )
     # Allocations that are over or unknown. Each keeps its cpus until its last cgroup is gone.
     _finished: set[str] = attrs.field(init=False, factory=set)
     _unclaimed: set[str] = attrs.field(init=False, factory=set)
     _followers: Followers = attrs.field(init=False, factory=Followers)
+    _loose_owners: Followers = attrs.field(init=False, factory=Followers)  # With no cgroup.
     _calls: CallQueue = attrs.field(init=False, factory=CallQueue)
+    _audited: trio.Event = attrs.field(init=False, factory=trio.Event)
+    _nursery: trio.Nursery = attrs.field(init=False)
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        await self._restore()  # No call is served before this has ended.
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._calls.serve)
+        async with trio.open_nursery() as self._nursery:
+            await self._restore()  # No call is served before this has ended.
+            self._nursery.start_soon(self._calls.serve)
             task_status.started()
             while True:
                 await trio.sleep(AUDIT_EVERY_S)
-                await self._calls.call(self._audit)
+                await self.audit()
 
     def statistics(self) -> Ledger:
         return self._ledger
 
+    def counts(self) -> CoreCounts:
+        return self._reports.counts
+
+    async def next_notice(self) -> Notice:
+        """Notices are kept until they are taken, so those of the restore reach their tasks."""
+        return await self._reports.notices.receive()
+
+    async def audit(self) -> None:
+        """Look at the machine and the cgroups now, and repair what has changed."""
+        await self._calls.call(self._audit)
+
+    async def wait_audited(self) -> None:
+        await self._audited.wait()
+
     async def grant(self, ask: Ask, on_wait: Callable[[str], None]) -> Holding:
         """The caller releases afterwards, even if it was refused or cancelled."""
-        waiter = _Waiter(ask, on_wait)
+        waiter = Waiter(ask, on_wait)
         self._calls.post(self._enqueue, waiter)
         with trio.move_on_after(WAIT_FOR_CPUS_S):
             await waiter.answered.wait()
@@ -131,21 +139,26 @@ class Cores:
     ) -> AsyncIterator[CpuSet]:
         """Wraps a start, or with no `limits` an adoption. Gives the cpus to be born on."""
         if limits is not None:
-            await self._calls.call(self._change, self.partitions.create, cgroup, limits)
+            await self._calls.call(self._create, cgroup, limits)
         async with contextlib.AsyncExitStack() as stack:
-            if not cgroup.path and not cgroup.reserved:
+            if not cgroup.path:
+                followers = self._loose_owners if cgroup.reserved else self._followers
                 await stack.enter_async_context(
-                    self._followers.joining(cgroup.name, lambda: pin(self._cpus_of(cgroup)))
+                    followers.joining(cgroup.name, lambda: pin(self._cpus_of(cgroup)))
                 )
             yield self._cpus_of(cgroup)
+            if limits is None and not cgroup.path and (cpus := self._cpus_of(cgroup)):
+                await pin(cpus)  # The machine may have changed while no agent ran.
 
     async def create_child(self, cgroup: TaskCgroup, name: str) -> None:
-        await self._calls.call(self._change, self.partitions.create_child, cgroup, name)
+        await self._calls.call(
+            lambda: self._change(self.partitions.create_child, self._current(cgroup), name)
+        )
 
     async def find_escape(self, cgroup: TaskCgroup, pid: int) -> str | None:
         if not cgroup.path and not cgroup.reserved:
             return None  # It may be on its way off a cpu that is being granted.
-        return await self._calls.call(self._change, find_escape, pid, cgroup)
+        return await self._calls.call(lambda: self._change(find_escape, pid, self._current(cgroup)))
 
     async def kill(self, cgroup: TaskCgroup) -> None:
         kill = functools.partial(self.partitions.kill, timeout_s=KILL_TIMEOUT_S)
@@ -158,7 +171,12 @@ class Cores:
             await self._calls.call(self._unseat, run_id)
 
     def _cpus_of(self, cgroup: TaskCgroup) -> CpuSet:
-        return cgroup.cpus(self._ledger.split)
+        return self._current(cgroup).cpus(self._ledger.split)
+
+    def _current(self, cgroup: TaskCgroup) -> TaskCgroup:
+        """A caller's copy does not show the cpus that the run has lost or gained since."""
+        seat = self._seats.get(cgroup.name)
+        return seat.cgroup if seat else cgroup
 
     async def _move_followers(self) -> None:
         if self._followers:
@@ -171,36 +189,29 @@ class Cores:
         holdings = await self._store.load("grant", Holding)
         self._seats = await self._store.load("seat", Seat)
         for cgroup in await self.blocking(self.partitions.existing):
-            self._seats.setdefault(cgroup.name, Seat(f"stray:{cgroup.name}", cgroup.name, cgroup))
-        self._ledger = _account_for(Ledger(self.partitions.usable, holdings), self._seats.values())
-        self._unclaimed = {seat.alloc_id for seat in self._seats.values() if _is_stray(seat)}
+            self._seats.setdefault(cgroup.name, Seat.stray(cgroup))
+        self._ledger = account_for(Ledger(self.partitions.usable, holdings), self._seats.values())
+        self._unclaimed = {seat.alloc_id for seat in self._seats.values() if seat.is_stray}
+        self._reports.check_isolation(self.partitions, self._ledger)
+        await self._refit(self.partitions.usable)
         await self._sweep()
         await self._reapply()
 
-    async def _enqueue(self, waiter: _Waiter) -> None:
-        self._waiters.append(waiter)
+    async def _enqueue(self, waiter: Waiter) -> None:
+        self._waiters.add(waiter)
         await self._sweep()
         await self._serve_waiters()
 
     async def _serve_waiters(self) -> None:
-        first: _Waiter | None = None  # The first that must go on waiting.
-        for waiter in list(self._waiters):
-            try:
-                why = await self._try(waiter, behind=first)
-            except Exception as error:
-                waiter.answer, why = CgroupError(str(error)), ""
-            if not why:
-                self._waiters.remove(waiter)
-                waiter.answered.set()
-                continue
-            if not waiter.why:
-                waiter.on_wait(why)
-            waiter.why, first = why, first or waiter
+        await self._waiters.serve(self._try)
 
-    async def _try(self, waiter: _Waiter, *, behind: _Waiter | None) -> str:
+    async def _try(self, waiter: Waiter, behind: Waiter | None) -> str:
         """Answer the waiter, or say why it must wait."""
         ask = waiter.ask
-        decision = self._ledger.decide(ask, self._pick)
+        ledger = self._ledger
+        if self.partitions.must_leave_a_cpu:
+            ledger = ledger.with_holding(_THE_HOST)
+        decision = ledger.decide(ask, self._pick)
         if isinstance(decision, Shortage):
             if not decision.will_pass:
                 fix = (
@@ -229,14 +240,14 @@ class Cores:
                 self._store.stage("grant", holding.alloc_id, before.holdings.get(holding.alloc_id))
                 raise
         self._ledger = after
-        _log_change("reserved", holding, after.split)
+        self._reports.held("reserved", holding, after.split)
 
     async def _mark_stopping(self, alloc_id: str) -> None:
         if held := self._ledger.holdings.get(alloc_id):
             self._ledger = self._ledger.with_holding(attrs.evolve(held, stopping=True))
 
     async def _finish(self, alloc_id: str) -> None:
-        self._waiters = [waiter for waiter in self._waiters if waiter.ask.alloc_id != alloc_id]
+        self._waiters.drop(alloc_id)
         self._finished.add(alloc_id)
         await self._mark_stopping(alloc_id)
         await self._release_if_empty(alloc_id)
@@ -252,7 +263,7 @@ class Cores:
             if held.cpus:
                 await self._reapply()
             self._store.stage("grant", alloc_id, None)
-            _log_change("released", held, self._ledger.split)
+            self._reports.held("released", held, self._ledger.split)
 
     async def _disown(self, known: frozenset[str]) -> None:
         self._unclaimed |= self._ledger.holdings.keys() - known
@@ -271,6 +282,7 @@ class Cores:
 
     async def _seat(self, alloc_id: str, task: str, run_id: str, preferred: CpuSet) -> TaskCgroup:
         if run_id not in self._seats:
+            self._check_not_owed(alloc_id, task)
             held = self._ledger.holdings[alloc_id]
             reserved = held.cpus.get(task, NO_CPUS)
             cgroup = self.partitions.plan(run_id, reserved=reserved, preferred=preferred)
@@ -278,6 +290,15 @@ class Cores:
             self._seats[run_id] = Seat(alloc_id, task, cgroup)
             self._store.stage("seat", run_id, self._seats[run_id])
         return self._seats[run_id].cgroup
+
+    async def _create(self, cgroup: TaskCgroup, limits: Limits) -> None:
+        if seat := self._seats.get(cgroup.name):
+            self._check_not_owed(seat.alloc_id, seat.task)
+        await self._change(self.partitions.create, self._current(cgroup), limits)
+
+    def _check_not_owed(self, alloc_id: str, task: str) -> None:
+        if why := describe_debt(self._ledger, alloc_id, task):
+            raise CgroupError(why)
 
     async def _unseat(self, run_id: str) -> None:
         if seat := self._seats.get(run_id):
@@ -290,6 +311,7 @@ class Cores:
         await self.blocking(self.partitions.remove, self._seats[run_id].cgroup)
         del self._seats[run_id]
         self._followers.leave(run_id)
+        self._loose_owners.leave(run_id)
         self._store.stage("seat", run_id, None)
 
     async def _change(self, method: Callable[..., T], *arguments: Any) -> T:
@@ -297,6 +319,7 @@ class Cores:
 
     async def _apply(self, ledger: Ledger) -> None:
         await self.blocking(self.partitions.apply, ledger.split, self._cgroups())
+        self._reports.check_isolation(self.partitions, ledger)
         await self.blocking(self._confine_agent, ledger.split)
 
     async def _reapply(self) -> None:
@@ -304,51 +327,65 @@ class Cores:
         try:
             await self._apply(self._ledger)
         except CgroupError as error:
-            log.error(str(error))
+            self._reports.failed_to_repair(error)
 
     async def _audit(self) -> None:
+        try:
+            await self._refit(await self.blocking(self._machine.survey))
+        except CgroupError as error:
+            self._reports.failed_to_repair(error)
         await self._sweep()
         await self._serve_waiters()
         split = self._ledger.split
         try:
-            for drift in await self.blocking(self.partitions.audit, split, self._cgroups()):
-                log.warning(f"repaired a change made from outside: {drift}")
+            drifts = await self.blocking(self.partitions.audit, split, self._cgroups())
+            self._reports.drifted(drifts, self._seats)
             await self.blocking(self._confine_agent, split)
         except CgroupError as error:
-            log.error(str(error))
+            self._reports.failed_to_repair(error)
+        self._reports.check_isolation(self.partitions, self._ledger)
+        self._audited.set()
+        self._audited = trio.Event()
+
+    async def _refit(self, usable: CpuSet) -> None:
+        """Replace the cpus that owners have lost, and end the runs that must go without."""
+        before = self._ledger
+        if usable != before.usable:
+            await self.blocking(self.partitions.resize, usable)
+            self._reports.machine_changed(before.usable, usable)
+        leave_one = self.partitions.must_leave_a_cpu
+        after = self._ledger = refit(
+            before, usable, self._pick, self._machine.near, must_leave_a_cpu=leave_one
+        )
+        moves = find_moves(before, after)
+        for move in moves:
+            self._store.stage("grant", move.alloc_id, after.holdings[move.alloc_id])
+            self._reports.moved(move, after)
+        moved = reseat(self._seats, moves)
+        for run_id, seat in moved.items():
+            self._seats[run_id] = seat
+            self._store.stage("seat", run_id, seat)
+        await self._evict()
+        if after == before:
+            return
+        with contextlib.suppress(StoreError):  # A full disk must not keep a task on another's cpus.
+            await self._store.flush()
+        await self._reapply()
+        for seat in moved.values():
+            with contextlib.suppress(CgroupError):  # It is on fewer cpus, but they are its own.
+                await self.blocking(self.partitions.widen, seat.cgroup)
+        self._nursery.start_soon(self._move_followers)
+        self._nursery.start_soon(self._loose_owners.repin_all)
+
+    async def _evict(self) -> None:
+        evictions = find_evictions(self._ledger, self._seats.values())
+        self._reports.evicted(evictions)
+        for eviction in evictions:
+            try:
+                if not eviction.has_a_cpu:  # So the kernel has put it on its neighbours' cpus.
+                    await self.kill(eviction.seat.cgroup)
+            except CgroupError as error:
+                self._reports.failed_to_repair(error)
 
     def _cgroups(self) -> list[TaskCgroup]:
         return [seat.cgroup for seat in self._seats.values()]
-
-
-def _is_stray(seat: Seat) -> bool:
-    return seat.alloc_id.startswith("stray:")
-
-
-def _account_for(ledger: Ledger, seats: Collection[Seat]) -> Ledger:
-    """Give the cgroups whose grant was lost a holding, so that they keep their cpus."""
-    recorded = set(ledger.holdings)
-    for seat in seats:
-        if seat.alloc_id not in recorded:
-            label = f"cgroup {seat.cgroup.name}, which has no record,"
-            blank = Holding(alloc_id=seat.alloc_id, label=label, cpus={}, has_shared=False)
-            held = ledger.holdings.get(seat.alloc_id, blank)
-            if not seat.cgroup.reserved:
-                held = attrs.evolve(held, has_shared=True)
-            elif cpus := seat.cgroup.reserved & ledger.split.share:
-                held = attrs.evolve(held, cpus={**held.cpus, seat.task: cpus})
-            ledger = ledger.with_holding(held)
-    return ledger
-
-
-def _log_change(verb: str, holding: Holding, split: Split) -> None:
-    for task, cpus in holding.cpus.items():
-        log.info(
-            f"cpus {verb}",
-            alloc=holding.label,
-            alloc_id=holding.alloc_id,
-            task=task,
-            cpus=str(cpus),
-            reserve=str(split.reserve),
-            share=str(split.share),
-        )

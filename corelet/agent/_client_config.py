@@ -17,6 +17,7 @@ class ClientConfig:
     cgroup_parent: str = "corelet"
     reservable_cpus: CpuSet | None = None  # None for all.
     host_cpus: CpuSet = NO_CPUS  # Kept for the host: no task runs on them.
+    host_level: bool = False  # Close reserved cpus to the whole machine.
     chroot_env: Mapping[str, str] | None = None
     denied_env: frozenset[str] = DENIED_VARIABLES
     denied_users: DeniedUsers = DeniedUsers()

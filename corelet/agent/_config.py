@@ -100,6 +100,7 @@ def _client(settings: Settings) -> ClientConfig:
     return ClientConfig(
         node=_node(settings),
         plugins=settings.plugins,
+        host_level=values.get("corelet.isolation") == "host",
         denied_env=values.get(f"{option}env.denylist", DENIED_VARIABLES),
         denied_users=DeniedUsers(
             users=values.get(f"{option}user.denylist", users.users),

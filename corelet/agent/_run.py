@@ -28,6 +28,7 @@ _DIR_PREFIX = "corelet_run_"
 _SWEEP_DEADLINE_S = 60.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LEVELS = {
+    "host": "reserved cpus are closed to the whole machine",
     "cpuset": "reserved cpus are closed to every other task",
     "affinity": "best effort",
 }

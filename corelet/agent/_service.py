@@ -99,6 +99,7 @@ class _Agent:
                 await nursery.start(scheduler.serve)
                 await nursery.start(client.serve)
                 nursery.start_soon(tend_drivers, runtime, client, scheduler.update_node)
+                nursery.start_soon(runtime.follow_machine, scheduler.update_node)
                 async with self._open_api(data, runtime, scheduler, client) as api:
                     self._api, self._client = api, client
                     log.info(

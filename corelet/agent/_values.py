@@ -63,6 +63,13 @@ def log_level(value: Value) -> str:
     return level
 
 
+def isolation(value: Value) -> str:
+    level = hcl.to_string(value)
+    if level not in ("cpuset", "host"):
+        raise hcl.mismatch('"cpuset" or "host"', value)
+    return level
+
+
 def path(value: Value) -> Path | None:
     text = hcl.to_string(value)
     if "\0" in text:

@@ -1,13 +1,14 @@
 """Puts the runtime together from the real kernel, keeper, drivers and hooks."""
 
 import contextlib
-import functools
 import os
+import resource
 import uuid
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 
 import attrs
+import structlog
 import trio
 
 from corelet import hooks
@@ -22,10 +23,13 @@ from corelet.placement import pick_cpus
 from corelet.runtime import (
     Context,
     Cores,
+    FingerprintError,
+    Machine,
     Plugins,
     Store,
     fingerprint_host,
     open_store,
+    watch_machine,
     with_driver,
 )
 
@@ -36,6 +40,8 @@ NOT_ALLOWED = DriverInfo(
     description="driver.allowlist or driver.denylist in client.options rules it out",
 )
 
+log = structlog.get_logger()
+
 
 @attrs.define(eq=False, kw_only=True)
 class Runtime:
@@ -45,7 +51,37 @@ class Runtime:
     config: ClientConfig
     plugins: Plugins
     node: Node
-    shortfalls: tuple[str, ...]
+    machine: Machine
+    _own_shortfalls: tuple[str, ...]
+
+    @property
+    def shortfalls(self) -> tuple[str, ...]:
+        return (*self.context.cores.partitions.shortfalls, *self._own_shortfalls)
+
+    async def follow_machine(self, on_change: Callable[[Node], None]) -> None:
+        """Describe the node afresh whenever its cpus, memory or isolation level change."""
+        cores, known = self.context.cores, None
+        while True:
+            partitions, topology = cores.partitions, self.machine.topology
+            facts = (topology, partitions.usable, partitions.level, os.sysconf("SC_PHYS_PAGES"))
+            if facts == known:
+                await cores.wait_audited()
+                continue
+            known, settings, disk = facts, self.config.node, self.context.allocs_dir
+            try:
+                node = await trio.to_thread.run_sync(
+                    fingerprint_host, self.node.id, settings, topology, partitions, disk
+                )
+            except (FingerprintError, OSError) as error:
+                log.error("cannot describe the changed machine", reason=str(error))
+                known = None
+                await cores.wait_audited()
+                continue
+            for name, info in self.node.drivers.items():
+                node = with_driver(node, name, info)
+            # What is free now is less by what the tasks have written, which is counted already.
+            self.node = attrs.evolve(node, disk_mb=self.node.disk_mb)
+            on_change(self.node)
 
     async def fingerprint_drivers(self, names: Iterable[str]) -> None:
         async with trio.open_nursery() as nursery:
@@ -75,17 +111,33 @@ async def open_runtime(
         open_keeper(data.keeper, outlive=outlive, launcher=launcher) as keeper,
         trio.open_nursery() as nursery,
     ):
+        # Each task costs a few descriptors. The keeper has noted the old limit, for the tasks.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         node_id = await _node_id(store)
         partitions = await in_thread(
-            lambda: open_partitions(config.cgroup_parent, topology=topology, allowed=allowed)
+            lambda: open_partitions(
+                config.cgroup_parent,
+                topology=topology,
+                allowed=allowed,
+                host_level=config.host_level,
+            )
+        )
+        machine = Machine(
+            topology=topology, parent=config.cgroup_parent, allowed=config.allowed_cpus
         )
         cores = Cores(
             partitions=partitions,
             store=store,
-            pick=functools.partial(pick_cpus, topology),
-            confine_agent=lambda split: _confine([os.getpid(), keeper.pid], split),
+            pick=lambda free, count: pick_cpus(machine.topology, free, count),
+            confine_agent=lambda split: _confine(
+                [os.getpid(), keeper.pid, keeper.reaper_pid], split, machine
+            ),
+            machine=machine,
         )
-        await nursery.start(cores.run)
+        cores_ended = trio.Event()
+        await nursery.start(_run_cores, cores, cores_ended)
+        nursery.start_soon(watch_machine, partitions.trees, cores.audit)
         try:
             has_tmpfs = await in_thread(hooks.can_mount_tmpfs, data.private)
             on_disk = "Each task's secrets folder is on disk, since only root can mount a tmpfs."
@@ -99,7 +151,8 @@ async def open_runtime(
                 node=await in_thread(
                     fingerprint_host, node_id, config.node, topology, partitions, data.allocs
                 ),
-                shortfalls=(*partitions.shortfalls, *([] if has_tmpfs else [on_disk])),
+                machine=machine,
+                own_shortfalls=() if has_tmpfs else (on_disk,),
             )
             runtime.context = Context(
                 store=store,
@@ -127,7 +180,15 @@ async def open_runtime(
             nursery.cancel_scope.cancel()
             if not cores.statistics().holdings:
                 with trio.CancelScope(shield=True):
+                    await cores_ended.wait()  # An audit under way would make the tree again.
                     await in_thread(partitions.tear_down)
+
+
+async def _run_cores(cores: Cores, ended: trio.Event, task_status: trio.TaskStatus[None]) -> None:
+    try:
+        await cores.run(task_status=task_status)
+    finally:
+        ended.set()
 
 
 async def _node_id(store: Store) -> str:
@@ -138,7 +199,8 @@ async def _node_id(store: Store) -> str:
     return saved["id"]
 
 
-def _confine(pids: Iterable[int], split: Split) -> None:
-    cpus = (_STARTED_ON - split.reserve) or split.share or _STARTED_ON
+def _confine(pids: Iterable[int], split: Split, machine: Machine) -> None:
+    started_on = _STARTED_ON & machine.topology.cpus
+    cpus = (started_on - split.reserve) or split.share or started_on or machine.topology.cpus
     for pid in pids:
         confine_process(pid, cpus)

@@ -90,6 +90,7 @@ class MemoryStore:
 
 class FakePartitions:
     backend, level, shortfalls = "v2", "cpuset", ()
+    must_leave_a_cpu = False
 
     def __init__(self, usable, world):
         self.usable, self.world = usable, world
@@ -97,11 +98,26 @@ class FakePartitions:
         self.cgroups = {}
         self.squatters = set()  # Cgroups that hold a process which no driver knows of.
         self.refuses = False
+        self.online = usable  # What the next look at the machine will find.
+        self.nodes, self.killed = [usable], []
+
+    def survey(self):
+        return self.online
+
+    def near(self, cpus):
+        return CpuSet.union(node for node in self.nodes if node & cpus)
+
+    def resize(self, usable):
+        self.usable = usable
+
+    def widen(self, task):
+        pass
 
     def apply(self, split, tasks):
         if self.refuses:
             raise CgroupError("cannot write cpuset.cpus: refused")
         self.split = split
+        self.cgroups |= {task.name: task for task in tasks if task.name in self.cgroups}
 
     def audit(self, split, tasks):
         drift = [] if split == self.split else ["share was changed"]
@@ -128,6 +144,7 @@ class FakePartitions:
         return [1] if task.name in {*self.world.processes, *self.squatters} else []
 
     def kill(self, task, *, timeout_s):
+        self.killed.append(task.name)
         if task.name in self.squatters:
             raise CgroupError("cannot kill a process that is stuck in the kernel")
 
@@ -159,6 +176,7 @@ class Host:
             store=self.store,
             pick=lowest,
             confine_agent=lambda split: None,
+            machine=self.kernel,
             blocking=inline,
         )
         node = Node(id="n", name="n", cpus=self.kernel.usable, cpu_mhz=1, memory_mb=1, disk_mb=1)

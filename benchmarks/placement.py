@@ -23,7 +23,7 @@ from corelet.placement import Refusal, place
 
 REAL_LIMIT_MS, HUGE_LIMIT_MS = 5, 50
 ALLOCATIONS = 500  # Or as many as fit.
-REPEATS = 3
+REPEATS = 5
 WISHES = (
     ("none", ""),
     ("none", "whole-cores"),

@@ -48,6 +48,10 @@ class CpuSet:
             mask |= one._mask
         return cls(mask)
 
+    def __int__(self) -> int:
+        """Bit N is set if id N is in the set. `CpuSet(int(s))` is `s`."""
+        return self._mask
+
     def __iter__(self) -> Iterator[int]:
         mask = self._mask
         while mask:

@@ -77,7 +77,7 @@ def placed(name, cpus, mems):
 
 
 JOBS = (
-    job("web", "memory = 999999"),
+    job("web", "memory = 999999", top="priority = 75"),
     job("low", f"cores = 4\n{REQUIRE}", top="priority = 20"),
     job("urgent", f"cores = 4\n{REQUIRE}", top="priority = 80", count=3),
 )
@@ -114,7 +114,7 @@ def test_this_machine(plan):
     ("top", "config", "words"),
     [
         ('meta { corelet_cpu_options = "whole-core" }', "", ["0.nomad:2", "'whole-cores'?"]),
-        ("", 'corelet {\n numa = "strict"\n}', ["agent.hcl:2", "use one of none"]),
+        ("", 'corelet {\n numa = "strict"\n}', ["agent.hcl:2", "did you mean 'restricted'"]),
         ("", GPU.replace("whole-cores", "spread-numa"), ["agent.hcl:4", "cannot combine"]),
         ("", GPU.replace("/dev/acme0", "/dev/../etc/shadow"), ["agent.hcl:8", "under /dev"]),
         ("", GPU.replace("3B:00.0", "../.."), ["agent.hcl:7", "lspci"]),

@@ -88,7 +88,7 @@ def unknown_words(key: str, text: str) -> Iterator[str]:
     for word in dict.fromkeys(words(text)) if key == OPTIONS_KEY else [text]:
         if word not in choices:
             fix = suggest(word, choices, f"use one of {', '.join(choices)}")
-            yield f"cannot use {quote(word)} in {key}: {fix}"
+            yield f"{quote(word)} is unknown: {fix}"
 
 
 def contradictions(settings: Collection[str]) -> Iterator[str]:
@@ -102,7 +102,7 @@ def contradictions(settings: Collection[str]) -> Iterator[str]:
 def read_words(key: str, text: str) -> str:
     """The value of one of the keys, or a ValueError with the fix."""
     for message in unknown_words(key, text):
-        raise ValueError(message.replace(key, key.removeprefix("corelet_")))
+        raise ValueError(message)
     return text
 
 

@@ -48,7 +48,7 @@ def _check_meta(meta: Mapping[str, str]) -> Problems:
     for key, text in meta.items():
         if key in CHOICES:
             for message in itertools.islice(unknown_words(key, text), 3):
-                yield Problem(("Meta", key), message)
+                yield Problem(("Meta", key), f"cannot use {key}: {message}")
         elif key.startswith(_META_PREFIX):
             fix = f"corelet's keys are {', '.join(CHOICES)}"
             yield Problem(("Meta", key), f"cannot use the meta key {quote(key)}: {fix}")

@@ -1,6 +1,7 @@
 """A topology, indexed for picking."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import attrs
@@ -18,6 +19,8 @@ class Machine:
     core_of: Mapping[int, CpuSet]
     node_of: Mapping[int, int]
     core_sizes: frozenset[int]
+    # A shape is each sibling's distance from the first. With it, a bit for each such first cpu.
+    core_shapes: Mapping[tuple[int, ...], int]
     # The two levels above cores, each in the order of its ids. Every cpu is in one unit of each.
     outer: tuple[CpuSet, ...]
     inner: Mapping[CpuSet, tuple[CpuSet, ...]]
@@ -32,16 +35,23 @@ class Machine:
     def nodes_of(self, cpus: CpuSet) -> Mask:
         return frozenset(self.node_of[cpu] for cpu in cpus if cpu in self.node_of)
 
-    def whole_cores(self, cpus: CpuSet) -> list[CpuSet]:
-        cores = {min(core): core for core in map(self.core_of.__getitem__, cpus)}
-        return [core for core in cores.values() if core <= cpus]
-
     def in_whole_cores(self, cpus: CpuSet) -> CpuSet:
-        """Those of `cpus` whose siblings are all among them."""
-        others = self.topology.cpus - cpus
-        if len(others) < len(cpus):
-            return cpus - CpuSet.union(self.core_of[cpu] for cpu in others)
-        return CpuSet.union(core for cpu in cpus if (core := self.core_of[cpu]) <= cpus)
+        """Those of `cpus` whose siblings are all among them. Each shape is tested at once."""
+        bits, whole = int(cpus), 0
+        for offsets, firsts in self.core_shapes.items():
+            for offset in offsets:
+                firsts &= bits >> offset
+            for offset in offsets:
+                whole |= firsts << offset
+        return CpuSet(whole)
+
+    def whole_core_sizes(self, cpus: CpuSet) -> Counter[int]:
+        """How many whole cores of each size there are among `cpus`."""
+        bits, sizes = int(self.in_whole_cores(cpus)), Counter[int]()
+        for offsets, firsts in self.core_shapes.items():
+            if count := (bits & firsts).bit_count():
+                sizes[len(offsets)] += count
+        return sizes
 
 
 def topology_of(node: Node) -> Topology:
@@ -73,12 +83,16 @@ def _index(key: _ByIdentity) -> Machine:
     inner = {unit: tuple(part for one in below if (part := one & unit)) for unit in outer}
     core_of = {cpu: core for core in topology.cores for cpu in core}
     units = [unit for parts in inner.values() for unit in parts]
+    shapes = Counter[tuple[int, ...]]()
+    for core in topology.cores:
+        shapes[tuple(cpu - min(core) for cpu in core)] |= 1 << min(core)
     return Machine(
         topology=topology,
         nodes=nodes,
         core_of=core_of,
         node_of={cpu: id_ for id_, cpus in nodes.items() for cpu in cpus},
         core_sizes=frozenset(map(len, topology.cores)),
+        core_shapes=shapes,
         outer=outer,
         inner=inner,
         cores={unit: tuple(dict.fromkeys(core_of[cpu] for cpu in unit)) for unit in units},

@@ -4,7 +4,6 @@ Units are taken fullest first, then by id. One is *whole* if all its cpus are fr
 works out its order when it starts.
 """
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from corelet.cgroupslib import CpuSet
@@ -40,15 +39,11 @@ def core_sums(sizes: Mapping[int, int]) -> CpuSet:
     return CpuSet(sums)
 
 
-def whole_core_sizes(machine: Machine, cpus: CpuSet) -> Counter[int]:
-    return Counter(map(len, machine.whole_cores(cpus)))
-
-
 class _Packer:
     def __init__(self, machine: Machine, free: CpuSet, count: int) -> None:
         self.machine, self.free, self.need = machine, free, count
         # Where cores differ in size, a small one taken early could force a large one to be split.
-        self._sizes = whole_core_sizes(machine, free) if len(machine.core_sizes) > 1 else None
+        self._sizes = machine.whole_core_sizes(free) if len(machine.core_sizes) > 1 else None
 
     def fullest_first(self, units: Iterable[CpuSet]) -> list[CpuSet]:
         counted = [(len(unit & self.free), unit) for unit in units] if self.need else []
@@ -113,11 +108,11 @@ class _Packer:
     def _forces_a_split(self, unit: CpuSet) -> bool:
         if self._sizes is None or self.need not in core_sums(self._sizes):
             return False
-        left = self._sizes - whole_core_sizes(self.machine, unit)
+        left = self._sizes - self.machine.whole_core_sizes(unit)
         return self.need - len(unit) not in core_sums(left)
 
     def _take(self, cpus: CpuSet) -> None:
         self.free -= cpus
         self.need -= len(cpus)
         if self._sizes is not None:
-            self._sizes -= whole_core_sizes(self.machine, cpus)
+            self._sizes -= self.machine.whole_core_sizes(cpus)

@@ -7,7 +7,7 @@ from typing import Literal
 from corelet.cgroupslib import NO_CPUS, CpuSet, Topology
 from corelet.model import CpuOption
 from corelet.placement._machine import Machine, machine_of
-from corelet.placement._packing import core_sums, pack, whole_core_sizes
+from corelet.placement._packing import core_sums, pack
 from corelet.placement._spreading import spread
 
 PickFault = Literal["too-few-cpus", "not-whole-cores", "too-few-whole-cores"]
@@ -60,7 +60,7 @@ def reach(machine: Machine, nodes: Iterable[int], options: Collection[CpuOption]
 def whole_counts(machine: Machine, eligible: CpuSet) -> CpuSet:
     """Every number of cpus that can be had in whole cores, from cpus that are all in such."""
     if len(machine.core_sizes) > 1:
-        return core_sums(whole_core_sizes(machine, eligible))
+        return core_sums(machine.whole_core_sizes(eligible))
     [size] = machine.core_sizes
     return core_sums({size: len(eligible) // size})
 
@@ -79,7 +79,7 @@ def check_count(
     start = f"cannot pick {count} cpus in whole cores{kind}"
     sizes = machine.core_sizes
     if kind:
-        sizes = frozenset(whole_core_sizes(machine, machine.topology.performance_cpus))
+        sizes = frozenset(machine.whole_core_sizes(machine.topology.performance_cpus))
     if count % (step := math.gcd(*sizes)):
         raise PickError("not-whole-cores", f"{start}: cores come in steps of {step} cpus")
     most = max(amount for amount in possible if amount < count)

@@ -48,6 +48,11 @@ class Capabilities:
     signal: bool = False
     exec: bool = False
     statistics: bool = False  # Without it, a task's use is read from its cgroup.
+    # Whether it honours these parts of a `TaskRun`. If not, a job that needs one is refused.
+    network: bool = False
+    resolv_conf: bool = False
+    mounts: bool = False
+    mount_propagation: bool = False  # Other than "private".
 
     @property
     def optional_calls(self) -> tuple[str, ...]:
@@ -85,6 +90,24 @@ class LogSpec:
 
 
 @attrs.frozen(kw_only=True)
+class NetworkNamespace:
+    """Shared by an allocation's tasks. Its ports are mapped already."""
+
+    path: Path  # For setns(2).
+    address: str  # On the bridge, or else that of loopback.
+    hostname: str = ""  # If the job names one.
+    hosts: Path | None = None  # With `hostname`, a file for the task's /etc/hosts.
+
+
+@attrs.frozen(kw_only=True)
+class Mount:
+    source: Path  # On the host, and the operator's choice.
+    target: str  # Absolute, in the task's root.
+    read_only: bool = False
+    propagation: str = "private"  # Or Nomad's "host-to-task" or "bidirectional".
+
+
+@attrs.frozen(kw_only=True)
 class TaskRun(Generic[TaskConfigT]):
     id: str  # Unique on the host; letters, digits, `_` and `.` only.
     alloc_id: str
@@ -109,6 +132,9 @@ class TaskRun(Generic[TaskConfigT]):
     create_child_cgroup: Callable[[str], Awaitable[None]]
     emit: Callable[[str], None]  # Adds a `Driver` event to the task.
     device_files: tuple[str, ...] = ()  # Of the devices that it owns. It must find them there too.
+    network: NetworkNamespace | None = None  # The task must be born inside it.
+    resolv_conf: Path | None = None  # A file for the task's /etc/resolv.conf.
+    mounts: tuple[Mount, ...] = ()
 
 
 @attrs.frozen

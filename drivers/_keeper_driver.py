@@ -25,6 +25,9 @@ class KeeperDriver(Driver[TaskConfigT, PluginConfigT]):
 
     With `Capabilities(exec=True)`, a command takes the place of the program's `argv`. A driver
     whose `argv` is a wrapper that isolates the task must then override `exec` to wrap it too.
+
+    The keeper honours a run's `network` and `resolv_conf`, and in a `Sandbox` its `mounts`. Declare
+    those capabilities unless the program undoes them.
     """
 
     capabilities = Capabilities(signal=True)

@@ -78,7 +78,9 @@ class ExecDriver(KeeperDriver[ExecConfig, ExecPluginConfig]):
     interface_version = INTERFACE_VERSION
     task_config = ExecConfig
     plugin_config = ExecPluginConfig
-    capabilities = Capabilities(filesystem="chroot", signal=True, exec=True)
+    capabilities = Capabilities(
+        filesystem="chroot", signal=True, exec=True, network=True, resolv_conf=True, mounts=True
+    )
 
     @classmethod
     def check(cls, config: ExecConfig, plugin: ExecPluginConfig) -> Sequence[Problem]:

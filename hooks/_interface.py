@@ -12,8 +12,8 @@ from typing import Any, Protocol
 import attrs
 
 from corelet.cgroupslib import CpuSet
-from corelet.drivers import Capabilities, ExecSession, LogSpec, TaskDirs
-from corelet.model import Allocation, AllocStatus, EventType, Node, Task
+from corelet.drivers import Capabilities, ExecSession, LogSpec, Mount, NetworkNamespace, TaskDirs
+from corelet.model import Allocation, AllocHealth, AllocStatus, EventType, Node, Task
 
 Emit = Callable[[EventType, str], None]
 
@@ -36,6 +36,8 @@ class AllocSetup:
     emit: Emit  # Adds an event to every task that is not over.
     cpus: Mapping[str, CpuSet] = attrs.field(factory=dict)  # Reserved, by task.
     devices: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)  # Instance ids, by task.
+    network: NetworkNamespace | None = None  # None on the host's network.
+    resolv_conf: Path | None = None  # None for the host's.
 
     def task_dirs(self, task: str) -> TaskDirs:
         root = self.directory / task
@@ -55,17 +57,27 @@ class TaskSetup:
     emit: Emit
     logs: LogSpec | None = None
     env: Mapping[str, str] = attrs.field(factory=dict)
+    unexported: Mapping[str, str] = attrs.field(factory=dict)  # Such as `node.region`.
     config: Mapping[str, Any] = attrs.field(factory=dict)
     user: str = ""
     device_files: tuple[str, ...] = ()
+    mounts: tuple[Mount, ...] = ()
 
     @property
     def dirs(self) -> TaskDirs:
         return self.parent.task_dirs(self.task.name)
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """What `${...}` may name."""
+        return {**self.unexported, **self.env}
+
 
 class TaskControl(Protocol):
     """What a hook may do to the run that it was handed. Once that is over, it has no effect."""
+
+    def is_halting(self) -> bool:
+        """Whether it has been told to stop or restart, if only by an earlier agent."""
 
     def emit(self, type_: EventType, message: str) -> None: ...
 
@@ -86,6 +98,7 @@ class RunningTask:
     task: Task
     env: Mapping[str, str]
     control: TaskControl
+    was_ready: bool = False  # Those that waited for the task to start have gone ahead already.
 
 
 class AllocControl(Protocol):
@@ -95,11 +108,17 @@ class AllocControl(Protocol):
     @property
     def status(self) -> AllocStatus: ...
 
+    @property
+    def is_ending(self) -> bool: ...
+
     async def wait_changed(self) -> None:
         """Until the status or the allocation next changes."""
 
     def control_of(self, task: str) -> TaskControl | None:
         """None unless the task is running."""
+
+    def report_health(self, health: AllocHealth) -> None:
+        """It is saved, and soon shows in `status`."""
 
 
 class AllocHook:

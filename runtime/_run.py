@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
 from signal import Signals
 from typing import Any
 
@@ -23,6 +24,8 @@ from corelet.drivers import (
     DriverError,
     ExitResult,
     LogSpec,
+    Mount,
+    NetworkNamespace,
     Started,
     TaskDirs,
     TaskRun,
@@ -57,6 +60,9 @@ class RunSpec:
     logs: LogSpec
     cgroup: TaskCgroup
     device_files: tuple[str, ...] = ()
+    network: NetworkNamespace | None = None
+    resolv_conf: Path | None = None
+    mounts: tuple[Mount, ...] = ()
 
 
 def run_id_of(alloc: Allocation, task: Task, number: int) -> str:
@@ -116,6 +122,9 @@ class Run:
             dirs=setup.dirs,
             logs=setup.logs,
             device_files=setup.device_files,
+            network=parent.network,
+            resolv_conf=parent.resolv_conf,
+            mounts=setup.mounts,
             cgroup=await self._context.cores.seat(*seat),
         )
         self._attach(driver, config, spec)
@@ -238,6 +247,9 @@ class Run:
             dirs=spec.dirs,
             logs=spec.logs,
             device_files=spec.device_files,
+            network=spec.network,
+            resolv_conf=spec.resolv_conf,
+            mounts=spec.mounts,
             ports=tuple(port for port in alloc.ports if port.task in ("", self._task.name)),
             limits=Limits(
                 cpu_mhz=resources.cpu_mhz,

@@ -35,7 +35,14 @@ from corelet.drivers.docker._exec import open_session
 from corelet.drivers.docker._images import Images
 from corelet.drivers.docker._output import Output
 from corelet.drivers.docker._paths import HostPaths
-from corelet.drivers.docker._request import Run, build_request, container_name
+from corelet.drivers.docker._request import (
+    USHER_SUFFIX,
+    Json,
+    Run,
+    build_request,
+    container_name,
+)
+from corelet.drivers.docker._usher import Ushers
 
 _RETRY_S = 5  # After a look at a container failed, if no event comes first.
 _EXIT_NOTICE_S = 1  # How long after its output has ended the engine may take to report an exit.
@@ -56,7 +63,14 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
     task_config = TaskConfig
     plugin_config = PluginConfig
     capabilities = Capabilities(
-        filesystem="image", stop_signal=Signals.SIGTERM, signal=True, exec=True
+        filesystem="image",
+        stop_signal=Signals.SIGTERM,
+        signal=True,
+        exec=True,
+        network=True,
+        resolv_conf=True,
+        mounts=True,
+        mount_propagation=True,
     )
 
     def __init__(self, config: PluginConfig, host: Host) -> None:
@@ -65,6 +79,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         self._spawn = spawner.send_nowait
         self._engine = Engine(config)
         self._containers = Containers(self._engine, host.agent_id)
+        self._ushers = Ushers(self._engine, self._containers, host.agent_id)
         self._events = Events(self._engine, host.agent_id)
         self._images = Images(self._engine, config, self._spawn)
         self._output = Output(self._engine, host.keeper, self._spawn)
@@ -118,11 +133,18 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
     async def start(self, run: Run) -> Started:
         self._require_allowed(run)
         state = self._state(run)
-        await self._create(run, state)
-        if self._is_logged(run) and not await self.host.keeper.find(run):
-            state.attached_at = self._events.losses
-            await self._output.attach(run)
-        await self._containers.start(run.id)
+        request = await trio.to_thread.run_sync(
+            lambda: build_request(
+                run, self.config, agent_id=self.host.agent_id, paths=self._paths(run)
+            )
+        )
+        create = functools.partial(self._create, run, state)
+        async with self._ushers.waiting(run, create):
+            await create(run.id, request)
+            if self._is_logged(run) and not await self.host.keeper.find(run):
+                state.attached_at = self._events.losses
+                await self._output.attach(run)
+            await self._containers.start(run.id)
         container = await self._containers.find(run.id)
         return _started(container) if container else Started(None)
 
@@ -161,6 +183,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         container = await self._engine.outlast_restart(lambda: self._containers.find(run.id))
         if not (container and container.has_started):
             return None
+        await self._ushers.dismiss(run)
         if await self.host.keeper.find(run):
             state.attached_at = self._events.losses
         return _started(container)
@@ -174,6 +197,8 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         if state := self._states.get(run.id):
             state.cpus = cpus
         await self._containers.pin(run.id, cpus)
+        if run.network:
+            await self._containers.pin(run.id + USHER_SUFFIX, cpus)
 
     async def reap(self, live_run_ids: Callable[[], frozenset[str]]) -> None:
         gc = self.config.gc
@@ -182,27 +207,24 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         with contextlib.suppress(NoEngineError):
             # The listing comes first: a run is live before its container exists.
             listed = await self._containers.run_ids(stopped_too=gc.container)
-            for run_id in set(listed) - live_run_ids():
+            live = {one + suffix for one in live_run_ids() for suffix in ("", USHER_SUFFIX)}
+            for run_id in set(listed) - live:
                 dry_run = gc.dangling_containers.dry_run
                 _log.warning("reaping a container", name=container_name(run_id), dry_run=dry_run)
                 if not dry_run:
                     await self._containers.remove(run_id)
 
-    async def _create(self, run: Run, state: _RunState) -> None:
+    async def _create(self, run: Run, state: _RunState, own_id: str, request: Json) -> None:
+        """`own_id` is that of the run, or of its usher."""
         # Asked afresh: after a restart with another cgroup driver, a parent means another place.
         info = await self._engine.describe("/info")
         cpus = state.cpus or run.cpus
         place = confinement(info, run.cgroup, cpus, kernel=os.uname().release)
-        request = await trio.to_thread.run_sync(
-            lambda: build_request(
-                run, self.config, agent_id=self.host.agent_id, paths=self._paths(run)
-            )
-        )
         request["HostConfig"] |= place
-        container_id = await self._containers.create(run.id, request)
+        container_id = await self._containers.create(own_id, request)
         if not run.cgroup.path:
             if state.cpus and state.cpus != cpus:  # `pin` came while there was no container.
-                await self._containers.pin(run.id, state.cpus)
+                await self._containers.pin(own_id, state.cpus)
         elif info["CgroupDriver"] == "cgroupfs":
             await run.create_child_cgroup(container_id)
 
@@ -231,6 +253,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             nursery.cancel_scope.cancel()
 
     async def _remove(self, run: Run) -> None:
+        await self._ushers.remove(run)
         container = await self._containers.find(run.id)
         if container is None:
             return

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from corelet.drivers import DriverError, TaskRun
+from corelet.drivers import Mount as GivenMount
 from corelet.drivers.docker._check import LABEL_PREFIX
 from corelet.drivers.docker._config import (
     DEFAULT_CAPABILITIES,
@@ -30,9 +31,12 @@ Run = TaskRun[TaskConfig]
 
 AGENT_LABEL = f"{LABEL_PREFIX}agent_id"
 RUN_LABEL = f"{LABEL_PREFIX}run_id"
+USHER_SUFFIX = "-usher"  # After a run's id, which has no dash.
 
 _MIB = 1 << 20
 _MAX_SECCOMP_BYTES = _MIB
+_PROPAGATION = {"host-to-task": "rslave", "bidirectional": "rshared"}
+_OWN_NETWORK = ("network_mode", "network_aliases", "ipv4_address", "ipv6_address", "mac_address")
 _DEFAULT_LOGGING = Logging(type="json-file", config={"max-file": "2", "max-size": "2m"})
 
 
@@ -60,15 +64,12 @@ def build_request(run: Run, plugin: PluginConfig, *, agent_id: str, paths: HostP
         "UTSMode": config.uts_mode,
         "UsernsMode": config.userns_mode,
         "Sysctls": dict(config.sysctl),
-        "NetworkMode": config.network_mode,
+        **_network(run),
         "PortBindings": bindings,
-        "ExtraHosts": config.extra_hosts,
-        "Dns": config.dns_servers,
-        "DnsSearch": config.dns_search_domains,
-        "DnsOptions": config.dns_options,
         "Binds": [_bind(volume, plugin) for volume in _volumes(run, paths)],
         "VolumeDriver": config.volume_driver,
-        "Mounts": [_mount(mount, paths) for mount in config.mount + config.mounts],
+        "Mounts": [_mount(mount, paths) for mount in config.mount + config.mounts]
+        + list(_given_mounts(run)),
         "Devices": [
             {
                 "PathOnHost": device.host_path,
@@ -96,7 +97,7 @@ def build_request(run: Run, plugin: PluginConfig, *, agent_id: str, paths: HostP
             "OpenStdin": config.interactive,
             "Labels": _labels(run, plugin, agent_id),
             "Healthcheck": {"Test": ["NONE"]} if health_is_off else None,
-            "Hostname": config.hostname,
+            "Hostname": None if run.network else config.hostname,
             "MacAddress": config.mac_address,
             "ExposedPorts": {port: {} for port in bindings},
             "NetworkingConfig": _networking(config),
@@ -218,7 +219,7 @@ def _port_bindings(run: Run) -> Json:
                 f"cannot map the port {label!r}: port_map is for ports in the task's resources "
                 "block. Give a group's port a `to`, and name it in `ports`."
             )
-    if config.network_mode == "host":
+    if config.network_mode == "host" or run.network:
         return {}
     bindings: Json = {}
     for label in dict.fromkeys([*config.ports, *own]):
@@ -228,6 +229,43 @@ def _port_bindings(run: Run) -> Json:
             outer = {"HostIp": port.host_ip, "HostPort": str(port.value)}
             bindings.setdefault(f"{inner}/{protocol}", []).append(outer)
     return bindings
+
+
+def name_resolution(config: TaskConfig) -> Json:
+    return {
+        "ExtraHosts": config.extra_hosts,
+        "Dns": config.dns_servers,
+        "DnsSearch": config.dns_search_domains,
+        "DnsOptions": config.dns_options,
+    }
+
+
+def _network(run: Run) -> Json:
+    if run.network is None:
+        return {"NetworkMode": run.config.network_mode, **name_resolution(run.config)}
+    for option in (*_OWN_NETWORK, "port_map"):
+        if getattr(run.config, option):
+            raise DriverError(
+                f"cannot use {option}: the task shares its group's network. "
+                "Remove it, or the `mode` of the group's network block."
+            )
+    return {"NetworkMode": f"container:{container_name(run.id + USHER_SUFFIX)}"}
+
+
+def _given_mounts(run: Run) -> Iterator[Json]:
+    config, mounts = run.config, list(run.mounts)
+    has_own_dns = config.dns_servers or config.dns_search_domains or config.dns_options
+    if run.resolv_conf and not has_own_dns:
+        mounts.append(GivenMount(source=run.resolv_conf, target="/etc/resolv.conf", read_only=True))
+    for mount in mounts:
+        yield {
+            "Type": "bind",
+            "Source": str(mount.source),
+            "Target": mount.target,
+            "ReadOnly": mount.read_only,
+            # Blank is private, except where the engine's own folder is below the source.
+            "BindOptions": {"Propagation": _PROPAGATION.get(mount.propagation, "")},
+        }
 
 
 def _networking(config: TaskConfig) -> Json:

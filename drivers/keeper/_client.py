@@ -166,6 +166,9 @@ def _describe(run: TaskRun[Any], program: Program, *, tty: bool) -> Message:
         raise DriverError("cannot run an empty command")
     dirs = run.dirs
     own_dirs = [str(dirs.local.absolute()), str(dirs.root.absolute())]
+    network = run.network
+    files = {"/etc/resolv.conf": run.resolv_conf, "/etc/hosts": network and network.hosts}
+    etc_files = {inside: str(path.absolute()) for inside, path in files.items() if path}
     sandbox = None
     if program.sandbox:
         own_dirs = ["/local"]
@@ -180,6 +183,8 @@ def _describe(run: TaskRun[Any], program: Program, *, tty: bool) -> Message:
             "writable": {name: str(path.absolute()) for name, path in writable.items()},
             "capabilities": sorted(program.sandbox.capabilities),
             "devices": run.device_files,
+            "etc_files": etc_files,
+            "mounts": [(one.target, str(one.source), one.read_only) for one in run.mounts],
             "host_pid": program.sandbox.host_pid,
             "host_ipc": program.sandbox.host_ipc,
         }
@@ -194,6 +199,9 @@ def _describe(run: TaskRun[Any], program: Program, *, tty: bool) -> Message:
         "oom_score_adj": program.oom_score_adj,
         "join_files": run.cgroup.join_files,
         "cpus": None if run.cgroup.path else list(run.cpus),
+        "netns": network and str(network.path.absolute()),
+        "hostname": network and network.hostname,
+        "etc_files": etc_files,
         "sandbox": sandbox,
         "tty": tty,
     }

@@ -18,7 +18,7 @@ import termios
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
-from . import identity, journal, linux, protocol, sandbox
+from . import identity, journal, linux, network, protocol, sandbox
 from .identity import User
 from .logs import STREAMS
 from .protocol import Message, RefusalError
@@ -108,7 +108,7 @@ def _close_all_but(*keep: int) -> None:
 
 
 def _begin(plan: Plan, status: socket.socket) -> User:
-    """Wait until the run is in the journal, then move to the task's cgroup and cpus."""
+    """Wait until the run is in the journal, then move to the task's cgroup, cpus and network."""
     poll = select.poll()  # A blocked `recv` would wake only one of the holder and the task.
     poll.register(status, select.POLLIN)
     poll.poll()
@@ -124,7 +124,9 @@ def _begin(plan: Plan, status: socket.socket) -> User:
             linux.call("sched_setaffinity", 0, len(_EVERY_CPU), _EVERY_CPU)
         elif plan.program["cpus"]:
             os.sched_setaffinity(0, plan.program["cpus"])
-    return identity.look_up(plan.program)
+    user = identity.look_up(plan.program)  # First, as a user database may be on the network.
+    network.join(plan.program)
+    return user
 
 
 def _write(path: str, text: str) -> None:

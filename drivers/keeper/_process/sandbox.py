@@ -16,7 +16,7 @@ from .protocol import Message, RefusalError
 # The first four mean the same to mount(2) and to mount_setattr(2).
 _READ_ONLY, _NO_SUID, _NO_DEV, _NO_EXEC = 1, 2, 4, 8
 _INERT = _NO_SUID | _NO_DEV | _NO_EXEC
-_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
+_MS_BIND, _MS_REC, _MS_PRIVATE, _MS_SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
 _MNT_DETACH = 2
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
@@ -63,6 +63,7 @@ def build(sandbox: Message, mount_point: str) -> None:
         with attempting(f"mount {source} in the task", "It must be a directory, not a link"):
             trees[f"/{name}"] = _clone(linux.open_task_directory(source), _NO_SUID | _NO_DEV)
     resolv_conf = _clone_read_only(_RESOLV_CONF) if os.path.exists(_RESOLV_CONF) else None
+    given = _clone_given(sandbox)
 
     with attempting("make the task's root"):
         _mount("tmpfs", mount_point, _NO_SUID | _NO_DEV, "mode=755")
@@ -82,6 +83,10 @@ def build(sandbox: Message, mount_point: str) -> None:
         fix = "A path below another entry of chroot_env must exist in that entry"
         with attempting(f"mount {inside} in the task", fix):
             _attach(tree, inside)
+    for inside, tree in given:
+        fix = "Below a folder that comes from the host, such as /etc or /usr, it must exist already"
+        with attempting(f"mount {inside} in the task", fix):
+            _attach(tree, inside)
     with attempting("make the task's root"):
         is_dangling = os.path.islink(_RESOLV_CONF) and not os.path.exists(_RESOLV_CONF)
         if resolv_conf is not None and is_dangling:
@@ -89,6 +94,27 @@ def build(sandbox: Message, mount_point: str) -> None:
         for folder in ("/", "/dev"):
             _restrict(_AT_FDCWD, folder, 0, _READ_ONLY)
     os.umask(umask)
+
+
+def cover_host_files(files: dict[str, str]) -> None:
+    """For a task with no root of its own. It goes on seeing what the host mounts."""
+    with attempting("give the task its own dns or hostname", "The agent must run as root"):
+        linux.call("unshare", linux.CLONE_NEWNS)
+        linux.call("mount", None, "/", None, _MS_REC | _MS_SLAVE, None)
+    for path, source in files.items():
+        with attempting(f"give the task its own {path}", "The host must have a file of that name"):
+            linux.call("mount", source, path, None, _MS_BIND, None)
+
+
+def _clone_given(sandbox: Message) -> list[tuple[str, int]]:
+    """The group's files for /etc and the task's volumes, parents first."""
+    files = [(inside, source, True) for inside, source in sandbox["etc_files"].items()]
+    trees = []
+    for inside, source, is_read_only in sorted([*files, *map(tuple, sandbox["mounts"])]):
+        with attempting(f"mount {source} in the task"):
+            restrictions = _NO_SUID | _NO_DEV | (_READ_ONLY if is_read_only else 0)
+            trees.append((inside, _clone(os.open(source, os.O_PATH), restrictions)))
+    return trees
 
 
 def _clone_binds(binds: dict[str, str], taken: set[str]) -> tuple[dict[str, str], dict[str, int]]:

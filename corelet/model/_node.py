@@ -64,6 +64,12 @@ class Node:
     devices: tuple[DeviceInstance, ...] = ()
     alignment: Alignment = Alignment()  # For what a job leaves unsaid.
 
+    @property
+    def must_leave_a_cpu(self) -> bool:
+        """Whether reserving every usable cpu would leave the rest of the machine with none."""
+        is_closed = self.attributes.get("corelet.isolation") == "host"
+        return is_closed and self.topology is not None and self.topology.cpus <= self.cpus
+
 
 def node_variables(node: Node) -> dict[str, str]:
     """What `${node.*}`, `${attr.*}` and `${meta.*}` stand for."""

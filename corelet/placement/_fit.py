@@ -59,7 +59,7 @@ def _check_cores(
     if wanted.cores + 1 <= free:
         return
     sharers = [other for other in others if other.usage.has_shared_task]
-    keeps_one = wanted.has_shared_task or bool(sharers)
+    keeps_one = wanted.has_shared_task or bool(sharers) or node.must_leave_a_cpu
     if wanted.cores + keeps_one <= free:
         return
 
@@ -69,14 +69,16 @@ def _check_cores(
         facts.append("Stop an allocation that holds cores.")
     else:
         facts = [f"cannot reserve {_cores(wanted.cores)}: {free} of {total} are free."]
-        if keeps_one and free:
+        if node.must_leave_a_cpu and free:
+            facts.append("One must stay open to the rest of the machine, at the host level.")
+        elif keeps_one and free:
             whose = "this group"
             if not wanted.has_shared_task:
                 whose = _some([quote(one.name) for one in sharers[:_HOLDERS_SHOWN]], len(sharers))
             facts.append(f"One must stay in the share partition, for the shared tasks of {whose}.")
         facts += holders
         excess = wanted.cores - max(free - keeps_one, 0)
-        can_wait = wanted.cores + wanted.has_shared_task <= total
+        can_wait = wanted.cores + (wanted.has_shared_task or node.must_leave_a_cpu) <= total
         facts.append(
             _fix("resources.cores, summed over all tasks,", str(excess), can_wait=can_wait)
         )

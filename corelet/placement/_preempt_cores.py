@@ -54,6 +54,7 @@ class CoreSearch:
         self._taken = taken_by(others)
         self._free_count = len(node.cpus) - sum(one.usage.cores for one in others)
         self._sharers = sum(one.usage.has_shared_task for one in others)
+        self._sharers += node.must_leave_a_cpu  # The host, which cannot be evicted.
         self._options = {option for want in wants for option in want.alignment.options}
         self._is_strict = any(want.alignment.policy in STRICT for want in wants)
         has_devices = any(want.devices for want in wants)
@@ -69,22 +70,28 @@ class CoreSearch:
         self._known: dict[frozenset[str], bool] = {}
 
     def suffice(self, victims: Victims) -> bool:
-        if self._short([one.usage for one in victims]) > 0:
+        if not self._might_suffice(victims):
             return False
-        if self._is_a_count:
-            return True
         key = frozenset([one.id for one in victims])
-        if key not in self._known:
+        if not self._is_a_count and key not in self._known:
             self._known[key] = self._can_assign(taken_by(victims))
-        return self._known[key]
+        return self._is_a_count or self._known[key]
+
+    def _might_suffice(self, victims: Victims) -> bool:
+        usages = [one.usage for one in victims]
+        if self._short(usages) > 0:
+            return False
+        if self._is_a_count or len(self._wants) > 1:
+            return True
+        taken = self._taken.cpus - CpuSet.union([usage.cpus for usage in usages])
+        return not self._is_plainly_short(self._node.cpus - taken)
 
     def _can_assign(self, gone: Taken) -> bool:
         taken = self._taken
-        cpus = taken.cpus - gone.cpus
-        if len(self._wants) == 1 and self._is_plainly_short(self._node.cpus - cpus):
-            return False
         bound = {n: mb - gone.bound_memory_mb.get(n, 0) for n, mb in taken.bound_memory_mb.items()}
-        left = Taken(cpus=cpus, devices=taken.devices - gone.devices, bound_memory_mb=bound)
+        left = Taken(
+            cpus=taken.cpus - gone.cpus, devices=taken.devices - gone.devices, bound_memory_mb=bound
+        )
         return isinstance(assign(self._wants, self._node, left), Assignment)
 
     def _is_plainly_short(self, free: CpuSet) -> bool:
@@ -104,7 +111,11 @@ class CoreSearch:
         def up_to(ceiling: int) -> Victims:
             return [one for one in eligible if one.job.priority <= ceiling]
 
-        lowest = bisect.bisect_left(ceilings, True, key=lambda one: self.suffice(up_to(one)))
+        lowest = bisect.bisect_left(ceilings, True, key=lambda one: self._might_suffice(up_to(one)))
+        if lowest < len(ceilings) and not self.suffice(up_to(ceilings[lowest])):
+            lowest = bisect.bisect_left(
+                ceilings, True, lowest + 1, key=lambda one: self.suffice(up_to(one))
+            )
         if lowest == len(ceilings):
             return None
         candidates = up_to(ceilings[lowest])
@@ -121,9 +132,9 @@ class CoreSearch:
 
     def _short(self, gone: Sequence[Usage]) -> int:
         """How many cpus are still lacking in number. `share` keeps one while it has tasks."""
-        sharers = self._sharers - sum(usage.has_shared_task for usage in gone)
+        sharers = self._sharers and self._sharers - sum(usage.has_shared_task for usage in gone)
         need = self._wanted.cores + (self._wanted.has_shared_task or sharers > 0)
-        return need - self._free_count - sum(usage.cores for usage in gone)
+        return need - self._free_count - sum([usage.cores for usage in gone])
 
     def _guesses(self, candidates: Victims) -> Iterator[tuple[Victims, Victims]]:
         """Sets that free enough cpus in some region, each with the region's other holders."""

@@ -189,6 +189,7 @@ MISTAKES = [
     ("client {\n  min_dynamic_port = 40000\n}", 2, "from 40000 to 32000"),
     ("client {\n  gc_interval = 5\n}", 2, "a duration"),
     ('client {\n  options { "docker.volumes.enabled" = true }\n}', 2, "its plugin block"),
+    ('corelet {\n  isolation = "affinity"\n}', 2, '"cpuset" or "host"'),
     ('corelet {\n  group = "no such group"\n}', 2, "no group"),
     ('\nplugin "dokcer" { }', 2, 'Did you mean "docker"?'),
     ('plugin "raw_exec" {\n  enabled = true\n}', 2, "Put it in config"),

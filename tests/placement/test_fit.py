@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from corelet.cgroupslib import CpuSet, Topology
 from corelet.model import AllocatedPort, Allocation
 from tests.model.jobs import group, job, ports, task, with_group
 from tests.placement.placing import labels, place_all
@@ -72,6 +73,18 @@ def test_share_keeps_a_cpu_for_the_asker():
     [refusal] = place_all(job(group(sized("t", Cores=8), sized("last", "poststop"))))
     assert "shared tasks of this group" in refusal.message
     assert "larger node" in refusal.message
+
+
+def test_the_host_level_keeps_a_cpu_only_if_the_machine_has_no_other():
+    def machine(text):
+        cpus = CpuSet.parse(text)
+        topology = Topology(cpus=cpus, cores=tuple(CpuSet.of([cpu]) for cpu in cpus))
+        return {"topology": topology, "attributes": {"corelet.isolation": "host"}}
+
+    [refusal] = place_all(pinned(8), **machine("0-7"))
+    assert "open to the rest of the machine" in refusal.message
+    [fitting] = place_all(pinned(8), **machine("0-8"))
+    assert isinstance(fitting, Allocation)
 
 
 def test_nothing_joins_share_when_all_cpus_are_reserved():

@@ -12,7 +12,7 @@ import trio
 
 from corelet.cgroupslib import CpuSet
 from corelet.hooks import AllocSetup, TaskControl
-from corelet.model import Allocation, AllocStatus, ClientStatus, EventType, Task
+from corelet.model import Allocation, AllocHealth, AllocStatus, ClientStatus, EventType, Task
 from corelet.runtime._context import Context
 from corelet.runtime._control import describe_fault
 from corelet.runtime._core_reports import Notice
@@ -30,6 +30,7 @@ class AllocRecord:
     ending: Ending | None = None
     restarting: frozenset[str] = frozenset()
     cpus: Mapping[str, CpuSet] = attrs.field(factory=dict)
+    health: AllocHealth | None = None
     hook_failed: bool = False
     is_over: bool = False
 
@@ -84,6 +85,9 @@ class AllocRunner:
 
     def control_of(self, task: str) -> TaskControl | None:
         return self.tasks[task].control()
+
+    def report_health(self, health: AllocHealth) -> None:
+        self._post(lambda: self._save(health=health))
 
     def update(self, alloc: Allocation) -> None:
         self._post(lambda: self._update(alloc))
@@ -345,7 +349,11 @@ class AllocRunner:
         elif self.is_ending and any(state.started_at_ns for state in states.values()):
             status = "running"  # It holds its cores and ports until it is over.
         return AllocStatus(
-            alloc_id=self.setup.alloc.id, client_status=status, tasks=states, cpus=self._record.cpus
+            alloc_id=self.setup.alloc.id,
+            client_status=status,
+            tasks=states,
+            cpus=self._record.cpus,
+            health=self._record.health,
         )
 
 

@@ -9,6 +9,7 @@ from corelet.model._alignment import (
     read_words,
 )
 from corelet.model._alloc import AllocatedPort, Allocation, DesiredStatus, TaskResources
+from corelet.model._cron import next_launch_ns
 from corelet.model._duration import format_duration
 from corelet.model._job import PREEMPT_BY_DEFAULT, Job, JobType, TaskGroup, Ui, UiLink
 from corelet.model._names import quote
@@ -53,7 +54,14 @@ from corelet.model._services import (
     ServiceWeights,
     Vault,
 )
-from corelet.model._status import AllocStatus, ClientStatus, EventType, TaskEvent, TaskState
+from corelet.model._status import (
+    AllocHealth,
+    AllocStatus,
+    ClientStatus,
+    EventType,
+    TaskEvent,
+    TaskState,
+)
 from corelet.model._task import (
     Action,
     Artifact,
@@ -71,7 +79,7 @@ from corelet.model._task import (
 )
 from corelet.model._unsupported import unsupported
 from corelet.model._usage import THROUGHOUT, Usage, peak, phase_of, usage_of
-from corelet.model._validate import MAX_COUNT
+from corelet.model._validate import MAX_COUNT, validate
 from corelet.model._wire import job_from_wire, job_to_wire
 
 __all__ = [
@@ -82,6 +90,7 @@ __all__ = [
     "Action",
     "Affinity",
     "Alignment",
+    "AllocHealth",
     "AllocStatus",
     "AllocatedPort",
     "Allocation",
@@ -154,6 +163,7 @@ __all__ = [
     "from_plain",
     "job_from_wire",
     "job_to_wire",
+    "next_launch_ns",
     "node_variables",
     "peak",
     "phase_of",
@@ -162,5 +172,6 @@ __all__ = [
     "to_plain",
     "unsupported",
     "usage_of",
+    "validate",
     "value_test",
 ]

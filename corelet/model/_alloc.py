@@ -47,6 +47,8 @@ class Allocation:
     preempts: tuple[str, ...] = ()  # The ids of the allocations that must stop to make room.
     desired_status: DesiredStatus = "run"
     skip_shutdown_delay: bool = False
+    deployment_id: str = ""  # The node judges its health for this one.
+    is_canary: bool = False  # Until it is promoted.
 
     @property
     def name(self) -> str:

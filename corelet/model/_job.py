@@ -101,3 +101,17 @@ class Job:
     ui: Ui | None = None
     consul_namespace: str = ""
     vault_namespace: str = ""
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether its tasks are meant to end."""
+        return self.type in ("batch", "sysbatch")
+
+    @property
+    def awaits_dispatch(self) -> bool:
+        return self.parameterized_job is not None and not self.dispatched
+
+    @property
+    def is_parent(self) -> bool:
+        """Whether it runs nothing itself, and is the pattern of the jobs that do."""
+        return self.awaits_dispatch or self.periodic is not None

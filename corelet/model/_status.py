@@ -33,6 +33,7 @@ class EventType(enum.StrEnum):
     SIBLING_FAILED = "Sibling Task Failed"
     LEADER_DEAD = "Leader Task Dead"
     MAIN_DEAD = "Main Tasks Dead"
+    ALLOC_UNHEALTHY = "Alloc Unhealthy"
 
 
 @attrs.frozen(kw_only=True)
@@ -56,12 +57,22 @@ class TaskState:
     events: tuple[TaskEvent, ...] = ()  # The last ten.
 
 
+@attrs.frozen
+class AllocHealth:
+    """A verdict, which counts only for the deployment that it names."""
+
+    deployment_id: str
+    is_healthy: bool
+    time_ns: int  # Since the Unix epoch.
+
+
 @attrs.frozen(kw_only=True)
 class AllocStatus:
     alloc_id: str
     client_status: ClientStatus = "pending"
     tasks: Mapping[str, TaskState] = attrs.field(factory=dict)
     cpus: Mapping[str, CpuSet] = attrs.field(factory=dict)  # What each task was really granted.
+    health: AllocHealth | None = None
 
     @property
     def is_terminal(self) -> bool:

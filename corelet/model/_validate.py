@@ -11,6 +11,7 @@ from corelet.model._problem import Problem, WirePath
 from corelet.model._resources import Network, Port, Resources
 from corelet.model._task import Task
 from corelet.model._validate_alignment import check_alignment
+from corelet.model._validate_kinds import check_kind
 from corelet.model._validate_policies import (
     DISTINCT_OPERANDS,
     Problems,
@@ -64,6 +65,7 @@ def _check_job(job: Job) -> Problems:
             if getattr(job, field):
                 message = f"cannot make a {job.type} job {field.removesuffix('_job')}"
                 yield Problem((wire_name(field),), f'{message}: set type = "batch"')
+    yield from check_kind(job)
     yield from _check_common(job)
     yield from _each(check_spread, job.spreads, "Spreads")
     yield from _check_members(job.task_groups, "TaskGroups", "group", MAX_GROUPS)

@@ -47,6 +47,7 @@ class TestExec(DriverConformance):
     task_config = TestRawExec.task_config
 
 
+@pytest.mark.full
 class TestDocker(DriverConformance):
     driver = DockerDriver
     plugin_config = {"gc": {"image": False}}  # noqa: RUF012

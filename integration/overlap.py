@@ -3,22 +3,29 @@
 It runs on a machine with 20 cpus, and prints what the kernel showed as JSON, for each driver.
 """
 
+import contextlib
 import json
 import os
 import signal
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
+from integration.agent import open_agent
 from integration.running import IDLE, Run, job, mask_of, parse_cpus, partition_cpus, pids_of, task
 
 OWNERS = [(name, role) for name in ("one", "two") for role in ("main", "side")]
 
-# Only builtins, so that it is the first thing that the first process does.
-FIRST_ACT = (
-    'while read -r key value; do [ "$key" = Cpus_allowed_list: ] && echo "mine $value"; '
-    "done < /proc/self/status"
-)
+CONSENT_TO_HOST_PIDS = 'plugin "docker" {\nconfig { allow_privileged = true }\n}'
+
+
+def print_mask(word, pid):
+    """With builtins alone, so that it can be the first thing that the first process does."""
+    return (
+        f'while read -r key value; do [ "$key" = Cpus_allowed_list: ] && echo "{word} $value"; '
+        f"done < /proc/{pid}/status"
+    )
 
 
 def pinned_job(name, driver, script):
@@ -39,7 +46,7 @@ def look(neighbour, owners):
 
 
 def under_run(driver, folder):
-    script = f"{FIRST_ACT}; {IDLE}"
+    script = f"{print_mask('mine', 'self')}; {IDLE}"
     jobs = {name: pinned_job(name, driver, script) for name in ("one", "two")}
     jobs["neighbour"] = job("neighbour", task("t", script, driver=driver), type="service")
     for name, text in jobs.items():
@@ -63,8 +70,39 @@ def under_run(driver, folder):
         run.close()
 
 
+def beside_a_running_neighbour(agent, driver, cores):
+    """What a newcomer sees of a neighbour that had every cpu, and of itself, as its first act."""
+    name = f"old-{uuid.uuid4().hex[:8]}"
+    agent.wait_driver(driver)
+    agent.run(job(name, task("t", IDLE, driver=driver), type="service"))
+    neighbour = pids_of(name)[0]
+    before = mask_of(neighbour)
+    script = f"{print_mask('neighbour', neighbour)}; {print_mask('mine', 'self')}"
+    config = "" if driver == "raw_exec" else 'pid_mode = "host"'
+    owner = task("t", script, driver=driver, config=config, body=f"resources {{ cores = {cores} }}")
+    alloc = agent.run(job("newcomer", owner), "complete")
+    lines = (line.split() for line in agent.logs(alloc["ID"], "t").splitlines())
+    seen = {word: parse_cpus(text) for word, text in lines}
+    seen |= {"before": before, "after": mask_of(neighbour)}
+    agent.purge()
+    return {word: sorted(cpus) for word, cpus in seen.items()}
+
+
+def assert_no_window(seen, every_cpu, cores):
+    assert set(seen["before"]) == set(seen["after"]) == every_cpu
+    assert len(seen["mine"]) == cores
+    assert set(seen["neighbour"]) == every_cpu - set(seen["mine"])
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home:
         results = {driver: under_run(driver, Path(home)) for driver in sys.argv[1:]}
+    host = "unix:///run/docker.sock"
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        open_agent(docker_host=host, config=CONSENT_TO_HOST_PIDS) as agent,
+    ):
+        for driver, seen in results.items():
+            seen["newcomer"] = beside_a_running_neighbour(agent, driver, cores=4)
     results["left"] = [str(path) for path in Path("/sys/fs/cgroup").glob("**/corelet*")]
     print(json.dumps(results))

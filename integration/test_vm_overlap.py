@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from integration.overlap import assert_no_window
 from integration.vm import TIMEOUT_S, run_in_vm
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(TIMEOUT_S + 60)]
@@ -15,7 +16,12 @@ DRIVERS = ["docker", "exec"]
 
 @pytest.fixture(
     scope="module",
-    params=[("v1", False, "v1"), ("v2", False, "v2"), ("v2", True, "systemd")],
+    # Each takes minutes, so `make test` has only the layout of most servers.
+    params=[
+        pytest.param(("v1", False, "v1"), marks=pytest.mark.full),
+        pytest.param(("v2", False, "v2"), marks=pytest.mark.full),
+        ("v2", True, "systemd"),
+    ],
     ids=lambda layout: layout[2],
 )
 def guest(request):
@@ -56,6 +62,11 @@ def test_after_a_stop_the_cpus_return_to_share(guest, driver):
     assert_exact(seen["after one"], owners=2)
     assert seen["after one"]["masks"].items() <= seen["both"]["masks"].items()
     assert_exact(seen["after two"], owners=0)
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_a_neighbour_has_lost_the_cpus_by_the_owners_first_act(guest, driver):
+    assert_no_window(guest[driver]["newcomer"], EVERY_CPU, cores=4)
 
 
 def test_nothing_is_left(guest):

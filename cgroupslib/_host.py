@@ -80,12 +80,14 @@ class FlatPartitions(V2Partitions):
 
     def audit(self, split: Split, tasks: Sequence[TaskCgroup]) -> list[str]:
         state, was_closed = self._state(), self.level == "host" and split.reserve
-        found = [f"{self._reserve} had become `{state}`"] if was_closed and state != "root" else []
         try:
-            found += super().audit(split, tasks)
+            found = super().audit(split, tasks)
         finally:
             moved = self._close()
-        return found + [f"{knob} allowed reserved cpus" for knob in moved if was_closed]
+        if was_closed and self._state() == "root":
+            found += [f"{self._reserve} had become `{state}`"] if state != "root" else []
+            found += [f"{knob} allowed reserved cpus" for knob in moved]
+        return found
 
     def tear_down(self) -> None:
         if not files.pids_below(self._reserve):

@@ -72,14 +72,26 @@ async def _watch(what: str, watch: Callable[[Audit], Awaitable[None]], audit: Au
 
 
 async def _watch_hotplug(audit: Audit) -> None:
-    with trio.socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_KOBJECT_UEVENT) as bus:
-        await bus.bind((0, _FROM_THE_KERNEL))
+    kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+    with socket.socket(socket.AF_NETLINK, kind, _NETLINK_KOBJECT_UEVENT) as bus:
+        bus.bind((0, _FROM_THE_KERNEL))
         await audit()  # For what happened before we listened.
         while True:
-            with contextlib.suppress(OSError):  # The queue overflowed, so anything may have.
-                if not is_hotplug(await bus.recv(8192)):
-                    continue
-            await audit()
+            await trio.lowlevel.wait_readable(bus)
+            if _has_hotplug_come(bus):
+                await audit()
+
+
+def _has_hotplug_come(bus: socket.socket) -> bool:
+    """Reads all that is waiting, since added memory comes as one event for each block."""
+    found = False
+    try:
+        while True:
+            found |= is_hotplug(bus.recv(8192))
+    except BlockingIOError:
+        return found
+    except OSError:  # The queue overflowed, so anything may have happened.
+        return True
 
 
 def is_hotplug(uevent: bytes) -> bool:

@@ -41,7 +41,7 @@ def shortages(wanted: Usage, node: Node, others: Sequence[Allocation]) -> Iterat
                 facts.append(f"The node's configuration keeps {kept} {unit} for the host.")
             facts += _held_by(others, amount)
             if label == "cpu" and (wanted.cores or any(usage.cores for usage in usages)):
-                facts.append(f"A reserved core counts as {usable // len(node.cpus)} MHz.")
+                facts.append(f"A reserved core counts as {usable // max(len(node.cpus), 1)} MHz.")
             excess = f"{amount(wanted) - free} {unit}"
             facts.append(_fix(setting, excess, can_wait=amount(wanted) <= usable))
             yield Refusal(kind="exhausted", label=label, message=" ".join(facts))

@@ -3,8 +3,10 @@
 from corelet.cgroupslib._claim import claim_cpus
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._escape import find_escape, kill_escaped, ticks_since_boot
+from corelet.cgroupslib._grounds import Grounds, Rules
 from corelet.cgroupslib._layout import Layout, read_layout
 from corelet.cgroupslib._ledger import Ask, Holding, Ledger, Picker, Shortage
+from corelet.cgroupslib._masks import ThreadMask, read_masks
 from corelet.cgroupslib._open import open_partitions, own_cpus, usable_cpus
 from corelet.cgroupslib._partitions import (
     CgroupError,
@@ -23,6 +25,7 @@ __all__ = [
     "Ask",
     "CgroupError",
     "CpuSet",
+    "Grounds",
     "Holding",
     "Layout",
     "Ledger",
@@ -31,9 +34,11 @@ __all__ = [
     "NumaNode",
     "Partitions",
     "Picker",
+    "Rules",
     "Shortage",
     "Split",
     "TaskCgroup",
+    "ThreadMask",
     "Topology",
     "Usage",
     "claim_cpus",
@@ -43,6 +48,7 @@ __all__ = [
     "open_partitions",
     "own_cpus",
     "read_layout",
+    "read_masks",
     "read_topology",
     "ticks_since_boot",
     "usable_cpus",

@@ -10,6 +10,7 @@ from typing import Literal
 import attrs
 
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
+from corelet.cgroupslib._grounds import NAMED_HOLDERS, Grounds, Rules
 from corelet.cgroupslib._partitions import Split
 
 Picker = Callable[[CpuSet, int], CpuSet]  # Chooses that many of the free cpus.
@@ -30,6 +31,7 @@ class Ask:
     has_devices: bool = False
     after: frozenset[str] = frozenset()  # It waits until these allocations hold nothing.
     choose: Chooser | None = None  # For an ask that is more than a count.
+    rules: Mapping[str, Rules] = attrs.field(factory=dict)  # By task, for the record only.
 
 
 @attrs.frozen(kw_only=True)
@@ -42,6 +44,7 @@ class Holding:
     mems: Mapping[str, CpuSet] = attrs.field(factory=dict)  # By task, where memory is bound.
     bound_memory_mb: Mapping[int, int] = attrs.field(factory=dict)  # By NUMA node.
     devices: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)  # Instance ids, by task.
+    grounds: Grounds | None = attrs.field(default=None, eq=False)
 
     @property
     def all_devices(self) -> set[str]:
@@ -107,6 +110,28 @@ class Ledger:
             cpus[task] = chosen
             free -= chosen
         return Holding(alloc_id=ask.alloc_id, label=ask.label, cpus=cpus, has_shared=ask.has_shared)
+
+    def with_grounds(
+        self, decision: Holding, ask: Ask, *, time_ns: int, waited_s: float, waited_because: str
+    ) -> Holding:
+        """The decision, with the facts that it was made from. One without cpus needs none."""
+        if not decision.cpus:
+            return decision
+        others = self.without(ask.alloc_id)
+        holders = [(held.label, held.all_cpus) for held in others.holdings.values() if held.cpus]
+        grounds = Grounds(
+            time_ns=time_ns,
+            usable=self.usable,
+            free=others.split.share,
+            holders=tuple(sorted(holders, key=lambda one: -len(one[1]))[:NAMED_HOLDERS]),
+            rules=ask.rules,
+            proposed=ask.proposed,
+            granted=decision.cpus,
+            waited_s=waited_s,
+            waited_because=waited_because,
+            preempted=tuple(sorted(ask.after)),
+        )
+        return attrs.evolve(decision, grounds=grounds)
 
     def with_holding(self, holding: Holding) -> "Ledger":
         taken = holding.all_cpus and self.without(holding.alloc_id).split.reserve & holding.all_cpus

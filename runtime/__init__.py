@@ -2,6 +2,7 @@
 
 from corelet.runtime._client import Client
 from corelet.runtime._context import Clock, Context, ControlPlane
+from corelet.runtime._core_readings import Reading
 from corelet.runtime._core_reports import CoreCounts
 from corelet.runtime._cores import Cores
 from corelet.runtime._declared_devices import DeclaredDevice
@@ -11,14 +12,17 @@ from corelet.runtime._fingerprint import (
     FingerprintError,
     NodeSettings,
     fingerprint_host,
+    is_out_of_date,
     with_driver,
+    with_machine,
 )
 from corelet.runtime._log_files import LogChunk, LogCursor
 from corelet.runtime._machine import Machine, watch_machine
 from corelet.runtime._mailbox import CallQueue
 from corelet.runtime._plugins import Plugins
+from corelet.runtime._seats import Seat
 from corelet.runtime._store import Store, StoreError, open_store
-from corelet.runtime._validation import DriverFindings, check_driver_configs
+from corelet.runtime._validation import DriverFindings, capabilities_of, check_driver_configs
 from corelet.runtime._watcher import Watcher, open_watcher
 
 __all__ = [
@@ -39,18 +43,23 @@ __all__ = [
     "NodeSettings",
     "Offer",
     "Plugins",
+    "Reading",
+    "Seat",
     "Store",
     "StoreError",
     "Watcher",
     "call_driver",
+    "capabilities_of",
     "check_driver_configs",
     "contained",
     "fingerprint_host",
     "installed_drivers",
+    "is_out_of_date",
     "offers",
     "open_store",
     "open_watcher",
     "run_event_loop",
     "watch_machine",
     "with_driver",
+    "with_machine",
 ]

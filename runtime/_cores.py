@@ -7,6 +7,7 @@ The actor never awaits a driver or a runner: whatever may wait on them runs in t
 
 import contextlib
 import functools
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Any, Protocol, TypeVar
 
@@ -28,6 +29,7 @@ from corelet.cgroupslib import (
     TaskCgroup,
     find_escape,
 )
+from corelet.runtime._core_readings import Reading, take_readings
 from corelet.runtime._core_reports import CoreCounts, CoreReports, Notice
 from corelet.runtime._core_waiters import Waiter, Waiters
 from corelet.runtime._followers import Followers
@@ -87,6 +89,15 @@ class Cores:
     def statistics(self) -> Ledger:
         return self._ledger
 
+    def seats(self) -> list[Seat]:
+        return list(self._seats.values())
+
+    async def read_kernel(self) -> list[Reading]:
+        """Every thread's mask. The actor does the reading, so the ledger stands still for it."""
+        return await self._calls.call(
+            lambda: self.blocking(take_readings, self.partitions, self._ledger, self.seats())
+        )
+
     def counts(self) -> CoreCounts:
         return self._reports.counts
 
@@ -138,17 +149,20 @@ class Cores:
         self, cgroup: TaskCgroup, limits: Limits | None, pin: Callable[[CpuSet], Awaitable[None]]
     ) -> AsyncIterator[CpuSet]:
         """Wraps a start, or with no `limits` an adoption. Gives the cpus to be born on."""
+
+        async def repin() -> None:
+            if cpus := self._cpus_of(cgroup):  # To an engine, no cpus would mean all of them.
+                await pin(cpus)
+
         if limits is not None:
             await self._calls.call(self._create, cgroup, limits)
         async with contextlib.AsyncExitStack() as stack:
             if not cgroup.path:
                 followers = self._loose_owners if cgroup.reserved else self._followers
-                await stack.enter_async_context(
-                    followers.joining(cgroup.name, lambda: pin(self._cpus_of(cgroup)))
-                )
+                await stack.enter_async_context(followers.joining(cgroup.name, repin))
             yield self._cpus_of(cgroup)
-            if limits is None and not cgroup.path and (cpus := self._cpus_of(cgroup)):
-                await pin(cpus)  # The machine may have changed while no agent ran.
+            if limits is None and not cgroup.path:
+                await repin()  # The machine may have changed while no agent ran.
 
     async def create_child(self, cgroup: TaskCgroup, name: str) -> None:
         await self._calls.call(
@@ -224,6 +238,10 @@ class Cores:
         if decision != self._ledger.holdings.get(ask.alloc_id):
             if behind is not None and ask.cores:
                 return f"{behind.ask.label} is ahead, and {behind.why}"
+            waited_s = trio.current_time() - waiter.asked_at
+            decision = self._ledger.with_grounds(
+                decision, ask, time_ns=time.time_ns(), waited_s=waited_s, waited_because=waiter.why
+            )
             await self._record(decision)
         waiter.answer = decision
         return ""

@@ -11,24 +11,39 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from corelet.cgroupslib import Split
+from corelet.cgroupslib import Level, Split
 from corelet.model import Allocation, AllocStatus, ClientStatus
+from corelet.runtime import CoreCounts
 from corelet.runtime.operations import Operations, TaskUsage
 
 _TASK_LABELS = ("namespace", "job", "task_group", "task", "alloc_id")
 _TASK_GAUGES: dict[str, tuple[str, Callable[[TaskUsage], float]]] = {
     "cpu_total_percent": ("Use of one cpu.", lambda one: one.user_percent + one.system_percent),
     "cpu_total_ticks": ("Use of cpu, in MHz.", lambda one: one.mhz),
+    "cpu_throttled_periods": ("Periods cut short.", lambda one: one.counters.throttled_periods),
+    "cpu_throttled_time": ("Time throttled, in ns.", lambda one: one.counters.throttled_ns),
     "memory_usage": ("Memory in use, in bytes.", lambda one: one.counters.memory_bytes),
     "memory_rss": ("Anonymous memory, in bytes.", lambda one: one.counters.rss_bytes),
     "memory_cache": ("Page cache, in bytes.", lambda one: one.counters.cache_bytes),
 }
+# Each counter's field of `CoreCounts`, and its help.
+_CORE_COUNTERS = {
+    "waits": ("waits", "Allocations that have had to wait for cpus."),
+    "wait_seconds": ("waited_s", "The length of the waits that are over."),
+    "drifts": ("drifts", "Differences from the ledger that audits have found."),
+    "failed_repairs": ("failed_repairs", "Repairs that the kernel refused."),
+    "machine_changes": ("machine_changes", "Changes to the usable cpus."),
+    "moves": ("moves", "Changes to a task's reserved cpus."),
+    "evictions": ("evictions", "Runs that were ended for want of a cpu."),
+}
 
 
 async def render_metrics(operations: Operations) -> Response:
-    allocations, split = operations.allocations(), operations.split
+    allocations, cores = operations.allocations(), operations.cores
     usages = await operations.usage([alloc.id for alloc, _ in allocations])
-    text = await trio.to_thread.run_sync(generate_latest, _Snapshot(allocations, split, usages))
+    split, level = cores.statistics().split, cores.partitions.level
+    snapshot = _Snapshot(allocations, split, level, cores.counts(), usages)
+    text = await trio.to_thread.run_sync(generate_latest, snapshot)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
@@ -36,6 +51,8 @@ async def render_metrics(operations: Operations) -> Response:
 class _Snapshot(Collector):
     allocations: Sequence[tuple[Allocation, AllocStatus]]
     split: Split
+    level: Level
+    core_counts: CoreCounts
     usages: Mapping[str, Mapping[str, TaskUsage]]
 
     def collect(self) -> Iterator[Metric]:
@@ -43,10 +60,20 @@ class _Snapshot(Collector):
         allocations = GaugeMetricFamily("corelet_allocations", "On this node.", labels=["status"])
         for status in get_args(ClientStatus):
             allocations.add_metric([status], counts[status])
+        yield from (allocations, *self._of_cores(), *self._of_tasks())
+
+    def _of_cores(self) -> Iterator[Metric]:
         cpus = GaugeMetricFamily("corelet_cpus", "Usable cpus.", labels=["partition"])
         cpus.add_metric(["share"], len(self.split.share))
         cpus.add_metric(["reserve"], len(self.split.reserve))
-        yield from (allocations, cpus, *self._of_tasks())
+        levels = GaugeMetricFamily("corelet_isolation", "1 if in force.", labels=["level"])
+        for level in get_args(Level):
+            levels.add_metric([level], int(level == self.level))
+        yield from (cpus, levels)
+        counts = self.core_counts
+        yield GaugeMetricFamily("corelet_cpu_waiting", "Allocations now waiting.", counts.waiting)
+        for name, (field, text) in _CORE_COUNTERS.items():
+            yield CounterMetricFamily(f"corelet_cpu_{name}", text, getattr(counts, field))
 
     def _of_tasks(self) -> list[Metric]:
         restarts = CounterMetricFamily("corelet_task_restarts", "Restarts.", labels=_TASK_LABELS)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from corelet.cgroupslib import Ask, CpuSet, Holding
-from corelet.model import Allocation, Node
+from corelet.cgroupslib import Ask, CpuSet, Holding, Rules
+from corelet.model import Alignment, Allocation, Node
 from corelet.placement._assign import assign
 from corelet.placement._refusal import Refusal
 from corelet.placement._wants import Grant, Taken, Want, sum_by_node, wants_of
@@ -22,10 +22,15 @@ def ask_of(alloc: Allocation, node: Node) -> Ask:
         has_devices=any(want.devices for want in wants),
         proposed={task: one.cpus for task, one in resources.items() if one.cpus},
         after=frozenset(alloc.preempts),
+        rules={want.task: _rules_of(want.alignment) for want in wants if want.cores},
     )
     if ask.has_devices or any(w.alignment.policy != "none" or w.alignment.options for w in wants):
         return attrs.evolve(ask, choose=functools.partial(_choose, ask, alloc, wants, node))
     return ask
+
+
+def _rules_of(one: Alignment) -> Rules:
+    return Rules(policy=one.policy, scope=one.scope, options=tuple(sorted(one.options)))
 
 
 def _choose(

@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 
 import trio
 
-from corelet.cgroupslib import Split, TaskCgroup, Usage
+from corelet.cgroupslib import TaskCgroup, Usage
 from corelet.drivers import DriverError, ExecSession, TaskRun
+from corelet.hooks import CheckResults
 from corelet.model import Allocation, AllocStatus, EventType, Node, quote
 from corelet.runtime._alloc_runner import AllocRunner
 from corelet.runtime._client import Client
 from corelet.runtime._context import Context
+from corelet.runtime._cores import Cores
 from corelet.runtime._discovery import AnyDriver
 from corelet.runtime._driver_calls import call_driver
 from corelet.runtime._log_files import LogCursor, Stream
@@ -27,6 +29,7 @@ from corelet.runtime.operations._errors import OperationError
 from corelet.runtime.operations._files import AllocFiles, FileInfo
 from corelet.runtime.operations._sampler import HostUsage, Sampler, TaskUsage
 from corelet.runtime.operations._streams import Changes, Frames, Position
+from corelet.runtime.operations._wire import checks_to_wire
 
 T = TypeVar("T")
 
@@ -37,7 +40,10 @@ SIGNAL_DEADLINE_S = 30.0
 class Operations:
     """Every method raises `OperationError` for a call that cannot be carried out."""
 
-    def __init__(self, client: Client, context: Context, watcher: Watcher) -> None:
+    def __init__(
+        self, client: Client, context: Context, watcher: Watcher, check_results: CheckResults
+    ) -> None:
+        self._check_results = check_results
         self._client, self._context, self._watcher = client, context, watcher
         self._threads = trio.CapacityLimiter(8)  # Readers must not hold up the start of a task.
         self._sampler = Sampler(
@@ -49,16 +55,15 @@ class Operations:
         return self._context.node()
 
     @property
-    def split(self) -> Split:
-        return self._context.cores.statistics().split
+    def cores(self) -> Cores:
+        return self._context.cores
 
     def allocations(self) -> list[tuple[Allocation, AllocStatus]]:
         return [(runner.setup.alloc, runner.status) for runner in self._client.runners.values()]
 
     def checks(self, alloc_id: str) -> dict[str, object]:
-        """The results of service checks, of which corelet runs none."""
-        self._runner(alloc_id)
-        return {}
+        alloc = self._runner(alloc_id).setup.alloc
+        return checks_to_wire(alloc, self.node, self._check_results.of(alloc))
 
     @contextlib.asynccontextmanager
     async def logs(

@@ -77,7 +77,7 @@ def beside_a_running_neighbour(agent, driver, cores):
     agent.run(job(name, task("t", IDLE, driver=driver), type="service"))
     neighbour = pids_of(name)[0]
     before = mask_of(neighbour)
-    script = f"{print_mask('neighbour', neighbour)}; {print_mask('mine', 'self')}"
+    script = f"{print_mask('neighbour', neighbour)}; {print_mask('mine', 'self')}; true"
     config = "" if driver == "raw_exec" else 'pid_mode = "host"'
     owner = task("t", script, driver=driver, config=config, body=f"resources {{ cores = {cores} }}")
     alloc = agent.run(job("newcomer", owner), "complete")

@@ -15,6 +15,7 @@ from starlette.websockets import WebSocketDisconnect
 from corelet.api._access import Access
 from corelet.api._connection import Connection
 from corelet.api._http import ApiError, body_too_large, lone_errors
+from corelet.api.ui import PAGE_PATHS
 
 log = structlog.get_logger()
 
@@ -54,6 +55,8 @@ class Gate:
             local_address="" if connection.is_unix else scope["server"][0],
             is_tls=scope["scheme"] in ("https", "wss"),
         )
+        if self._access.settings.token is not None and _fetches_the_page(scope, headers):
+            return  # Without admitting the connection, so that it is soon closed.
         has_token = self._access.check_token(headers, is_unix=connection.is_unix)
         if not has_token and not connection.is_trusted:
             with connection.plain_socket() as plain:
@@ -108,6 +111,12 @@ class Gate:
         if not has_begun:
             await _reply(failure, scope)(scope, receive, send)
         return not has_begun
+
+
+def _fetches_the_page(scope: Scope, headers: Headers) -> bool:
+    """A browser cannot send the token until it has the page, which holds no data."""
+    has_body = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
+    return scope.get("method") == "GET" and scope["path"] in PAGE_PATHS and not has_body
 
 
 async def _no_such_route(scope: Scope, receive: Receive, send: Send) -> None:

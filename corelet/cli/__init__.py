@@ -19,6 +19,7 @@ _COMMANDS = {
     "alloc signal": ("_alloc_control", "signal"),
     "alloc status": ("_alloc_status", "status"),
     "alloc stop": ("_alloc_control", "stop"),
+    "cores": ("_cores", "cores"),
     "job inspect": ("_job_status", "inspect"),
     "job plan": ("_job_run", "plan"),
     "job restart": ("_job_control", "restart"),

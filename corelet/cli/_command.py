@@ -76,7 +76,8 @@ def client_command(
             option(name, envvar=variable, metavar=metavar, help=f"{text} [${variable}]")(command)
         skip_help = "Trust any certificate. [$NOMAD_SKIP_VERIFY]"
         flag("tls-skip-verify", envvar="NOMAD_SKIP_VERIFY", help=skip_help)(command)
-        flag("no-color", hidden=True, expose_value=False)(command)  # There never is any.
+        if all(one.name != "no_color" for one in command.params):
+            flag("no-color", hidden=True, expose_value=False)(command)  # It never has any.
         return command
 
     return decorate

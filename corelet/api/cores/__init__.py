@@ -1,0 +1,6 @@
+"""Who has which cpu, and why: the routes under /v1/corelet/cores."""
+
+from corelet.api.cores._facts import Exclusions
+from corelet.api.cores._routes import core_routes
+
+__all__ = ["Exclusions", "core_routes"]

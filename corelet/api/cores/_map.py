@@ -1,0 +1,67 @@
+"""The map that the terminal and the page both draw."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from corelet.api.cores._facts import Facts, Tenant, Wire
+from corelet.cgroupslib import CpuSet, Topology
+
+
+def map_to_wire(facts: Facts, loads: Mapping[int, float]) -> Wire:
+    """`loads` are percents, by cpu."""
+    split, online = facts.ledger.split, facts.topology.cpus
+    keys = {cpu: owner.key for owner in facts.owners for cpu in owner.cpus}
+
+    def cpu_to_wire(cpu: int) -> Wire:
+        state = "reserved" if cpu in keys else "shared" if cpu in split.share else "unusable"
+        return {"ID": cpu, "State": state, "Owner": keys.get(cpu), "Load": load(CpuSet.of([cpu]))}
+
+    def load(cpus: CpuSet) -> int:
+        return round(sum(loads.get(cpu, 0) for cpu in cpus) / max(len(cpus), 1))
+
+    def tenant_to_wire(one: Tenant) -> Wire:
+        names = {"AllocID": one.held.alloc_id, "Alloc": one.held.label, "Task": one.task}
+        return names | {"Cpus": str(one.cpus), "State": facts.state_of(one)}
+
+    def partition(cpus: CpuSet) -> Wire:
+        return {"Cpus": str(cpus), "Count": len(cpus), "Load": load(cpus)}
+
+    return {
+        "Node": facts.node_name,
+        "Level": facts.level,
+        "Shortfalls": list(facts.shortfalls),
+        "Waiting": facts.waiting,
+        "Reserved": partition(split.reserve),
+        "Shared": partition(split.share),
+        "Unusable": partition(online - split.share - split.reserve),
+        "Offline": partition(facts.offline),
+        "Groups": [
+            dict(zip(("Socket", "NumaNode", "L3", "Efficiency"), place, strict=True))
+            | {"Cores": [[cpu_to_wire(cpu) for cpu in core] for core in cores]}
+            for place, cores in _groups(facts.topology)
+        ],
+        "Owners": [
+            {"Key": one.key, **tenant_to_wire(one), "Load": load(one.cpus)} for one in facts.owners
+        ],
+        "Sharers": [tenant_to_wire(one) for one in facts.sharers],
+    }
+
+
+_Place = tuple[int | None, int | None, int | None, bool]
+
+
+def _groups(topology: Topology) -> list[tuple[_Place, list[CpuSet]]]:
+    """The cores that have a socket, a NUMA node, an L3 cache and a speed in common."""
+    sockets = _by_cpu(topology.sockets.items())
+    nodes = _by_cpu((id_, node.cpus) for id_, node in topology.nodes.items())
+    caches = _by_cpu(enumerate(topology.l3_groups))
+    groups: dict[_Place, list[CpuSet]] = defaultdict(list)
+    for core in topology.cores:
+        cpu = min(core)
+        place = sockets.get(cpu), nodes.get(cpu), caches.get(cpu), cpu in topology.efficiency_cpus
+        groups[place].append(core)
+    return sorted(groups.items(), key=lambda group: [(id_ is None, id_) for id_ in group[0]])
+
+
+def _by_cpu(units: Iterable[tuple[int, CpuSet]]) -> dict[int, int]:
+    return {cpu: id_ for id_, cpus in units for cpu in cpus}

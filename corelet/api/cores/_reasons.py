@@ -1,0 +1,224 @@
+"""Why a task has its cpus, and why a cpu is reserved, shared or unusable."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from corelet.api.cores._facts import Facts, Tenant, Wire
+from corelet.cgroupslib import NO_CPUS, CpuSet, Grounds, Rules, Topology
+
+SHORTEST_ID = 4  # Any shorter, and the start of an id is too easily a name or a cpu.
+_NAMED = 8
+
+_Reason = tuple[str, str]
+
+_POLICIES = {
+    "none": "NUMA nodes set no limit",
+    "best-effort": "the fewest NUMA nodes that had room",
+    "restricted": "no more NUMA nodes than it would need on an empty machine",
+    "single-numa-node": "one NUMA node, or it is not placed",
+}
+_OPTIONS = {
+    "whole-cores": "no core is split",
+    "align-l3": "the fewest L3 caches",
+    "align-socket": "the fewest sockets",
+    "spread-cores": "one thread of each core first",
+    "spread-numa": "evenly over the NUMA nodes that it needs",
+    "prefer-closest": "the NUMA nodes nearest to each other",
+    "performance-cores": "no efficiency cores",
+}
+_LEVELS = {
+    "host": "reserved cpus are closed to the whole machine",
+    "cpuset": "reserved cpus are closed to other tasks, but not to the host's own processes",
+    "affinity": "other tasks are pinned away from reserved cpus, and could undo that",
+}
+
+
+def explain(facts: Facts, subject: str) -> list[Wire]:
+    """One answer for a cpu, and one for each task that the text names. Empty if it names none."""
+    cpus = {str(cpu): cpu for cpu in facts.topology.cpus | facts.offline}
+    if subject in cpus:
+        return [_explain_cpu(facts, cpus[subject])]
+    tenants = [*facts.owners, *facts.sharers]
+    named = [one for one in tenants if _is_named(facts, one, subject)]
+    return [
+        _answer(f"{one.name} owns {_cpus(one.cpus)}.", _of_owner(facts, one), one)
+        if one.key
+        else _answer(f"{one.name} shares {_cpus(one.cpus)}.", _of_sharer(facts, one), one)
+        for one in named or [one for one in facts.owners if one.key == subject]
+    ]
+
+
+def _is_named(facts: Facts, tenant: Tenant, subject: str) -> bool:
+    held = tenant.held
+    known = facts.allocations.get(held.alloc_id)
+    wholes = {held.label, known[0].job.id} if known else {held.label}
+    return subject == tenant.task or any(
+        whole in wholes or (len(whole) >= SHORTEST_ID and held.alloc_id.startswith(whole))
+        for whole in (subject, subject.removesuffix(f"/{tenant.task}"))
+    )
+
+
+def _answer(summary: str, reasons: Iterable[_Reason], tenant: Tenant | None = None) -> Wire:
+    return {
+        "Summary": summary,
+        "AllocID": tenant and tenant.held.alloc_id,
+        "Task": tenant and tenant.task,
+        "Reasons": [{"Label": label, "Text": text} for label, text in reasons],
+    }
+
+
+def _explain_cpu(facts: Facts, cpu: int) -> Wire:
+    if cpu in facts.offline:
+        fix = f"As root: echo 1 > /sys/devices/system/cpu/cpu{cpu}/online"
+        return _answer(f"Cpu {cpu} is offline.", [("To use it", fix)])
+    this = CpuSet.of([cpu])
+    place = _place(facts.topology, this)
+    if siblings := CpuSet.union(core for core in facts.topology.cores if cpu in core) - this:
+        owners = [one.name for one in facts.owners if one.cpus & siblings]
+        place += f", on one core with {_cpus(siblings)}"
+        place += f" (owned by {_some(owners)})" if owners else ""
+    where = ("Where", place)
+    if owner := next((one for one in facts.owners if cpu in one.cpus), None):
+        summary = f"Cpu {cpu} is reserved: {owner.name} owns {_cpus(owner.cpus)}."
+        return _answer(summary, [where, *_of_owner(facts, owner)], owner)
+    if cpu in facts.ledger.usable:
+        return _answer(f"Cpu {cpu} is shared.", [where, *_of_shared_cpu(facts, cpu)])
+    return _answer(f"Cpu {cpu} is unusable.", [where, *_of_unusable_cpu(facts, cpu)])
+
+
+def _of_shared_cpu(facts: Facts, cpu: int) -> Iterator[_Reason]:
+    yield "Because", "It is usable, and no task has reserved it."
+    users = [one.name for one in facts.sharers if cpu in one.cpus]
+    yield "Open to", _some(users) or "Any task without resources.cores. There is none on it now."
+    keepers = [held.label for held in facts.ledger.holdings.values() if held.has_shared]
+    if keepers and len(facts.ledger.split.share) == 1:
+        text = f"It is the last shared cpu, so it cannot be reserved before {_some(keepers)} ends."
+        yield "Kept", text
+
+
+def _of_unusable_cpu(facts: Facts, cpu: int) -> Iterator[_Reason]:
+    for_host, reservable = facts.exclusions.for_host, facts.exclusions.reservable
+    if cpu in for_host:
+        yield "Because", f"client.reserved.cores keeps {_cpus(for_host)} for the host."
+        yield "To use it", "Take it out of that setting, and restart the agent."
+    elif reservable is not None and cpu not in reservable:
+        yield "Because", f"client.reservable_cores allows only {_cpus(reservable)}."
+        yield "To use it", "Add it to that setting, and restart the agent."
+    else:
+        yield "Because", "The settings allow it, but it is outside the agent's own cpuset."
+        yield "To use it", "Widen the cpuset of the agent's container or unit."
+
+
+def _of_sharer(facts: Facts, tenant: Tenant) -> Iterator[_Reason]:
+    share = facts.ledger.split.share
+    yield "Allocation", tenant.held.alloc_id
+    yield "Because", "It does not set resources.cores, so it runs where no task has reserved."
+    if tenant.cpus != share:
+        yield "Narrowed", f"Its driver's config picks these out of the shared {_cpus(share)}."
+    if facts.owners:
+        yield "Kept off", _some([f"{one.cpus} ({one.name})" for one in facts.owners if one.cpus])
+
+
+def _of_owner(facts: Facts, owner: Tenant) -> Iterator[_Reason]:
+    held, grounds = owner.held, owner.held.grounds
+    yield "Allocation", held.alloc_id
+    granted = grounds.granted.get(owner.task, NO_CPUS) if grounds else NO_CPUS
+    if grounds and granted:
+        yield from _of_grant(facts.topology, grounds, owner.task)
+    else:
+        yield "Granted", "There is no record of how. It keeps the cpus that it was found with."
+    if mems := held.mems.get(owner.task):
+        yield "Memory", f"Bound to {_ids('NUMA node', mems)}"
+    if devices := held.devices.get(owner.task):
+        yield "Devices", ", ".join(devices)
+    if lost := granted - owner.cpus:
+        text = f"It lost {_cpus(lost)}, which stopped being usable, and was given "
+        yield "Since then", f"{text}{_cpus(owner.cpus - granted)} instead."
+    if held.stopping:
+        yield "Now", "Its allocation is stopping. The cpus are released once it has gone."
+    elif facts.state_of(owner) != "running":
+        yield "Now", "It is not running. An allocation holds all its tasks' cpus until it is over."
+    yield "Enforced", f"At level {facts.level}: {_LEVELS[facts.level]}."
+
+
+def _of_grant(topology: Topology, grounds: Grounds, task: str) -> Iterator[_Reason]:
+    granted, rules = grounds.granted[task], grounds.rules.get(task, Rules())
+    when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(grounds.time_ns // 10**9))
+    yield "Asked for", f"cores = {len(granted)}"
+    scope = ", for the whole group" if rules.scope == "group" and rules.policy != "none" else ""
+    yield "NUMA policy", f"{rules.policy}{scope}: {_POLICIES[rules.policy]}"
+    yield "Options", "; ".join(f"{one}: {_OPTIONS[one]}" for one in rules.options) or "none"
+    if grounds.preempted:
+        yield "Preempted", _some([f"allocation {id_[:8]}" for id_ in grounds.preempted])
+    if grounds.waited_because:
+        yield "Waited", f"{grounds.waited_s:.1f}s: {grounds.waited_because}"
+    free = f"{grounds.free} ({len(grounds.free)} of {len(grounds.usable)} usable)"
+    if len(nodes := _node_cpus(topology)) > 1:
+        counts = (f"{len(cpus & grounds.free)} on node {id_}" for id_, cpus in nodes.items())
+        free += f": {', '.join(counts)}"
+    yield "Free then", free
+    holders = [f"{cpus} by {label}" for label, cpus in grounds.holders]
+    if rest := grounds.usable - grounds.free - CpuSet.union(cpus for _, cpus in grounds.holders):
+        holders.append(f"{rest} by smaller allocations")
+    yield "Held then", "; ".join(holders) or "nothing"
+    yield "Chosen", _how(grounds, task, rules)
+    yield "Granted", f"{granted} at {when}: {_shape(topology, granted)}"
+    if others := [f"{cpus} for {name}" for name, cpus in grounds.granted.items() if name != task]:
+        yield "In one grant", _some(others)
+
+
+def _how(grounds: Grounds, task: str, rules: Rules) -> str:
+    proposed, granted = grounds.proposed.get(task), grounds.granted[task]
+    if granted == grounds.free:
+        return "There was no choice: it took every free cpu."
+    rule = "the largest whole units that fit, from the fullest parts of the machine"
+    if rules.policy != "none" or rules.options:
+        rule = f"by its policy and options, and otherwise {rule}"
+    if proposed == granted:
+        return f"At placement: {rule}. They were still free at the grant."
+    if proposed:
+        fault = "were not all free" if proposed - grounds.free else "could not be granted"
+        return f"Placement proposed {proposed}, which {fault}. The node chose again: {rule}."
+    return f"By the node: {rule}."
+
+
+def _shape(topology: Topology, cpus: CpuSet) -> str:
+    whole = [core for core in topology.cores if core <= cpus]
+    parts = [_count(len(whole), "whole core")] if whole else []
+    if rest := (cpus & topology.cpus) - CpuSet.union(whole):
+        parts.append(_count(len(rest), "lone thread"))
+    return f"{' and '.join(parts)} in {_place(topology, cpus)}" if parts else "now offline"
+
+
+def _place(topology: Topology, cpus: CpuSet) -> str:
+    kinds: dict[str, Mapping[int, CpuSet]] = {
+        "socket": topology.sockets,
+        "NUMA node": _node_cpus(topology),
+        "L3 group": dict(enumerate(topology.l3_groups)),
+    }
+    touched = {
+        kind: CpuSet.of(id_ for id_, unit in units.items() if unit & cpus)
+        for kind, units in kinds.items()
+    }
+    return ", ".join(_ids(kind, ids) for kind, ids in touched.items() if ids) or "this machine"
+
+
+def _node_cpus(topology: Topology) -> dict[int, CpuSet]:
+    return {id_: node.cpus for id_, node in topology.nodes.items() if node.cpus}
+
+
+def _ids(noun: str, ids: CpuSet) -> str:
+    return f"{noun}{'s' * (len(ids) > 1)} {ids}" if ids else f"no {noun}"
+
+
+def _cpus(cpus: CpuSet) -> str:
+    return _ids("cpu", cpus)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number > 1)}"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more

@@ -1,0 +1,127 @@
+// Keeps the page in step with the agent. Events say when to read; only the load has a timer.
+
+import { drawDetail, drawList, inOrder } from "./allocs.js";
+import { follow, get, hasToken, keepToken } from "./api.js";
+import { byId, onChoice } from "./dom.js";
+import { showLogs } from "./logs.js";
+import { drawMap, drawReasons } from "./map.js";
+
+const LOAD_EVERY_MS = 2000;
+const RETRY_MS = 2000;
+const SHORTEST_PAUSE_MS = 250;
+
+const state = { allocs: [], allocId: null, cpu: null };
+
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+// However often it rings meanwhile, the next `wait` ends once.
+class Bell {
+  constructor() {
+    this.#reset();
+  }
+
+  #reset() {
+    this.rung = new Promise((resolve) => (this.ring = resolve));
+  }
+
+  async wait() {
+    await this.rung;
+    this.#reset();
+  }
+}
+
+let bells = { map: new Bell(), allocs: new Bell() };
+
+function drawAllocs() {
+  const chosen = state.allocs.find((one) => one.ID === state.allocId) ?? state.allocs[0];
+  state.allocId = chosen?.ID;
+  drawList(state.allocs, chosen);
+  drawDetail(chosen);
+  showLogs(chosen);
+}
+
+async function readMap(signal) {
+  drawMap(await get("corelet/cores", {}, signal), state.cpu);
+  if (state.cpu !== null) drawReasons(await get("corelet/cores/why", { subject: state.cpu }, signal));
+  drawAllocs(); // Their timelines have grown.
+}
+
+async function readAllocs(signal) {
+  state.allocs = inOrder(await get("allocations", { namespace: "*", resources: true }, signal));
+  drawAllocs();
+  showLink("live");
+}
+
+async function readOnEach(bell, read, signal) {
+  while (true) {
+    await bell.wait();
+    await read(signal);
+    await sleep(SHORTEST_PAUSE_MS);
+  }
+}
+
+// Ends when the link does. The stream opens with a heartbeat, so no change falls before the
+// first reading and after the subscription.
+function keepUp(signal) {
+  bells = { map: new Bell(), allocs: new Bell() };
+  let isFirst = true;
+  const onEvents = (text) => {
+    if (isFirst || text !== "{}\n") Object.values(bells).forEach((bell) => bell.ring());
+    isFirst = false;
+  };
+  return Promise.race([
+    follow("event/stream", { namespace: "*" }, signal, onEvents),
+    readOnEach(bells.map, readMap, signal),
+    readOnEach(bells.allocs, readAllocs, signal),
+  ]);
+}
+
+function showLink(status) {
+  const badge = byId("link");
+  if (badge.textContent === status) return;
+  badge.textContent = status;
+  badge.className = `badge ${status === "live" ? "running" : "failed"}`;
+  if (status === "live") document.querySelector("main").hidden = false;
+}
+
+async function signIn(refusal) {
+  const form = byId("sign-in");
+  showLink("signed out");
+  document.querySelector("main").hidden = true;
+  byId("refusal").textContent = hasToken() ? refusal.message.replace(/ Set NOMAD_TOKEN.*/, "") : "";
+  form.hidden = false;
+  byId("token").focus();
+  await new Promise((resolve) => form.addEventListener("submit", resolve, { once: true }));
+  keepToken(byId("token").value.trim());
+  form.reset();
+  form.hidden = true;
+}
+
+function chooseAlloc(id) {
+  state.allocId = id;
+  drawAllocs();
+  byId("detail").scrollIntoView({ block: "nearest" });
+}
+
+onChoice(byId("allocs"), chooseAlloc);
+onChoice(byId("owners"), chooseAlloc);
+onChoice(byId("map"), (cpu) => {
+  state.cpu = cpu;
+  bells.map.ring();
+});
+for (const id of ["filter", "log-task", "log-stream"]) byId(id).addEventListener("input", drawAllocs);
+byId("sign-in").addEventListener("submit", (event) => event.preventDefault());
+setInterval(() => document.hidden || bells.map.ring(), LOAD_EVERY_MS);
+
+while (true) {
+  const stop = new AbortController();
+  const error = await keepUp(stop.signal).catch((error) => error);
+  stop.abort();
+  if (error?.status === 403) {
+    await signIn(error);
+  } else {
+    showLink("reconnecting");
+    byId("link").title = error?.message ?? "";
+    await sleep(RETRY_MS);
+  }
+}

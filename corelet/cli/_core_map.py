@@ -1,0 +1,137 @@
+"""Draws the agent's map of its cpus. Colour only repeats what the letters say."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from corelet.cli._api import Wire
+from corelet.cli._format import plural, short, table
+from corelet.terminal import one_line
+
+_BARS = "▁▂▃▄▅▆▇█"
+_MARKS = {"shared": "·", "unusable": "x"}
+_COLOURS = ("cyan", "yellow", "green", "magenta", "bright_blue", "bright_red")
+_NAMED_SHARERS = 12
+
+_Paint = Callable[[str, str], str]  # Of a text, and the mark that it stands for.
+
+
+def draw_map(snapshot: Wire, *, width: int, has_colour: bool) -> str:
+    """Safe to print as it is."""
+    styles: dict[str, dict[str, Any]] = {
+        owner["Key"]: {"fg": colour, "bold": True}
+        for owner, colour in zip(snapshot["Owners"], itertools.cycle(_COLOURS))
+    }
+    styles[_MARKS["unusable"]] = {"dim": True}
+
+    def paint(text: str, mark: str) -> str:
+        return click.style(text, **styles[mark]) if has_colour and mark in styles else text
+
+    sections = (
+        wrap(_headline(snapshot), width),
+        "\n".join(_machine(snapshot["Groups"], width, paint)),
+        "\n".join(_legend(snapshot, width, paint)),
+        "\n".join(_notes(snapshot, width)),
+    )
+    return "\n\n".join(filter(None, sections))
+
+
+def wrap(text: str, width: int, first: str = "") -> str:
+    """Lines after the first are indented by the length of `first`."""
+    return textwrap.fill(
+        one_line(text),
+        max(width, len(first) + 20),
+        initial_indent=first,
+        subsequent_indent=" " * len(first),
+        break_on_hyphens=False,
+    )
+
+
+def _headline(snapshot: Wire) -> str:
+    counts = {name: snapshot[name]["Count"] for name in ("Reserved", "Shared")}
+    counts |= {name: n for name in ("Unusable", "Offline") if (n := snapshot[name]["Count"])}
+    parts = ", ".join(f"{count} {name.lower()}" for name, count in counts.items())
+    total = plural(sum(counts.values()), "cpu")
+    return f"{snapshot['Node']}: {total}, {parts}; isolation {snapshot['Level']}"
+
+
+def _machine(groups: Sequence[Wire], width: int, paint: _Paint) -> Iterator[str]:
+    cpus = [cpu for group in groups for core in group["Cores"] for cpu in core]
+    id_width = max(len(str(cpu["ID"])) for cpu in cpus)
+    mark_width = max(len(_mark(cpu)) for cpu in cpus)
+    label_width = max(len(_label(group)) for group in groups)
+
+    def draw_cpu(cpu: Wire) -> str:
+        bar = _BARS[min(cpu["Load"] * len(_BARS) // 100, len(_BARS) - 1)]
+        return paint(f"{cpu['ID']:>{id_width}} {_mark(cpu):>{mark_width}}{bar}", _mark(cpu))
+
+    for heading, alike in itertools.groupby(groups, _heading):
+        yield heading
+        for group in alike:
+            cores = [f"[{' '.join(map(draw_cpu, core))}]" for core in group["Cores"]]
+            core_width = max(len(click.unstyle(core)) for core in cores) + 1
+            most = max((width - label_width - 2) // core_width, 1)
+            per_line = math.ceil(len(cores) / math.ceil(len(cores) / most))  # Lines of one length.
+            for start in range(0, len(cores), per_line):
+                label = "" if start else _label(group)
+                yield f"  {label:{label_width}} {' '.join(cores[start : start + per_line])}"
+
+
+def _mark(cpu: Wire) -> str:
+    return cpu["Owner"] or _MARKS[cpu["State"]]
+
+
+def _heading(group: Wire) -> str:
+    names = {"socket": group["Socket"], "NUMA node": group["NumaNode"]}
+    return ", ".join(f"{name} {id_}" for name, id_ in names.items() if id_ is not None) or "cpus"
+
+
+def _label(group: Wire) -> str:
+    cache = "" if group["L3"] is None else f"L3 {group['L3']}"
+    return f"{cache} E".strip() if group["Efficiency"] else cache
+
+
+def _legend(snapshot: Wire, width: int, paint: _Paint) -> Iterator[str]:
+    rows = [
+        (
+            one["Key"],
+            _abridged(one["Cpus"], width),
+            f"{one['Load']:>3}%",
+            one["State"],
+            short(one["AllocID"]),
+            f"{one['Alloc']}/{one['Task']}",
+        )
+        for one in snapshot["Owners"]
+    ]
+    users = {"shared": plural(len(snapshot["Sharers"]), "task"), "unusable": "-"}
+    for state, mark in _MARKS.items():
+        if (part := snapshot[state.title()])["Count"]:
+            cpus = _abridged(part["Cpus"], width)
+            rows.append((mark, cpus, f"{part['Load']:>3}%", state, "-", users[state]))
+    heading, *lines = table(("Key", "Cpus", "Load", "State", "Alloc ID", "Task"), rows).split("\n")
+    yield heading
+    for (mark, *_), line in zip(rows, lines, strict=True):
+        yield paint(mark, mark) + line.removeprefix(mark)
+
+
+def _abridged(cpus: str, width: int) -> str:
+    """A scattered list would push the names off the line, and the map shows it anyway."""
+    room = max(width // 4, 16)
+    return cpus if len(cpus) <= room else cpus[: room - 1].rpartition(",")[0] + ",…"
+
+
+def _notes(snapshot: Wire, width: int) -> Iterator[str]:
+    if names := [f"{one['Alloc']}/{one['Task']}" for one in snapshot["Sharers"]]:
+        more = f" and {left} more" if (left := len(names) - _NAMED_SHARERS) > 0 else ""
+        yield wrap(", ".join(names[:_NAMED_SHARERS]) + more, width, "Sharing: ")
+    if snapshot["Offline"]["Count"]:
+        yield wrap(snapshot["Offline"]["Cpus"], width, "Offline: ")
+    if snapshot["Waiting"]:
+        yield f"Waiting for cpus: {plural(snapshot['Waiting'], 'allocation')}"
+    yield from (wrap(one, width, "Note: ") for one in snapshot["Shortfalls"])
+    slow = " E: efficiency cores." if any(one["Efficiency"] for one in snapshot["Groups"]) else ""
+    yield wrap(f"[ ] is a core. Each cpu has its number, key and load (▁ to █).{slow}", width)

@@ -2,6 +2,7 @@
 
 from corelet.hooks._beneath import Beneath, why_refused
 from corelet.hooks._check_results import CheckResult, CheckResults, DeclaredCheck
+from corelet.hooks._checks import Checks
 from corelet.hooks._cpu_partitions import CpuPartitions
 from corelet.hooks._denied_users import DeniedUsers
 from corelet.hooks._devices import Devices
@@ -11,7 +12,9 @@ from corelet.hooks._directories import (
     can_mount_tmpfs,
     remove_tree,
 )
-from corelet.hooks._environment import DENIED_VARIABLES, Environment
+from corelet.hooks._dispatch_payload import DispatchPayload
+from corelet.hooks._environment import DENIED_VARIABLES, Environment, FillConfig
+from corelet.hooks._health import DeploymentHealth
 from corelet.hooks._interface import (
     AllocControl,
     AllocHook,
@@ -22,8 +25,14 @@ from corelet.hooks._interface import (
     TaskHook,
     TaskSetup,
 )
+from corelet.hooks._job_checks import HookChecks
 from corelet.hooks._logs import Logs
+from corelet.hooks._prestop import Prestop
+from corelet.hooks._ready import Ready
+from corelet.hooks._renderer import Renderer
+from corelet.hooks._services import Services
 from corelet.hooks._shutdown_delay import GroupShutdownDelay
+from corelet.hooks._templates import Templates
 
 __all__ = [
     "DENIED_VARIABLES",
@@ -35,18 +44,28 @@ __all__ = [
     "Beneath",
     "CheckResult",
     "CheckResults",
+    "Checks",
     "CpuPartitions",
     "DeclaredCheck",
     "DeniedUsers",
+    "DeploymentHealth",
     "Devices",
+    "DispatchPayload",
     "Environment",
+    "FillConfig",
     "GroupShutdownDelay",
+    "HookChecks",
     "HookError",
     "Logs",
+    "Prestop",
+    "Ready",
+    "Renderer",
     "RunningTask",
+    "Services",
     "TaskControl",
     "TaskHook",
     "TaskSetup",
+    "Templates",
     "can_mount_tmpfs",
     "remove_tree",
     "why_refused",

@@ -7,7 +7,9 @@ from typing import Literal, Protocol, TypeVar
 import attrs
 import trio
 
-from corelet.model import Allocation, Check, Service, Task
+from corelet.hooks._environment import job_variables
+from corelet.hooks._interpolation import Interpolator
+from corelet.model import Allocation, Check, Node, Service, Task
 
 T = TypeVar("T")
 
@@ -33,6 +35,9 @@ class DeclaredCheck:
     def task_name(self) -> str:
         """The task that it judges. Empty for the whole group."""
         return self.owner.name if self.owner else self.check.task_name
+
+    def service_name(self, alloc: Allocation, node: Node) -> str:
+        return Interpolator().leniently(self.service.name, job_variables(alloc, node, self.owner))
 
     @property
     def decides_health(self) -> bool:

@@ -7,7 +7,7 @@ import attrs
 
 from corelet.hooks._interface import TaskHook, TaskSetup
 from corelet.hooks._interpolation import Interpolator
-from corelet.model import AllocatedPort, node_variables
+from corelet.model import AllocatedPort, Allocation, Node, Task, node_variables
 
 # The agent's own credentials, which its tasks do not inherit.
 DENIED_VARIABLES = frozenset(
@@ -33,25 +33,15 @@ class Environment(TaskHook):
     denied: frozenset[str] = DENIED_VARIABLES
 
     async def prestart(self, setup: TaskSetup) -> TaskSetup:
-        fill = Interpolator()
+        fill, task = Interpolator(), setup.task
         node = node_variables(setup.node)
-        alloc, task = setup.parent.alloc, setup.task
-
-        as_written = {"NOMAD_PARENT_CGROUP": self.cgroup_parent, **_task_variables(setup)}
-        for port in alloc.ports:
-            as_written.update(_port_variables(port, task.name))
-        known = node | as_written
-        for key, value in {**alloc.job.meta, **alloc.group.meta, **task.meta}.items():
-            key, value = fill.leniently(key, known), fill.leniently(value, known)
-            as_written[f"NOMAD_META_{key.upper()}"] = as_written[f"NOMAD_META_{key}"] = value
+        own_place = {"NOMAD_PARENT_CGROUP": self.cgroup_parent, **_task_variables(setup)}
+        as_written = _with_alloc_variables(own_place, setup.parent.alloc, task, node, fill)
 
         env = self._inherited() if setup.capabilities.filesystem != "image" else {}
         env |= {_UNFIT_FOR_A_NAME.sub("_", name): value for name, value in as_written.items()}
-        known = node | as_written | env
-        own = {fill.leniently(k, known): fill.leniently(v, known) for k, v in task.env.items()}
-        config = fill.strictly(task.config, known | own, task.literals)
-        user = fill.leniently(task.user, known | own)
-        return attrs.evolve(setup, env=env | own, config=config, user=user)
+        own = _filled(task.env, node | as_written | env, fill)
+        return attrs.evolve(setup, env=env | own, unexported=node | as_written)
 
     def _inherited(self) -> dict[str, str]:
         # The agent's NOMAD_* hold its token and its job variables, and would pass for the task's.
@@ -62,6 +52,58 @@ class Environment(TaskHook):
         }
 
 
+class FillConfig(TaskHook):
+    """Runs after every hook that adds to the environment."""
+
+    async def prestart(self, setup: TaskSetup) -> TaskSetup:
+        fill, task = Interpolator(), setup.task
+        config = fill.strictly(task.config, setup.variables, task.literals)
+        return attrs.evolve(setup, config=config, user=fill.leniently(task.user, setup.variables))
+
+
+def job_variables(alloc: Allocation, node: Node, task: Task | None) -> dict[str, str]:
+    """What `${...}` may name outside a run: in a group's or a task's services and checks."""
+    fill, known = Interpolator(), node_variables(node)
+    known |= _with_alloc_variables({}, alloc, task, known, fill)
+    return known | _filled(task.env if task else {}, known, fill)
+
+
+def _filled(
+    texts: Mapping[str, str], known: Mapping[str, str], fill: Interpolator
+) -> dict[str, str]:
+    return {fill.leniently(key, known): fill.leniently(text, known) for key, text in texts.items()}
+
+
+def _with_alloc_variables(
+    given: Mapping[str, str],
+    alloc: Allocation,
+    task: Task | None,
+    node: Mapping[str, str],
+    fill: Interpolator,
+) -> dict[str, str]:
+    optional = {"NOMAD_JOB_PARENT_ID": alloc.job.parent_id, "NOMAD_TASK_NAME": task and task.name}
+    variables = {
+        **given,
+        **{name: value for name, value in optional.items() if value},
+        "NOMAD_ALLOC_ID": alloc.id,
+        "NOMAD_SHORT_ALLOC_ID": alloc.id[:8],
+        "NOMAD_ALLOC_NAME": alloc.name,
+        "NOMAD_ALLOC_INDEX": str(alloc.index),
+        "NOMAD_GROUP_NAME": alloc.group_name,
+        "NOMAD_JOB_ID": alloc.job.id,
+        "NOMAD_JOB_NAME": alloc.job.name,
+        "NOMAD_NAMESPACE": alloc.job.namespace,
+        "NOMAD_REGION": node["node.region"],
+        "NOMAD_DC": node["node.datacenter"],
+    }
+    for port in alloc.ports:
+        variables.update(_port_variables(port, task.name if task else ""))
+    meta = {**alloc.job.meta, **alloc.group.meta, **(task.meta if task else {})}
+    for key, value in _filled(meta, {**node, **variables}, fill).items():
+        variables[f"NOMAD_META_{key.upper()}"] = variables[f"NOMAD_META_{key}"] = value
+    return variables
+
+
 def _task_variables(setup: TaskSetup) -> dict[str, str]:
     alloc, name, dirs = setup.parent.alloc, setup.task.name, setup.dirs
     resources = alloc.resources[name]
@@ -70,18 +112,6 @@ def _task_variables(setup: TaskSetup) -> dict[str, str]:
         "NOMAD_ALLOC_DIR": dirs.alloc if sees_host else "/alloc",
         "NOMAD_TASK_DIR": dirs.local if sees_host else "/local",
         "NOMAD_SECRETS_DIR": dirs.secrets if sees_host else "/secrets",
-        "NOMAD_ALLOC_ID": alloc.id,
-        "NOMAD_SHORT_ALLOC_ID": alloc.id[:8],
-        "NOMAD_ALLOC_NAME": alloc.name,
-        "NOMAD_ALLOC_INDEX": alloc.index,
-        "NOMAD_TASK_NAME": name,
-        "NOMAD_GROUP_NAME": alloc.group_name,
-        "NOMAD_JOB_ID": alloc.job.id,
-        "NOMAD_JOB_NAME": alloc.job.name,
-        "NOMAD_JOB_PARENT_ID": alloc.job.parent_id or None,
-        "NOMAD_NAMESPACE": alloc.job.namespace,
-        "NOMAD_REGION": setup.node.region,
-        "NOMAD_DC": setup.node.datacenter,
         "NOMAD_CPU_LIMIT": resources.cpu_mhz,
         "NOMAD_CPU_CORES": setup.parent.cpus.get(name, ""),
         "NOMAD_MEMORY_LIMIT": resources.memory_mb,

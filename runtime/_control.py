@@ -21,6 +21,7 @@ log = structlog.get_logger()
 class RunControl:
     _run: Run
     _send: Callable[[Input], None]
+    is_halting: Callable[[], bool]
 
     def emit(self, type_: EventType, message: str) -> None:
         self._send(Note(type_, message, {"message": message}))

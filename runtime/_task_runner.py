@@ -90,7 +90,7 @@ class TaskRunner:
 
     def _step(self, input_: Input) -> None:
         alloc = self._setup().alloc
-        machine = TaskMachine(self.task, is_batch=alloc.job.type in ("batch", "sysbatch"))
+        machine = TaskMachine(self.task, is_batch=alloc.job.is_batch)
         record, effect = machine.step(self.record, input_, self._context.clock.now())
         if self.record.phase == "running" and record.phase in ("delaying", "stopping", "killing"):
             self._halted = trio.Event()
@@ -188,7 +188,8 @@ class TaskRunner:
             self.send("ready")
 
     def control(self) -> TaskControl | None:
-        return self._running(self.run).control if self.run and self.record.phase in ALIVE else None
+        run = self.run if self.record.phase in ALIVE else None
+        return self._running(run).control if run and run.handle else None
 
     def _running(self, run: Run) -> RunningTask:
         def send(input_: Input) -> None:
@@ -201,7 +202,8 @@ class TaskRunner:
             node=self._context.node(),
             task=self.task,
             env=run.handle.env,
-            control=RunControl(run, send),
+            control=RunControl(run, send, lambda: self.record.halt is not None),
+            was_ready=self.record.has_started,
         )
 
     async def _halting(self, run: Run) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from corelet.cgroupslib import CpuSet
-from corelet.drivers import DriverError, preview_config
+from corelet.drivers import Capabilities, DriverError, preview_config
 from corelet.model import InvalidError, Job, Problem, Task
 from corelet.runtime._discovery import AnyDriver, Errand, load_driver_class
 from corelet.runtime._driver_calls import contained, expect
@@ -33,6 +33,14 @@ def check_driver_configs(job: Job, configure: Configure) -> DriverFindings:
             mistakes += [problem.under(*place) for problem in found.mistakes]
             refusals += [problem.under(*place) for problem in found.refusals]
     return DriverFindings(tuple(mistakes), tuple(refusals))
+
+
+def capabilities_of(driver: str) -> Capabilities | None:
+    """Blocks while it imports. None for a driver that `check_driver_configs` finds fault with."""
+    try:
+        return load_driver_class(driver).capabilities
+    except DriverError:
+        return None
 
 
 def ask_refusals(driver: type[AnyDriver], config: Any, plugin: Any) -> tuple[Problem, ...]:

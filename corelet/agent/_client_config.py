@@ -7,8 +7,15 @@ import attrs
 
 from corelet.cgroupslib import NO_CPUS, CpuSet
 from corelet.drivers import decode_config
-from corelet.hooks import DENIED_VARIABLES, DeniedUsers
-from corelet.runtime import AnyDriver, NodeSettings
+from corelet.hooks import DENIED_VARIABLES, DeniedUsers, HookChecks
+from corelet.model import Job
+from corelet.runtime import (
+    AnyDriver,
+    DriverFindings,
+    NodeSettings,
+    capabilities_of,
+    check_driver_configs,
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -23,11 +30,21 @@ class ClientConfig:
     denied_users: DeniedUsers = DeniedUsers()
     allowed_drivers: frozenset[str] = frozenset()  # Empty for all.
     denied_drivers: frozenset[str] = frozenset()
+    registers_consul_services: bool = False
     # Each `plugin` block's `config`, as Nomad's JSON would hold it.
     plugins: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
 
     def plugin_config(self, name: str, driver: type[AnyDriver]) -> Any:
         return decode_config(driver.plugin_config, self.plugins.get(name, {}))
+
+    def check_job(self, job: Job) -> DriverFindings:
+        """Blocks. What its drivers and the hooks have against it."""
+        findings = check_driver_configs(job, self.plugin_config)
+        hooks = HookChecks(
+            capabilities_of=capabilities_of,
+            registers_consul_services=self.registers_consul_services,
+        )
+        return attrs.evolve(findings, refusals=(*findings.refusals, *hooks.refusals(job)))
 
     def allows_driver(self, name: str) -> bool:
         return name in (self.allowed_drivers or {name}) - self.denied_drivers

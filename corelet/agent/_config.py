@@ -111,6 +111,7 @@ def _client(settings: Settings) -> ClientConfig:
             reservable_cpus="client.reservable_cores",
             host_cpus="client.reserved.cores",
             chroot_env="client.chroot_env",
+            registers_consul_services="corelet.register_consul_services",
             allowed_drivers=f"{option}driver.allowlist",
             denied_drivers=f"{option}driver.denylist",
         ),

@@ -9,7 +9,6 @@ import attrs
 from corelet.agent._client_config import ClientConfig
 from corelet.jobspec import JobFile, JobFileError, load_jobs
 from corelet.model import InvalidError, Job, Problem, job_from_wire, unsupported
-from corelet.runtime import check_driver_configs
 
 MAX_SHOWN_PROBLEMS = 20
 
@@ -37,7 +36,7 @@ def _check(file: JobFile, config: ClientConfig) -> CheckedJob:
         job = job_from_wire(file.runnable)
     except InvalidError as error:
         raise JobFileError(explain(file, error.problems)) from None
-    findings = check_driver_configs(job, config.plugin_config)
+    findings = config.check_job(job)
     if findings.mistakes:
         raise JobFileError(explain(file, findings.mistakes))
     return CheckedJob(file, job, (*unsupported(job), *findings.refusals))

@@ -117,7 +117,7 @@ class _Session:
 
     def _open(self, data: DataDir) -> contextlib.AbstractAsyncContextManager[Runtime]:
         config = attrs.evolve(self._config, cgroup_parent=data.root.name)
-        return open_runtime(config, data, self._topology, outlive=False)
+        return open_runtime(config, data, self._topology, outlive=False, has_variables=False)
 
     def _describe(self, runtime: Runtime) -> None:
         partitions = runtime.context.cores.partitions

@@ -61,6 +61,7 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "corelet.socket": read.absolute_path,
     "corelet.group": read.group_id,
     "corelet.allowed_hosts": read.hosts,
+    "corelet.register_consul_services": to_bool,
     "corelet.isolation": read.isolation,
     **PLACEMENT_SETTINGS,
 }

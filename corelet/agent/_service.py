@@ -23,7 +23,7 @@ from corelet.api.server import server_routes
 from corelet.cgroupslib import Topology, claim_cpus, read_topology, usable_cpus
 from corelet.hooks import remove_tree
 from corelet.model import Job, Problem
-from corelet.runtime import Client, StoreError, check_driver_configs, open_watcher, run_event_loop
+from corelet.runtime import Client, StoreError, open_watcher, run_event_loop
 from corelet.runtime.operations import Operations
 from corelet.scheduler import Scheduler
 
@@ -89,7 +89,9 @@ class _Agent:
         config = self._config.client.for_one_user() if self._is_dev else self._config.client
         with self._starting:
             async with (
-                open_runtime(config, data, topology, outlive=not self._is_dev) as runtime,
+                open_runtime(
+                    config, data, topology, outlive=not self._is_dev, has_variables=True
+                ) as runtime,
                 trio.open_nursery() as nursery,
             ):
                 _log_isolation(runtime)
@@ -117,7 +119,7 @@ class _Agent:
     ) -> AsyncIterator[ApiHandle]:
         settings = await trio.to_thread.run_sync(api_settings, self._config.http, data)
         async with open_watcher() as watcher, trio.open_nursery() as nursery:
-            operations = Operations(client, runtime.context, watcher)
+            operations = Operations(client, runtime.context, watcher, runtime.check_results)
             routes = [
                 *agent_routes(operations, find_trouble=lambda: runtime.context.store.trouble),
                 *client_routes(operations),
@@ -177,8 +179,7 @@ class _Agent:
 
 def _make_scheduler(config: AgentConfig, data: DataDir, runtime: Runtime) -> Scheduler:
     async def check_job(job: Job) -> Sequence[Problem]:
-        configure = runtime.config.plugin_config
-        findings = await trio.to_thread.run_sync(check_driver_configs, job, configure)
+        findings = await trio.to_thread.run_sync(runtime.config.check_job, job)
         return (*findings.mistakes, *findings.refusals)
 
     return Scheduler(
@@ -186,6 +187,8 @@ def _make_scheduler(config: AgentConfig, data: DataDir, runtime: Runtime) -> Sch
         node=runtime.node,
         settings=scheduler_settings(config, data, runtime.node),
         check_job=check_job,
+        catalogue=runtime.catalogue,
+        variables=runtime.variables,
         clock=runtime.context.clock,
     )
 

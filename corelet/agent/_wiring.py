@@ -28,10 +28,13 @@ from corelet.runtime import (
     Plugins,
     Store,
     fingerprint_host,
+    is_out_of_date,
     open_store,
     watch_machine,
     with_driver,
+    with_machine,
 )
+from corelet.scheduler import Catalogue, Variables
 
 _STARTED_ON = CpuSet.of(os.sched_getaffinity(0))
 NOT_ALLOWED = DriverInfo(
@@ -52,6 +55,9 @@ class Runtime:
     plugins: Plugins
     node: Node
     machine: Machine
+    catalogue: Catalogue
+    variables: Variables
+    check_results: hooks.CheckResults
     _own_shortfalls: tuple[str, ...]
 
     @property
@@ -60,28 +66,22 @@ class Runtime:
 
     async def follow_machine(self, on_change: Callable[[Node], None]) -> None:
         """Describe the node afresh whenever its cpus, memory or isolation level change."""
-        cores, known = self.context.cores, None
+        cores, settings, disk = self.context.cores, self.config.node, self.context.allocs_dir
         while True:
             partitions, topology = cores.partitions, self.machine.topology
-            facts = (topology, partitions.usable, partitions.level, os.sysconf("SC_PHYS_PAGES"))
-            if facts == known:
+            if not is_out_of_date(self.node, topology, partitions):
                 await cores.wait_audited()
                 continue
-            known, settings, disk = facts, self.config.node, self.context.allocs_dir
             try:
-                node = await trio.to_thread.run_sync(
+                fresh = await trio.to_thread.run_sync(
                     fingerprint_host, self.node.id, settings, topology, partitions, disk
                 )
             except (FingerprintError, OSError) as error:
                 log.error("cannot describe the changed machine", reason=str(error))
-                known = None
                 await cores.wait_audited()
-                continue
-            for name, info in self.node.drivers.items():
-                node = with_driver(node, name, info)
-            # What is free now is less by what the tasks have written, which is counted already.
-            self.node = attrs.evolve(node, disk_mb=self.node.disk_mb)
-            on_change(self.node)
+            else:
+                self.node = with_machine(self.node, fresh)
+                on_change(self.node)
 
     async def fingerprint_drivers(self, names: Iterable[str]) -> None:
         async with trio.open_nursery() as nursery:
@@ -97,7 +97,7 @@ class Runtime:
 
 @contextlib.asynccontextmanager
 async def open_runtime(
-    config: ClientConfig, data: DataDir, topology: Topology, *, outlive: bool
+    config: ClientConfig, data: DataDir, topology: Topology, *, outlive: bool, has_variables: bool
 ) -> AsyncIterator[Runtime]:
     """The caller holds the data directory's lock and the claim on the cpus.
 
@@ -115,6 +115,19 @@ async def open_runtime(
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         node_id = await _node_id(store)
+        catalogue, variables, results = (
+            Catalogue(store),
+            Variables(store),
+            hooks.CheckResults(store),
+        )
+        renderer = hooks.Renderer()
+        nursery.start_soon(renderer.serve)
+        templates = hooks.Templates(
+            renderer, store, catalogue, variables if has_variables else None
+        )
+        services = hooks.Services(catalogue, lambda: runtime.node)
+        for saved in (catalogue, variables, results, templates):
+            await saved.restore()
         partitions = await in_thread(
             lambda: open_partitions(
                 config.cgroup_parent,
@@ -131,7 +144,7 @@ async def open_runtime(
             store=store,
             pick=lambda free, count: pick_cpus(machine.topology, free, count),
             confine_agent=lambda split: _confine(
-                [os.getpid(), keeper.pid, keeper.reaper_pid], split, machine
+                [os.getpid(), keeper.pid, keeper.reaper_pid, *renderer.pids], split, machine
             ),
             machine=machine,
         )
@@ -152,6 +165,9 @@ async def open_runtime(
                     fingerprint_host, node_id, config.node, topology, partitions, data.allocs
                 ),
                 machine=machine,
+                catalogue=catalogue,
+                variables=variables,
+                check_results=results,
                 own_shortfalls=() if has_tmpfs else (on_disk,),
             )
             runtime.context = Context(
@@ -162,6 +178,9 @@ async def open_runtime(
                 alloc_hooks=(
                     hooks.CpuPartitions(cores, lambda: runtime.node),
                     hooks.AllocDirectories(secrets_in_memory=has_tmpfs),
+                    templates.for_allocs(),
+                    services,
+                    hooks.Checks(results, lambda: runtime.node),
                     hooks.GroupShutdownDelay(),
                 ),
                 task_hooks=(
@@ -169,7 +188,12 @@ async def open_runtime(
                     hooks.Logs(),
                     hooks.Environment(dict(os.environ), config.cgroup_parent, config.denied_env),
                     hooks.Devices(),
+                    templates,
+                    hooks.FillConfig(),
                     config.denied_users,
+                    services.for_tasks(),
+                    hooks.Ready(results),
+                    hooks.Prestop(),
                 ),
                 allocs_dir=data.allocs,
                 node=lambda: runtime.node,

@@ -10,6 +10,7 @@ from corelet.model._alignment import (
 )
 from corelet.model._alloc import AllocatedPort, Allocation, DesiredStatus, TaskResources
 from corelet.model._cron import next_launch_ns
+from corelet.model._discovery import Registration, Variable, choose_instances, tags_by_service
 from corelet.model._duration import format_duration
 from corelet.model._job import PREEMPT_BY_DEFAULT, Job, JobType, TaskGroup, Ui, UiLink
 from corelet.model._names import quote
@@ -80,6 +81,7 @@ from corelet.model._task import (
 from corelet.model._unsupported import unsupported
 from corelet.model._usage import THROUGHOUT, Usage, peak, phase_of, usage_of
 from corelet.model._validate import MAX_COUNT, validate
+from corelet.model._validate_services import check_service_ports
 from corelet.model._wire import job_from_wire, job_to_wire
 
 __all__ = [
@@ -131,6 +133,7 @@ __all__ = [
     "Periodic",
     "Port",
     "Problem",
+    "Registration",
     "ReschedulePolicy",
     "Resources",
     "RestartPolicy",
@@ -153,11 +156,14 @@ __all__ = [
     "UiLink",
     "UpdateStrategy",
     "Usage",
+    "Variable",
     "Vault",
     "Volume",
     "VolumeMount",
     "WirePath",
     "alignment_of",
+    "check_service_ports",
+    "choose_instances",
     "default_alignment",
     "format_duration",
     "from_plain",
@@ -169,6 +175,7 @@ __all__ = [
     "phase_of",
     "quote",
     "read_words",
+    "tags_by_service",
     "to_plain",
     "unsupported",
     "usage_of",

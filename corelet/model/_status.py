@@ -19,6 +19,8 @@ class EventType(enum.StrEnum):
     SETUP_FAILURE = "Setup Failure"
     FAILED_VALIDATION = "Failed Validation"
     HOOK_FAILED = "Task hook failed"
+    HOOK_MESSAGE = "Task hook message"
+    TEMPLATE = "Template"
     DRIVER = "Driver"
     DRIVER_FAILURE = "Driver Failure"
     STARTED = "Started"

@@ -7,10 +7,11 @@ import attrs
 
 from corelet.model._job import Job, TaskGroup
 from corelet.model._names import quote, wire_name
-from corelet.model._policies import SECOND, JobUpdate, RestartPolicy, UpdateStrategy
+from corelet.model._policies import SECOND, JobUpdate, UpdateStrategy
 from corelet.model._problem import Problem, WirePath
 from corelet.model._resources import EphemeralDisk, Network, Port, Resources
-from corelet.model._task import Task
+from corelet.model._services import Check, Service
+from corelet.model._task import Task, Template
 
 # Each field is refused unless it has its default. The text is its name in a job file.
 REFUSED: Mapping[type, Mapping[str, str]] = {
@@ -28,7 +29,6 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
     },
     TaskGroup: {
         "update": "update",
-        "services": "service",
         "volumes": "volume",
         "scaling": "scaling",
         "consul": "consul",
@@ -38,9 +38,7 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "prevent_reschedule_on_lost": "prevent_reschedule_on_lost",
     },
     Task: {
-        "services": "service",
         "artifacts": "artifact",
-        "templates": "template",
         "volume_mounts": "volume_mount",
         "dispatch_payload": "dispatch_payload",
         "scaling_policies": "scaling",
@@ -56,7 +54,22 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
     },
     Resources: {"disk_mb": "disk", "iops": "iops"},
     EphemeralDisk: {"sticky": "sticky", "migrate": "migrate"},
-    RestartPolicy: {"render_templates": "render_templates"},
+    Service: {
+        name: name
+        for name in (
+            *("address_mode", "cluster", "connect", "enable_tag_override", "identity", "kind"),
+            *("tagged_addresses", "weights"),
+        )
+    },
+    Check: {
+        name: name
+        for name in (
+            *("type", "address_mode", "command", "args", "expose", "initial_status"),
+            *("grpc_service", "grpc_use_tls", "success_before_passing"),
+            *("failures_before_critical", "failures_before_warning"),
+        )
+    },
+    Template: {"vault_grace_ns": "vault_grace"},
     Network: {
         "mode": "mode",
         "device": "device",
@@ -73,6 +86,9 @@ _ALSO_ACCEPTED: Mapping[tuple[type, str], object] = {
     (Job, "type"): "batch",
     (Job, "update"): JobUpdate(stagger_ns=30 * SECOND, max_parallel=1),
     (TaskGroup, "update"): UpdateStrategy(),
+    (Service, "address_mode"): frozenset({"", "host"}),
+    (Check, "address_mode"): "host",
+    (Check, "type"): frozenset({"http", "tcp"}),
     (Network, "mode"): "host",
 }
 
@@ -92,7 +108,8 @@ def _search(value: Any, path: WirePath) -> Iterator[Problem]:
         item, here = getattr(value, field.name), (*path, wire_name(field.name))
         if name := REFUSED[cls].get(field.name):
             default = _default(field)
-            if item not in (default, _ALSO_ACCEPTED.get((cls, field.name), default)):
+            also = _ALSO_ACCEPTED.get((cls, field.name), default)
+            if item not in (default, *(also if isinstance(also, frozenset) else [also])):
                 what = f"{name} = {quote(item)}" if isinstance(item, str) else repr(name)
                 yield _refusal((*here, 0) if isinstance(item, tuple) else here, what)
         else:

@@ -26,6 +26,7 @@ from corelet.model._validate_policies import (
     seconds,
     under,
 )
+from corelet.model._validate_services import check_services, check_templates
 
 T = TypeVar("T")
 
@@ -131,6 +132,7 @@ def _check_group(group: TaskGroup, job: Job) -> Problems:
     yield from _each(check_spread, group.spreads, "Spreads")
     yield from _check_policies(group, job)
     yield from _check_ports(group)
+    yield from check_services(None, group)
     yield from _each(_check_network, group.networks, "Networks")
 
     # Nomad supplies the task of a Connect gateway.
@@ -206,6 +208,8 @@ def _check_task(task: Task, group: TaskGroup) -> Problems:
     yield from _check_text(task, "user")
     yield from under(_check_variables(task.env), "Env")
     yield from _check_common(task)
+    yield from check_services(task, group)
+    yield from check_templates(task)
     for index, constraint in enumerate(task.constraints):
         if constraint.operand in DISTINCT_OPERANDS:
             message = f"cannot use {constraint.operand} in a task: move it to the group"

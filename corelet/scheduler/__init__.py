@@ -1,11 +1,24 @@
 """Sources of allocations that place on this host alone."""
 
+from corelet.scheduler._catalogue import Catalogue
 from corelet.scheduler._errors import ConflictError, NotFoundError
 from corelet.scheduler._events import Event
 from corelet.scheduler._fixed import FixedPlan, PlacementError, place_all
+from corelet.scheduler._orders import (
+    Dispatch,
+    Fail,
+    Force,
+    Order,
+    Pause,
+    Promote,
+    SetHealth,
+    SetStable,
+)
 from corelet.scheduler._records import (
     AllocRecord,
+    Deployment,
     Evaluation,
+    GroupProgress,
     JobRecord,
     JobVersion,
     Namespace,
@@ -19,30 +32,44 @@ from corelet.scheduler._scheduler import Scheduler
 from corelet.scheduler._settings import DiskUsage, SchedulerSettings
 from corelet.scheduler._state import AllocView, JobView, NodeView, State
 from corelet.scheduler._updates import task_needs_replacing
+from corelet.scheduler._variables import StaleIndexError, Variables
 
 __all__ = [
     "AllocRecord",
     "AllocView",
+    "Catalogue",
     "ConflictError",
+    "Deployment",
     "DiskUsage",
+    "Dispatch",
     "Evaluation",
     "Event",
+    "Fail",
     "FixedPlan",
+    "Force",
+    "GroupProgress",
     "JobRecord",
     "JobVersion",
     "JobView",
     "Namespace",
     "NodeView",
     "NotFoundError",
+    "Order",
+    "Pause",
     "PlacementError",
+    "Promote",
     "Receipt",
     "Row",
     "ScalingEvent",
     "Scheduler",
     "SchedulerSettings",
+    "SetHealth",
+    "SetStable",
+    "StaleIndexError",
     "State",
     "Submission",
     "Unplaced",
+    "Variables",
     "place_all",
     "task_needs_replacing",
 ]

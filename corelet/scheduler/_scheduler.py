@@ -7,7 +7,7 @@ saved soon. A stop is applied even if it cannot be saved.
 
 import functools
 import math
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 import structlog
@@ -24,18 +24,23 @@ from corelet.model import (
     unsupported,
 )
 from corelet.runtime import CallQueue, Clock, Store, StoreError
-from corelet.scheduler import _collection, _requests, _saving
-from corelet.scheduler._evaluate import evaluate
+from corelet.scheduler import _collection, _deployments, _requests, _saving
+from corelet.scheduler._catalogue import Catalogue
+from corelet.scheduler._errors import ConflictError
+from corelet.scheduler._evaluate import evaluate_in_turn
 from corelet.scheduler._events import EventBatch, EventLog, events_of
+from corelet.scheduler._orders import Order
 from corelet.scheduler._records import Preemption, ScalingEvent, Submission
 from corelet.scheduler._requests import Receipt
 from corelet.scheduler._settings import SchedulerSettings
 from corelet.scheduler._state import Draft, State
+from corelet.scheduler._variables import Variables
 
 T = TypeVar("T")
 
 RETRY_S = 1.0
 _TIMER_SLACK_S = 0.001  # So that rounding never wakes us just before a deadline.
+_WALL_CLOCK_CHECK_S = 30.0  # It can jump, and our timers would not.
 _PREEMPTION_KIND = "preemption"
 _INLINE_WORK = 2000  # Slots times allocations. Larger decisions are made in a thread.
 
@@ -51,7 +56,11 @@ class Scheduler:
         settings: SchedulerSettings,
         check_job: Callable[[Job], Awaitable[Sequence[Problem]]],
         clock: Clock | None = None,
+        catalogue: Catalogue | None = None,
+        variables: Variables | None = None,
     ) -> None:
+        self.catalogue = catalogue or Catalogue(store)
+        self.variables = variables or Variables(store)
         self.settings = settings
         self._clock = clock or Clock()
         self.state = State(node, self._clock.now().wall_ns)
@@ -78,6 +87,7 @@ class Scheduler:
         for alloc_id in state.live:
             if state.jobs[state.allocs[alloc_id].uid].is_purged:
                 draft.allocs.update(alloc_id, desired_status="stop")
+        _deployments.renew_deadlines(draft)
         self._apply_now(draft)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._calls.serve)
@@ -177,6 +187,10 @@ class Scheduler:
             slots=_slots(found.version.job) if found else 1,
         )
 
+    async def carry_out(self, order: Order) -> Receipt:
+        change = functools.partial(order.write, rng=self._clock.rng)
+        return await self._request(change, self._commit, slots=len(self.state.live))
+
     async def put_namespace(
         self, name: str, description: str = "", meta: Mapping[str, str] = {}
     ) -> None:
@@ -185,6 +199,8 @@ class Scheduler:
         )
 
     async def delete_namespace(self, name: str) -> None:
+        if any(one.namespace == name for one in self.variables):
+            raise ConflictError("cannot delete a namespace that has variables: purge them first")
         await self._request(lambda draft: _requests.delete_namespace(draft, name), self._commit)
 
     async def set_preemption(self, types: frozenset[JobType], *, if_index: int | None) -> bool:
@@ -284,6 +300,10 @@ class Scheduler:
                 is_done = False
             alarm_s = min(self.state.alarms.values(), default=math.inf) / 1e9
             deadline = alarm_s - self._clock.offset_s + _TIMER_SLACK_S
+            if self.state.launches:
+                left_ns = min(self.state.launches.values()) - self._clock.now().wall_ns
+                left_s = min(left_ns / 1e9 + _TIMER_SLACK_S, _WALL_CLOCK_CHECK_S)
+                deadline = min(deadline, trio.current_time() + left_s)
             with trio.move_on_at(deadline if is_done else trio.current_time() + RETRY_S):
                 await self._has_news.wait()
 
@@ -292,9 +312,10 @@ class Scheduler:
         self._take_news()
         draft = self._draft()
         self._to_evaluate |= {uid for uid, at in self.state.alarms.items() if at <= draft.now_ns}
+        self._to_evaluate |= {uid for uid, at in self.state.launches.items() if at <= draft.time_ns}
         uids = [uid for uid in self._to_evaluate if not self._is_gone(uid)]
         slots = sum(_slots(draft.current_version(uid).job) for uid in uids)
-        await self._decide(lambda: self._evaluate_in_turn(draft, uids), slots)
+        await self._decide(lambda: evaluate_in_turn(draft, uids, self._clock.rng), slots)
         try:
             await self._commit(draft)
             self._to_evaluate.clear()
@@ -309,16 +330,6 @@ class Scheduler:
     def _is_gone(self, uid: str) -> bool:
         return uid not in self.state.jobs or self.state.jobs[uid].is_purged
 
-    def _evaluate_in_turn(self, draft: Draft, uids: Collection[str]) -> None:
-        def turn(uid: str) -> tuple[int, int]:
-            return -draft.current_version(uid).job.priority, draft.jobs[uid].create_index
-
-        for uid in sorted(uids, key=turn):
-            try:
-                evaluate(draft, uid, self._clock.rng)
-            except Exception:  # It must not hold up other jobs, or the request that stops it.
-                log.exception("a fault in scheduling a job", job_id=draft.jobs[uid].id)
-
     def _take_news(self) -> None:
         draft, statuses, self._statuses = self._draft(), self._statuses, {}
         ended = set()
@@ -328,6 +339,8 @@ class Scheduler:
                 alloc = draft.allocs.update(alloc_id, status=status, ended_at_ns=ended_at_ns)
                 if status.is_terminal:
                     ended.add(alloc.uid)
+                elif status.health != self.state.allocs[alloc_id].status.health:
+                    self._to_evaluate.add(alloc.uid)
         draft.update_node(self._node)
         if ended or draft.changes_node:
             self._to_evaluate |= ended | self.state.waiting

@@ -2,9 +2,11 @@
 
 import datetime
 import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from corelet.hooks import CheckResult, DeclaredCheck
+from corelet.model import Allocation, Node
 from corelet.runtime.operations._files import FileInfo
 from corelet.runtime.operations._host import Disk
 from corelet.runtime.operations._sampler import HostUsage, TaskUsage
@@ -114,4 +116,24 @@ def _disk(disk: Disk) -> dict[str, Any]:
         "Available": disk.available_bytes,
         "UsedPercent": 100 * disk.used_bytes / (disk.used_bytes + disk.available_bytes or 1),
         "InodesUsedPercent": 100 * disk.used_inodes / (disk.inodes or 1),
+    }
+
+
+def checks_to_wire(
+    alloc: Allocation, node: Node, results: Iterable[tuple[DeclaredCheck, CheckResult]]
+) -> dict[str, object]:
+    return {
+        one.id: {
+            "ID": one.id,
+            "Check": one.check.name,
+            "Service": one.service_name(alloc, node),
+            "Group": alloc.name,
+            "Task": one.task_name,
+            "Mode": "readiness" if one.check.on_update == "ignore" else "healthiness",
+            "Status": result.status,
+            "StatusCode": result.status_code,
+            "Output": result.output,
+            "Timestamp": result.time_s,
+        }
+        for one, result in results
     }

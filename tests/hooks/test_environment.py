@@ -2,17 +2,20 @@ import attrs
 import pytest
 
 from corelet.cgroupslib import CpuSet
-from corelet.hooks import Environment, HookError
+from corelet.hooks import Environment, FillConfig, HookError
 from corelet.model import AllocatedPort
 from tests.runtime.harness import alloc, task
 
 HOST_ENV = {"PATH": "/bin", "VAULT_TOKEN": "s", "NOMAD_TOKEN": "s", "NOMAD_VAR_password": "s"}
-HOOK = Environment(HOST_ENV, "corelet")
+
+
+async def prepare(setup):
+    return await FillConfig().prestart(await Environment(HOST_ENV, "corelet").prestart(setup))
 
 
 async def test_the_nomad_variables(setup_for):
     group = alloc(task("web", cores=2), id="0123456789abcdef")
-    setup = await HOOK.prestart(setup_for(group, cpus={"web": CpuSet.parse("2-3")}))
+    setup = await prepare(setup_for(group, cpus={"web": CpuSet.parse("2-3")}))
     assert setup.env == {
         "PATH": "/bin",
         "NOMAD_ALLOC_DIR": "/alloc",
@@ -37,15 +40,15 @@ async def test_the_nomad_variables(setup_for):
 
 
 async def test_what_a_task_sees_depends_on_its_driver(setup_for, tmp_path):
-    on_host = await HOOK.prestart(setup_for(alloc(task("t")), filesystem="none"))
-    in_image = await HOOK.prestart(setup_for(alloc(task("t")), filesystem="image"))
+    on_host = await prepare(setup_for(alloc(task("t")), filesystem="none"))
+    in_image = await prepare(setup_for(alloc(task("t")), filesystem="image"))
     assert on_host.env["NOMAD_TASK_DIR"] == f"{tmp_path}/a/t/local"
     assert "PATH" not in in_image.env
 
 
 async def test_meta_is_merged_task_over_group_and_exported_in_both_cases(setup_for):
     one = task("t", fields={"meta": {"log-level": "in ${node.datacenter}"}})
-    env = (await HOOK.prestart(setup_for(alloc(one, meta={"log-level": "x", "a": "b"})))).env
+    env = (await prepare(setup_for(alloc(one, meta={"log-level": "x", "a": "b"})))).env
     assert {name: value for name, value in env.items() if "_META_" in name} == {
         "NOMAD_META_log_level": "in dc1",
         "NOMAD_META_LOG_LEVEL": "in dc1",
@@ -59,7 +62,7 @@ async def test_ports(setup_for):
         AllocatedPort(label="w-w", value=20001, to=80, host_ip="127.0.0.1"),
         AllocatedPort(label="db", value=5432, host_ip="::1", task="other"),
     )
-    env = (await HOOK.prestart(setup_for(attrs.evolve(alloc(task("t")), ports=ports)))).env
+    env = (await prepare(setup_for(attrs.evolve(alloc(task("t")), ports=ports)))).env
     assert (env["NOMAD_PORT_w_w"], env["NOMAD_HOST_PORT_w_w"]) == ("80", "20001")
     assert (env["NOMAD_ADDR_w_w"], env["NOMAD_IP_w_w"]) == ("127.0.0.1:20001", "127.0.0.1")
     assert env["NOMAD_ADDR_other_db"] == "[::1]:5432"
@@ -76,7 +79,7 @@ async def test_ports(setup_for):
 )
 async def test_env_leaves_what_it_does_not_know(setup_for, written, filled):
     one = task("t", fields={"env": {"V": written}})
-    assert (await HOOK.prestart(setup_for(alloc(one)))).env["V"] == filled
+    assert (await prepare(setup_for(alloc(one)))).env["V"] == filled
 
 
 @pytest.mark.parametrize(
@@ -91,13 +94,13 @@ async def test_env_leaves_what_it_does_not_know(setup_for, written, filled):
 async def test_config_is_filled_in_at_any_depth(setup_for, written, filled):
     fields = {"env": {"OWN": "${NOMAD_DC}!"}, "literals": ("escaped",)}
     one = task("t", fields=fields, mount=[{"args": [written, 1]}])
-    setup = await HOOK.prestart(setup_for(alloc(one)))
+    setup = await prepare(setup_for(alloc(one)))
     assert setup.config == {"mount": [{"args": [filled, 1]}]}
 
 
 async def test_an_unknown_name_in_config_gets_a_suggestion_and_the_escape(setup_for):
     with pytest.raises(HookError) as caught:
-        await HOOK.prestart(setup_for(alloc(task("t", command="${NOMAD_TASK_DIRR}"))))
+        await prepare(setup_for(alloc(task("t", command="${NOMAD_TASK_DIRR}"))))
     assert caught.value.event == "Failed Validation"
     assert "Did you mean ${NOMAD_TASK_DIR}?" in str(caught.value)
     assert "write $${NOMAD_TASK_DIRR}" in str(caught.value)
@@ -106,4 +109,4 @@ async def test_an_unknown_name_in_config_gets_a_suggestion_and_the_escape(setup_
 async def test_expansion_is_bounded(setup_for):
     one = task("t", fields={"env": {"BIG": "x" * 100_000}}, args=["${BIG}" * 100_000])
     with pytest.raises(HookError, match="grows by over 8 MiB"):
-        await HOOK.prestart(setup_for(alloc(one)))
+        await prepare(setup_for(alloc(one)))

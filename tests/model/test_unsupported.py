@@ -12,17 +12,27 @@ from tests.model.jobs import VALID, G, T, job, with_group, with_task
 SUPPORTED = {
     model.Job: "id name namespace region priority parent_id datacenters node_pool all_at_once meta "
     "constraints affinities spreads task_groups ui",
-    model.TaskGroup: "name count meta tasks networks shutdown_delay_ns ephemeral_disk "
+    model.TaskGroup: "name count meta services tasks networks shutdown_delay_ns ephemeral_disk "
     "restart_policy reschedule_policy migrate constraints affinities spreads",
     model.Task: "name driver user config env meta leader lifecycle kill_signal kill_timeout_ns "
-    "shutdown_delay_ns restart_policy log_config resources constraints affinities literals",
+    "shutdown_delay_ns restart_policy log_config resources constraints affinities "
+    "services templates literals",
+    model.Service: "name task_name port_label address tags canary_tags checks meta canary_meta "
+    "on_update provider namespace",
+    model.Check: "name path protocol port_label interval_ns timeout_ns notes tls_server_name "
+    "tls_skip_verify method header body check_restart task_name on_update",
+    model.CheckRestart: "limit grace_ns ignore_warnings",
+    model.Template: "source_path dest_path embedded_tmpl change_mode change_signal change_script "
+    "once splay_ns perms uid gid left_delim right_delim envvars wait err_missing_key",
+    model.ChangeScript: "command args timeout_ns fail_on_error",
+    model.TemplateWait: "min_ns max_ns",
     model.Resources: "cores cpu memory_mb memory_max_mb secrets_mb networks devices numa",
     model.Device: "name count constraints affinities",
     model.Numa: "affinity devices",
     model.EphemeralDisk: "size_mb",
     model.Network: "reserved_ports dynamic_ports mbits",
     model.Port: "label value to",
-    model.RestartPolicy: "attempts interval_ns delay_ns mode",
+    model.RestartPolicy: "attempts interval_ns delay_ns mode render_templates",
     model.ReschedulePolicy: "attempts interval_ns delay_ns delay_function max_delay_ns unlimited",
     model.MigrateStrategy: "max_parallel health_check min_healthy_time_ns healthy_deadline_ns",
     model.Lifecycle: "hook sidecar",
@@ -65,7 +75,7 @@ def test_a_supported_job_passes(name):
         (with_group(Update={"Canary": 1}), (*G, "Update"), "update"),
         (with_group(Networks=[{"Mode": "bridge"}]), (*G, "Networks", 0, "Mode"), "'bridge'"),
         (with_group(EphemeralDisk={"Sticky": True}), (*G, "EphemeralDisk", "Sticky"), "sticky"),
-        (with_task(Templates=[{"DestPath": "a"}]), (*T, "Templates", 0), "template"),
+        (with_task(Services=[{"Connect": {}}]), (*T, "Services", 0, "Connect"), "connect"),
         (with_task(Identity={"Env": True}), (*T, "Identity"), "identity"),
         (with_task(Resources={"DiskMB": 1}), (*T, "Resources", "DiskMB"), "disk"),
         (with_task(Vault={}), (*T, "Vault"), "vault"),

@@ -190,7 +190,7 @@ class Host:
                 hooks.GroupShutdownDelay(),
                 *self.alloc_hooks,
             ],
-            task_hooks=[*standard, *self.task_hooks],
+            task_hooks=[*standard, *self.task_hooks, hooks.FillConfig()],
             allocs_dir=self.allocs_dir,
             node=lambda: node,
             boot_id=self.boot_id,

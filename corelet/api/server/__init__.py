@@ -2,12 +2,20 @@
 
 from starlette.routing import BaseRoute
 
-from corelet.api.server import _allocations, _cluster, _event_stream, _job_reads, _job_writes
+from corelet.api.server import (
+    _allocations,
+    _cluster,
+    _event_stream,
+    _job_reads,
+    _job_writes,
+    _services,
+    _variables,
+)
 from corelet.scheduler import Scheduler
 
 __all__ = ["server_routes"]
 
 
 def server_routes(scheduler: Scheduler) -> list[BaseRoute]:
-    parts = (_job_reads, _job_writes, _allocations, _cluster, _event_stream)
+    parts = (_services, _variables, _job_reads, _job_writes, _allocations, _cluster, _event_stream)
     return [endpoint.bind(scheduler) for part in parts for endpoint in part.ENDPOINTS]

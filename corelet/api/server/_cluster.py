@@ -25,7 +25,7 @@ from corelet.api.server._scheduler_configuration import read_configuration, writ
 from corelet.model import quote
 
 MAX_MATCHES = 20
-_NOT_HERE = ("deployment", "host_volumes", "plugins", "scaling_policy", "vars", "volumes")
+_NOT_HERE = ("deployment", "host_volumes", "plugins", "scaling_policy", "volumes")
 
 
 class _Namespace(msgspec.Struct, rename="pascal", forbid_unknown_fields=True):
@@ -128,6 +128,7 @@ async def _search(call: Call) -> Response:
         "nodes": [state.node.node.id],
         "node_pools": [state.node.node.node_pool],
         "namespaces": list(state.namespaces),
+        "vars": [one.path for one in call.scheduler.variables if call.sees(one.namespace)],
     } | {context: [] for context in _NOT_HERE}
     if body.context != "all" and body.context not in names:
         raise ApiError(

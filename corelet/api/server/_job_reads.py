@@ -136,7 +136,6 @@ ENDPOINTS = (
     Endpoint("/job/{id:path}/evaluations", READ, _evaluations),
     Endpoint("/job/{id:path}/deployments", READ, _always([]), ("all",)),
     Endpoint("/job/{id:path}/deployment", READ, _always(None)),
-    Endpoint("/job/{id:path}/services", READ, _always([])),
     Endpoint("/job/{id:path}/actions", READ, _always([])),
     Endpoint("/job/{id:path}", READ, _job),
 )

@@ -17,6 +17,7 @@ from corelet.runtime import StoreError
 from corelet.scheduler import ConflictError, NotFoundError, Scheduler, State
 
 T = TypeVar("T")
+WaitUntil = Callable[[Callable[[], object]], Awaitable[None]]
 
 READ = ("GET",)
 WRITE = ("PUT", "POST")
@@ -67,13 +68,13 @@ class Call:
         except msgspec.ValidationError as error:
             raise ApiError(400, f"cannot read the request's body: {error}") from None
 
-    async def block(self, index: Callable[[], int]) -> int:
+    async def block(self, index: Callable[[], int], wait_until: WaitUntil | None = None) -> int:
         """Wait, if the caller asks to, until `index` is past the one that it has. Gives it."""
         known, wait_s = self.number("index"), self._wait_s()
         if index() <= known:
             async with until_disconnect(self.request):
                 with trio.move_on_after(wait_s):
-                    await self.scheduler.wait_until(lambda: index() > known)
+                    await (wait_until or self.scheduler.wait_until)(lambda: index() > known)
         return index()
 
     def _wait_s(self) -> float:

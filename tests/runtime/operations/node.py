@@ -9,6 +9,7 @@ import trio.testing
 from corelet.cgroupslib import Usage
 from corelet.drivers import Capabilities, DriverError
 from corelet.drivers.testing import ScriptedDriver
+from corelet.hooks import CheckResults
 from corelet.runtime import open_watcher
 from corelet.runtime.operations import Operations
 from tests.runtime.harness import Host, alloc, task
@@ -65,7 +66,7 @@ async def open_node(directory):
     host.usage = Usage(user_ns=3 * 10**9, memory_bytes=2048, rss_bytes=1024)
     host.kernel.usage = lambda cgroup: attrs.evolve(host.usage)
     async with host.agent(), open_watcher() as watcher:
-        host.operations = Operations(host.client, host.context, watcher)
+        host.operations = Operations(host.client, host.context, watcher, CheckResults(host.store))
         hooks = task("init", "prestart", run_for=0), task("after", "poststop", run_for=0)
         await host.run(alloc(task("web", cores=1), task("side"), *hooks))
         yield host

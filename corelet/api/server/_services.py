@@ -1,0 +1,76 @@
+"""Routes for the services that allocations offer."""
+
+from collections.abc import Callable
+
+from starlette.responses import Response
+
+from corelet.api._http import json_response
+from corelet.api.server._listing import LISTING, page
+from corelet.api.server._routing import DELETE, READ, Call, Endpoint, bad_parameter, render
+from corelet.model import Registration, choose_instances, tags_by_service
+
+
+async def _block(call: Call) -> int:
+    catalogue = call.scheduler.catalogue
+    return await call.block(lambda: catalogue.index, catalogue.wait_until)
+
+
+async def _list(call: Call) -> Response:
+    index = await _block(call)
+    by_namespace: dict[str, list[Registration]] = {}
+    for one in call.scheduler.catalogue:
+        if call.sees(one.namespace):
+            by_namespace.setdefault(one.namespace, []).append(one)
+    reply = [
+        {
+            "Namespace": namespace,
+            "Services": [
+                {"ServiceName": name, "Tags": tags}
+                for name, tags in tags_by_service(by_namespace[namespace]).items()
+            ],
+        }
+        for namespace in sorted(by_namespace)
+    ]
+    return json_response(reply, index=index)
+
+
+async def _instances(call: Call) -> Response:
+    index = await _block(call)
+    found = call.scheduler.catalogue.instances(call.namespace, call.id)
+    if choice := call.text("choose"):
+        count, bar, key = choice.partition("|")
+        if not (bar and key and count.isdecimal() and len(count) < 10):
+            raise bad_parameter("choose", choice, "write COUNT|KEY")
+        found = choose_instances(found, int(count), key)
+    return await page(
+        call, found, token=lambda one: one.id, to_wire=Registration.to_wire, index=index
+    )
+
+
+async def _remove(call: Call) -> Response:
+    catalogue = call.scheduler.catalogue
+    catalogue.remove(call.namespace, call.id, call.request.path_params["instance"])
+    return json_response(None, index=catalogue.index)
+
+
+async def _those(call: Call, is_wanted: Callable[[Registration], bool]) -> Response:
+    index = await _block(call)
+    found = sorted(filter(is_wanted, call.scheduler.catalogue), key=lambda one: one.id)
+    return await render(lambda: [one.to_wire() for one in found], index)
+
+
+async def _of_job(call: Call) -> Response:
+    return await _those(call, lambda one: (one.namespace, one.job_id) == (call.namespace, call.id))
+
+
+async def _of_alloc(call: Call) -> Response:
+    return await _those(call, lambda one: one.alloc_id == call.id)
+
+
+ENDPOINTS = (
+    Endpoint("/services", READ, _list),
+    Endpoint("/service/{id}", READ, _instances, (*LISTING, "choose")),
+    Endpoint("/service/{id}/{instance:path}", DELETE, _remove),
+    Endpoint("/job/{id:path}/services", READ, _of_job),
+    Endpoint("/allocation/{id}/services", READ, _of_alloc),
+)

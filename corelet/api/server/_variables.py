@@ -1,0 +1,92 @@
+"""Routes for variables."""
+
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from corelet.api._http import ApiError, json_response
+from corelet.api.server._listing import LISTING, page
+from corelet.api.server._routing import DELETE, READ, WRITE, Call, Endpoint, refuse_if_set
+from corelet.model import Variable, quote
+from corelet.scheduler import StaleIndexError
+
+
+class _Variable(msgspec.Struct, rename="pascal", forbid_unknown_fields=True):
+    namespace: str = ""
+    items: dict[str, str] = msgspec.field(default_factory=dict)
+    lock: Any = None
+    # Sent back by clients that read it first. The path is the URL's.
+    path: str = ""
+    create_index: int = 0
+    modify_index: int = 0
+    create_time: int = 0
+    modify_time: int = 0
+
+
+async def _list(call: Call) -> Response:
+    variables, prefix = call.scheduler.variables, call.text("prefix")
+    index = await call.block(lambda: variables.index, variables.wait_until)
+    return await page(
+        call,
+        (one for one in variables if call.sees(one.namespace) and one.path.startswith(prefix)),
+        token=lambda one: f"{one.namespace}.{one.path}",
+        to_wire=Variable.metadata,
+        index=index,
+    )
+
+
+async def _read(call: Call) -> Response:
+    variables = call.scheduler.variables
+
+    def variable_index() -> int:
+        found = variables.get(call.namespace, call.id)
+        return found.modify_index if found else variables.index
+
+    index = await call.block(variable_index, variables.wait_until)
+    if found := variables.get(call.namespace, call.id):
+        return _reply(found, index)
+    headers = json_response(None, index=index).headers
+    marks = {name: value for name, value in headers.items() if name.startswith("x-nomad-")}
+    return Response("variable not found", 404, marks, media_type="text/plain")
+
+
+async def _write(call: Call) -> Response:
+    body, variables = await call.body(_Variable), call.scheduler.variables
+    refuse_if_set(Lock=body.lock)
+    namespace = call.text("namespace") or body.namespace or "default"
+    if namespace not in call.state.namespaces:
+        raise ApiError(400, f"cannot find the namespace {quote(namespace)}: make it first")
+    try:
+        saved = await variables.put(namespace, call.id, body.items, if_index=_if_index(call))
+    except StaleIndexError as error:
+        return _reply(error.current, variables.index, status=409)
+    return _reply(saved, variables.index)
+
+
+async def _delete(call: Call) -> Response:
+    variables = call.scheduler.variables
+    try:
+        await variables.delete(call.namespace, call.id, if_index=_if_index(call))
+    except StaleIndexError as error:
+        return _reply(error.current, variables.index, status=409)
+    return Response(status_code=204, headers={"X-Nomad-Index": str(variables.index)})
+
+
+def _if_index(call: Call) -> int | None:
+    refuse_if_set(**{name: name.startswith("lock-") for name in call.request.query_params})
+    return call.number("cas") if call.text("cas") else None
+
+
+def _reply(variable: Variable, index: int, *, status: int = 200) -> Response:
+    response = json_response(variable.metadata() | {"Items": variable.items or None}, index=index)
+    response.status_code = status
+    return response
+
+
+ENDPOINTS = (
+    Endpoint("/vars", READ, _list, LISTING),
+    Endpoint("/var/{id:path}", READ, _read),
+    Endpoint("/var/{id:path}", WRITE, _write, ("cas",)),
+    Endpoint("/var/{id:path}", DELETE, _delete, ("cas",)),
+)

@@ -1,0 +1,48 @@
+"""Renders templates until stdin ends, within limits that the kernel holds it to.
+
+Each message is a line of JSON. A request holds the arguments of `render`. Any number of
+{"ask": QUERY} follow, each answered by {"value": ...} or {"refusal": WHY}, and then
+{"text": ...} or {"error": WHY}.
+"""
+
+import json
+import resource
+import signal
+import sys
+from typing import Any
+
+from corelet.gotemplate._engine import TemplateError, render
+from corelet.gotemplate._values import RefusedError
+
+MAX_CPU_S = 5
+MAX_MEMORY_MB = 512
+
+
+def _send(**message: object) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def _receive() -> Any:
+    return json.loads(sys.stdin.readline() or sys.exit())
+
+
+def _look_up(*query: str) -> Any:
+    _send(ask=query)
+    answer = _receive()
+    if "refusal" in answer:
+        raise RefusedError(answer["refusal"])
+    return answer["value"]
+
+
+def _serve() -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_MB << 20, MAX_MEMORY_MB << 20))
+    while True:
+        request = _receive()
+        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)  # Its signal ends the process.
+        try:
+            _send(text=render(look_up=_look_up, **request))
+        except TemplateError as error:
+            _send(error=str(error))
+
+
+_serve()

@@ -1,0 +1,57 @@
+"""The functions that read the task's environment, services and variables."""
+
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+from corelet.gotemplate._values import Items, RefusedError, Struct, Text
+
+LookUp = Callable[..., Any]  # From a kind of query and its words, all strings, to JSON.
+
+
+def lookups(look_up: LookUp) -> dict[str, Callable[..., object]]:
+    def env_or_default(name: str, default: str) -> str:
+        value: str | None = look_up("env", name)
+        return default if value is None else value
+
+    def must_env(name: str) -> str:
+        if value := env_or_default(name, ""):
+            return value
+        raise RefusedError("mustEnv names a variable that is empty or not set")
+
+    def service(*arguments: object) -> list[Struct]:
+        if len(arguments) not in (1, 3):
+            raise RefusedError('write nomadService "NAME", or nomadService COUNT KEY "NAME"')
+        *choice, name = map(str, arguments)
+        return [Struct(one) for one in look_up("service", name, *choice)]
+
+    def variable(path: str) -> Items:
+        found = look_up("variable", path)
+        return Items(found.pop("Items"), _metadata(found))
+
+    def variable_list(prefix: str = "") -> list[Text]:
+        return [Text.of(one["Path"], **_metadata(one)) for one in look_up("variables", prefix)]
+
+    return {
+        "env": lambda name: env_or_default(name, ""),
+        "envOrDefault": env_or_default,
+        "mustEnv": must_env,
+        "nomadService": service,
+        "nomadServices": lambda region="": [Struct(one) for one in look_up("services", region)],
+        "nomadVar": variable,
+        "nomadVarExists": lambda path: look_up("exists", path),
+        "nomadVarList": variable_list,
+        "nomadVarListSafe": variable_list,
+    }
+
+
+def _metadata(wire: dict[str, Any]) -> Struct:
+    times = {name: _time(wire[name]) for name in ("CreateTime", "ModifyTime")}
+    return Struct(wire | times)
+
+
+def _time(time_ns: int) -> Text:
+    seconds, rest_ns = divmod(time_ns, 10**9)
+    fraction = f".{rest_ns:09}".rstrip("0").rstrip(".")
+    text = f"{datetime.datetime.fromtimestamp(seconds, datetime.UTC):%F %T}{fraction} +0000 UTC"
+    return Text.of(text, Time=Text.of(text, Unix=seconds, UnixNano=time_ns))

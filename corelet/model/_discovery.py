@@ -1,0 +1,78 @@
+"""What tasks look up while they run: each other's services, and variables."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Registration:
+    """One instance of a service."""
+
+    id: str
+    name: str
+    namespace: str
+    node_id: str
+    datacenter: str
+    job_id: str
+    alloc_id: str
+    tags: tuple[str, ...] = ()
+    address: str = ""
+    port: int = 0
+    create_index: int = attrs.field(default=0, eq=False)
+    modify_index: int = attrs.field(default=0, eq=False)
+
+    def to_wire(self) -> dict[str, object]:
+        return {
+            "ID": self.id,
+            "ServiceName": self.name,
+            "Namespace": self.namespace,
+            "NodeID": self.node_id,
+            "Datacenter": self.datacenter,
+            "JobID": self.job_id,
+            "AllocID": self.alloc_id,
+            "Tags": list(self.tags),
+            "Address": self.address,
+            "Port": self.port,
+            "CreateIndex": self.create_index,
+            "ModifyIndex": self.modify_index,
+        }
+
+
+@attrs.frozen(kw_only=True)
+class Variable:
+    namespace: str
+    path: str
+    items: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    create_index: int = 0
+    modify_index: int = 0
+    create_time_ns: int = 0
+    modify_time_ns: int = 0
+
+    def metadata(self) -> dict[str, object]:
+        """All but its items, by Nomad's names."""
+        return {
+            "Namespace": self.namespace,
+            "Path": self.path,
+            "CreateIndex": self.create_index,
+            "ModifyIndex": self.modify_index,
+            "CreateTime": self.create_time_ns,
+            "ModifyTime": self.modify_time_ns,
+        }
+
+
+def choose_instances(instances: Iterable[Registration], count: int, key: str) -> list[Registration]:
+    """By rendezvous hashing, so that a key keeps its choice when other instances come and go."""
+
+    def rank(instance: Registration) -> bytes:
+        return hashlib.sha256(f"{key} {instance.id}".encode()).digest()
+
+    return sorted(instances, key=rank)[:count]
+
+
+def tags_by_service(instances: Iterable[Registration]) -> dict[str, list[str]]:
+    tags: dict[str, set[str]] = {}
+    for one in instances:
+        tags.setdefault(one.name, set()).update(one.tags)
+    return {name: sorted(tags[name]) for name in sorted(tags)}

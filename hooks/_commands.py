@@ -1,0 +1,34 @@
+"""A command that a hook runs inside a task."""
+
+from collections.abc import Sequence
+
+import trio
+
+from corelet.drivers import DriverError
+from corelet.hooks._interface import TaskControl
+from corelet.model import format_duration
+
+
+async def run_inside(control: TaskControl, argv: Sequence[str], timeout_ns: int) -> str:
+    """Why it failed, or nothing. Its output is dropped, since it may hold a secret."""
+
+    async def drain(stream: trio.abc.ReceiveStream) -> None:
+        async for _ in stream:
+            pass
+
+    why = f"it took over {format_duration(timeout_ns)}"
+    try:
+        with trio.move_on_after(timeout_ns / 1e9):
+            async with control.exec(argv) as session, trio.open_nursery() as nursery:
+                nursery.start_soon(drain, session.stdout)
+                nursery.start_soon(drain, session.stderr)
+                await session.stdin.aclose()
+                code = await session.wait()
+                why = f"it exited with code {code}" if code else ""
+                nursery.cancel_scope.cancel()
+    except* (DriverError, trio.BrokenResourceError) as faults:
+        first: Exception = faults
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        why = str(first) or "its connection broke"
+    return why

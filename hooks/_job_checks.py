@@ -1,0 +1,94 @@
+"""What the hooks can tell of a job before it runs. It blocks."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import attrs
+
+from corelet.drivers import Capabilities
+from corelet.hooks._prestop import PRESTOP, check_prestop
+from corelet.hooks._ready import DEADLINE, READY, check_ready
+from corelet.hooks._renderer import RenderError, delimiters_of
+from corelet.hooks._template_files import destination_of, place_of
+from corelet.model import Job, Problem, Task, TaskGroup, Template, check_service_ports, quote
+
+
+@attrs.frozen(kw_only=True)
+class HookChecks:
+    """Finds why this host would not run a job's services, templates and `corelet_*` meta."""
+
+    capabilities_of: Callable[[str], Capabilities | None]  # By driver. None if there is none.
+    registers_consul_services: bool
+
+    def refusals(self, job: Job) -> Iterator[Problem]:
+        yield from _misplaced_meta(job)
+        for index, group in enumerate(job.task_groups):
+            yield from _under(self._of_group(group), "TaskGroups", index)
+
+    def _of_group(self, group: TaskGroup) -> Iterator[Problem]:
+        yield from _misplaced_meta(group)
+        yield from self._of_services(None, group)
+        for index, task in enumerate(group.tasks):
+            yield from _under(self._of_task(task, group), "Tasks", index)
+
+    def _of_services(self, task: Task | None, group: TaskGroup) -> Iterator[Problem]:
+        for index, service in enumerate((task or group).services):
+            if service.provider != "consul":
+                continue
+            if self.registers_consul_services:
+                yield from _under(check_service_ports(service, task, group), "Services", index)
+            else:
+                yield Problem(
+                    ("Services", index, "Provider"),
+                    f"cannot register the service {quote(service.name)} with Consul, which corelet "
+                    'does not use: add provider = "nomad" to it, or set '
+                    "corelet { register_consul_services = true } on the agent",
+                )
+
+    def _of_task(self, task: Task, group: TaskGroup) -> Iterator[Problem]:
+        yield from self._of_services(task, group)
+        yield from check_ready(task, group)
+        yield from check_prestop(task)
+        if not (task.templates or PRESTOP in task.meta):
+            return
+        able = self.capabilities_of(task.driver) or Capabilities(signal=True, exec=True)
+        unable = f"the driver {quote(task.driver)} cannot"
+        if PRESTOP in task.meta and not able.exec:
+            yield Problem(("Meta", PRESTOP), f"cannot use {PRESTOP}: {unable} run one; remove it")
+        for index, template in enumerate(task.templates):
+            yield from _under(_of_template(template, task, able), "Templates", index)
+            if not {"signal": able.signal, "script": able.exec}.get(template.change_mode, True):
+                why = f'{unable} do that; write "restart"'
+                message = f"cannot use change_mode = {quote(template.change_mode)}: {why}"
+                yield Problem(("Templates", index, "ChangeMode"), message)
+
+
+def _of_template(template: Template, task: Task, able: Capabilities) -> Iterator[Problem]:
+    def problem(key: str, why: Exception) -> Problem:
+        return Problem((key,), f"cannot render {quote(template.dest_path)}: {why}")
+
+    is_chroot, delimiters = able.filesystem == "chroot", delimiters_of(template)
+    try:
+        destination_of(template, task.name, {}, is_chroot=is_chroot)
+    except RenderError as error:
+        yield problem("DestPath", error)
+    try:
+        place_of(template.source_path, task.name, {}, is_chroot=is_chroot)
+    except RenderError as error:
+        yield problem("SourcePath", error)
+    if delimiters[0] in template.embedded_tmpl:
+        from corelet.gotemplate import TemplateError, check_syntax
+
+        try:
+            check_syntax(template.embedded_tmpl, delimiters)
+        except TemplateError as error:
+            yield problem("EmbeddedTmpl", error)
+
+
+def _misplaced_meta(block: Job | TaskGroup) -> Iterator[Problem]:
+    for key in (READY, DEADLINE, PRESTOP):
+        if key in block.meta:
+            yield Problem(("Meta", key), f"cannot use {key} here: move it to a task's meta")
+
+
+def _under(problems: Iterable[Problem], *prefix: str | int) -> Iterator[Problem]:
+    return (problem.under(*prefix) for problem in problems)

@@ -8,10 +8,13 @@ _GROUPS = {
     "alloc": "Look at and into a job's allocations.",
     "job": "Run, watch and stop jobs on an agent.",
     "node": "Look at the hosts that run jobs.",
+    "service": "Look at the services that jobs offer.",
+    "var": "Keep variables for jobs' templates.",
 }
 # Each command's module, and its name there.
 _COMMANDS = {
     "agent": ("_agent", "agent"),
+    "alloc checks": ("_services", "checks"),
     "alloc exec": ("_alloc_exec", "execute"),
     "alloc fs": ("_alloc_files", "fs"),
     "alloc logs": ("_alloc_files", "logs"),
@@ -31,7 +34,14 @@ _COMMANDS = {
     "plugins": ("_plugins", "plugins"),
     "plan": ("_plan", "plan"),
     "run": ("_local", "run"),
+    "service delete": ("_services", "delete"),
+    "service info": ("_services", "info"),
+    "service list": ("_services", "list_"),
     "validate": ("_local", "validate"),
+    "var get": ("_variables", "get"),
+    "var list": ("_variables", "list_"),
+    "var purge": ("_variables", "purge"),
+    "var put": ("_variables", "put"),
 }
 
 

@@ -147,7 +147,7 @@ class Api(NamedTuple):
             body=body,
             timeout_s=self.timeout_s,
         )
-        if reply.status == success:
+        if reply.status == success or (method, reply.status) == ("DELETE", 204):
             return reply
         reason = b""
         with contextlib.closing(reply):

@@ -1,0 +1,85 @@
+"""The commands for services and their checks."""
+
+import click
+
+from corelet.cli._api import Api, Wire
+from corelet.cli._command import client_command, json_flag, verbose_flag
+from corelet.cli._find import alloc_argument, find_alloc
+from corelet.cli._format import say, say_json, short, table, timestamp
+from corelet.cli._http import CliError
+
+
+@client_command(refuses="t")
+@json_flag
+def list_(api: Api, as_json: bool) -> None:
+    """List the services that allocations offer."""
+    found = api.get("services") or []
+    rows = [
+        (service["ServiceName"], one["Namespace"], _tags(service))
+        for one in found
+        for service in one["Services"]
+    ]
+    if as_json:
+        say_json(found)
+    else:
+        say(table(("Service Name", "Namespace", "Tags"), rows) if rows else "No services found")
+
+
+@client_command(refuses="t per-page page-token filter")
+@click.argument("name")
+@json_flag
+@verbose_flag
+def info(api: Api, name: str, as_json: bool, verbose: bool) -> None:
+    """Show where a service's instances are. With -verbose, their IDs too."""
+    found = api.get(f"service/{name}")
+    if not found:
+        raise CliError(f"cannot find the service {name!r}. Try `corelet service list`.")
+    if as_json:
+        return say_json(found)
+    headings = ("Job ID", "Address", "Tags", "Alloc ID", "ID")[: 5 if verbose else 4]
+    rows = (
+        (one["JobID"], _address(one), _tags(one), short(one["AllocID"], verbose), one["ID"])
+        for one in found
+    )
+    return say(table(headings, (row[: len(headings)] for row in rows)))
+
+
+@client_command()
+@click.argument("name")
+@click.argument("instance", metavar="ID")
+def delete(api: Api, name: str, instance: str) -> None:
+    """Withdraw one instance of a service, by the ID that `service info -verbose` shows."""
+    api.delete(f"service/{name}/{instance}")
+    say("Deleted the service's instance.")
+
+
+@client_command(refuses="t verbose")
+@alloc_argument
+@json_flag
+def checks(api: Api, allocation: str, as_json: bool) -> None:
+    """Show the latest result of each of an allocation's checks."""
+    alloc = find_alloc(api, allocation)
+    found = api.beside(alloc).get(f"client/allocation/{alloc['ID']}/checks") or {}
+    if as_json:
+        return say_json(found)
+    rows = [
+        (
+            *(one.get(key) for key in ("Service", "Check", "Task", "Status")),
+            timestamp(one["Timestamp"] * 10**9) if one["Timestamp"] else None,
+            one["Output"],
+        )
+        for one in found.values()
+    ]
+    headings = ("Service", "Check", "Task", "Status", "Time", "Output")
+    return say(table(headings, rows) if rows else "No checks found")
+
+
+def _tags(service: Wire) -> str:
+    return f"[{','.join(service['Tags'] or ())}]"
+
+
+def _address(instance: Wire) -> str:
+    host, port = instance["Address"], instance["Port"]
+    if not port:
+        return str(host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

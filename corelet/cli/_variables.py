@@ -1,0 +1,139 @@
+"""The commands for variables. No message of theirs quotes an item's value."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from corelet.cli._api import Api, RefusedError, Wire
+from corelet.cli._command import client_command, flag
+from corelet.cli._format import byte_writer, fields, say, say_json, say_sections, table, timestamp
+from corelet.cli._http import CliError
+from corelet.cli._options import F, option
+
+MAX_VALUE_BYTES = 64 << 10
+
+
+def _out_option(*forms: str) -> Callable[[F], F]:
+    text = "The default is table on a terminal, and json elsewhere."
+    return option("out", type=click.Choice(["table", "json", *forms]), help=text)
+
+
+def _check_index_option(command: F) -> F:
+    text = "Act only if this is its ModifyIndex."
+    return option("check-index", type=click.IntRange(0), metavar="INDEX", help=text)(command)
+
+
+def _wants_json(out: str | None) -> bool:
+    return out == "json" or (out is None and not sys.stdout.isatty())
+
+
+@client_command(refuses="in out template verbose ui")
+@click.argument("path")
+@click.argument("pairs", nargs=-1, required=True, metavar="KEY=VALUE...")
+@flag("force", help="Replace the variable if there is one.")
+@_check_index_option
+def put(api: Api, path: str, pairs: tuple[str, ...], force: bool, check_index: int | None) -> None:
+    """Save a variable with just these items. A VALUE of @FILE is that file, and - is stdin."""
+    if path == "-" or path.startswith("@"):
+        raise click.UsageError("corelet reads no variable file. Write PATH KEY=VALUE.")
+    if force and check_index is not None:
+        raise click.UsageError("-force cannot go with -check-index. Drop one.")
+    if sum(pair.partition("=")[2] == "-" for pair in pairs) > 1:
+        raise click.UsageError("only one item can come from stdin. Use KEY=@FILE for the others.")
+    items = dict(_item(number, pair) for number, pair in enumerate(pairs, 1))
+    cas = None if force else check_index or 0
+    try:
+        saved = api.put(f"var/{path.strip('/')}", {"Items": items}, cas=cas)
+    except RefusedError as error:
+        if error.status == 409 and check_index is None:
+            raise CliError(f"cannot make {path!r}: it exists. Add -force to replace it.") from None
+        raise _explained(error, path) from None
+    say(f"Saved variable {saved['Path']!r} at index {saved['ModifyIndex']}.")
+
+
+@client_command(refuses="template ui")
+@click.argument("path")
+@option("item", metavar="KEY", help="Print only this item's value, as it is.")
+@_out_option()
+def get(api: Api, path: str, item: str | None, out: str | None) -> None:
+    """Show a variable, with its values."""
+    found = api.get_if_any(f"var/{path.strip('/')}")
+    if found is None:
+        raise CliError(f"cannot find the variable {path!r}. Try `corelet var list`.")
+    items = found["Items"]
+    if item is not None:
+        if item not in items:
+            raise CliError(f"cannot find the item {item!r}. There are: {', '.join(sorted(items))}")
+        byte_writer(sys.stdout)(items[item].encode())
+    elif _wants_json(out):
+        say_json(found)
+    else:
+        say_sections(fields(_summary(found)), "Items\n" + fields(dict(sorted(items.items()))))
+
+
+@client_command(refuses="per-page page-token filter template ui")
+@click.argument("prefix", required=False)
+@_out_option("terse")
+def list_(api: Api, prefix: str | None, out: str | None) -> None:
+    """List variables, without their values."""
+    found = api.get("vars", prefix=prefix) or []
+    if _wants_json(out):
+        say_json(found)
+    elif out == "terse":
+        for one in found:
+            say(one["Path"])
+    elif rows := [_summary(one) for one in found]:
+        say(table(list(rows[0]), [list(row.values()) for row in rows]))
+    else:
+        say("No variables found")
+
+
+@client_command()
+@click.argument("path")
+@_check_index_option
+def purge(api: Api, path: str, check_index: int | None) -> None:
+    """Delete a variable for good."""
+    try:
+        api.delete(f"var/{path.strip('/')}", cas=check_index)
+    except RefusedError as error:
+        raise _explained(error, path) from None
+    say(f"Purged variable {path!r}.")
+
+
+def _item(number: int, pair: str) -> tuple[str, str]:
+    key, equals, value = pair.partition("=")
+    if not (key and equals):
+        raise click.UsageError(f"cannot read item {number}. Write KEY=VALUE.")
+    try:
+        if value == "-":
+            data = sys.stdin.buffer.read(MAX_VALUE_BYTES + 1)
+        elif value.startswith("@"):
+            with Path(value[1:]).open("rb") as file:
+                data = file.read(MAX_VALUE_BYTES + 1)
+        else:
+            data = (value[1:] if value.startswith("\\@") else value).encode()
+        if len(data) > MAX_VALUE_BYTES:
+            raise CliError(f"cannot save {key!r}: it is over {MAX_VALUE_BYTES} bytes.")
+        return key, data.decode()
+    except OSError as error:
+        fix = "For a value that begins with @, write \\@."
+        raise CliError(f"cannot read the file for {key!r}: {error.strerror}. {fix}") from None
+    except UnicodeError:
+        raise CliError(f"cannot save {key!r}: it is not UTF-8. Encode it with base64.") from None
+
+
+def _explained(error: RefusedError, path: str) -> CliError:
+    if error.status != 409:  # The body of that one holds the variable's values.
+        return error
+    return CliError(f"cannot change {path!r}: its index is another. See `corelet var list`.")
+
+
+def _summary(variable: Wire) -> dict[str, object]:
+    return {
+        "Namespace": variable["Namespace"],
+        "Path": variable["Path"],
+        "Last Updated": timestamp(variable["ModifyTime"]),
+        "Check Index": variable["ModifyIndex"],
+    }

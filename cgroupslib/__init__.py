@@ -1,6 +1,6 @@
 """Cpu sets, topology, cgroups and the ledger of reserved cores. Usable without the rest."""
 
-from corelet.cgroupslib._claim import claim_cpus
+from corelet.cgroupslib._claim import claim_cpus, open_runtime_file
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._escape import find_escape, kill_escaped, ticks_since_boot
 from corelet.cgroupslib._grounds import Grounds, Rules
@@ -46,6 +46,7 @@ __all__ = [
     "find_escape",
     "kill_escaped",
     "open_partitions",
+    "open_runtime_file",
     "own_cpus",
     "read_layout",
     "read_masks",

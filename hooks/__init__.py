@@ -1,5 +1,6 @@
 """One module for each thing that is done around an allocation or a task."""
 
+from corelet.hooks._artifacts import Artifacts, ArtifactSettings, ArtifactStore
 from corelet.hooks._beneath import Beneath, why_refused
 from corelet.hooks._check_results import CheckResult, CheckResults, DeclaredCheck
 from corelet.hooks._checks import Checks
@@ -13,6 +14,7 @@ from corelet.hooks._directories import (
     remove_tree,
 )
 from corelet.hooks._dispatch_payload import DispatchPayload
+from corelet.hooks._driver_needs import unmet_by_driver
 from corelet.hooks._environment import DENIED_VARIABLES, Environment, FillConfig
 from corelet.hooks._health import DeploymentHealth
 from corelet.hooks._interface import (
@@ -27,12 +29,15 @@ from corelet.hooks._interface import (
 )
 from corelet.hooks._job_checks import HookChecks
 from corelet.hooks._logs import Logs
+from corelet.hooks._network import BridgeSettings, Networks, why_no_namespaces
 from corelet.hooks._prestop import Prestop
 from corelet.hooks._ready import Ready
 from corelet.hooks._renderer import Renderer
 from corelet.hooks._services import Services
 from corelet.hooks._shutdown_delay import GroupShutdownDelay
+from corelet.hooks._sticky_disk import StickyDisk
 from corelet.hooks._templates import Templates
+from corelet.hooks._volumes import Volumes
 
 __all__ = [
     "DENIED_VARIABLES",
@@ -41,7 +46,11 @@ __all__ = [
     "AllocHook",
     "AllocSetup",
     "AnnounceTaskDirectory",
+    "ArtifactSettings",
+    "ArtifactStore",
+    "Artifacts",
     "Beneath",
+    "BridgeSettings",
     "CheckResult",
     "CheckResults",
     "Checks",
@@ -57,16 +66,21 @@ __all__ = [
     "HookChecks",
     "HookError",
     "Logs",
+    "Networks",
     "Prestop",
     "Ready",
     "Renderer",
     "RunningTask",
     "Services",
+    "StickyDisk",
     "TaskControl",
     "TaskHook",
     "TaskSetup",
     "Templates",
+    "Volumes",
     "can_mount_tmpfs",
     "remove_tree",
+    "unmet_by_driver",
+    "why_no_namespaces",
     "why_refused",
 ]

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 
 import attrs
 
-from corelet.hooks._interface import TaskHook, TaskSetup
+from corelet.hooks._interface import AllocSetup, TaskHook, TaskSetup
 from corelet.hooks._interpolation import Interpolator
-from corelet.model import AllocatedPort, Allocation, Node, Task, node_variables
+from corelet.model import BRIDGE_INTERFACE, AllocatedPort, Allocation, Node, Task, node_variables
 
 # The agent's own credentials, which its tasks do not inherit.
 DENIED_VARIABLES = frozenset(
@@ -36,6 +36,7 @@ class Environment(TaskHook):
         fill, task = Interpolator(), setup.task
         node = node_variables(setup.node)
         own_place = {"NOMAD_PARENT_CGROUP": self.cgroup_parent, **_task_variables(setup)}
+        own_place.update(_bridge_variables(setup.parent))
         as_written = _with_alloc_variables(own_place, setup.parent.alloc, task, node, fill)
 
         env = self._inherited() if setup.capabilities.filesystem != "image" else {}
@@ -118,6 +119,14 @@ def _task_variables(setup: TaskSetup) -> dict[str, str]:
         "NOMAD_MEMORY_MAX_LIMIT": resources.memory_max_mb or None,
     }
     return {key: str(value) for key, value in variables.items() if value is not None}
+
+
+def _bridge_variables(setup: AllocSetup) -> Iterator[tuple[str, str]]:
+    if address := setup.bridge_address:
+        for port in setup.alloc.ports:
+            yield f"NOMAD_ALLOC_INTERFACE_{port.label}", BRIDGE_INTERFACE
+            yield f"NOMAD_ALLOC_IP_{port.label}", address
+            yield f"NOMAD_ALLOC_ADDR_{port.label}", f"{address}:{max(port.to, 0) or port.value}"
 
 
 def _port_variables(port: AllocatedPort, task: str) -> Iterator[tuple[str, str]]:

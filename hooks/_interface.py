@@ -13,7 +13,7 @@ import attrs
 
 from corelet.cgroupslib import CpuSet
 from corelet.drivers import Capabilities, ExecSession, LogSpec, Mount, NetworkNamespace, TaskDirs
-from corelet.model import Allocation, AllocHealth, AllocStatus, EventType, Node, Task
+from corelet.model import Allocation, AllocHealth, AllocStatus, EventType, Node, Task, network_of
 
 Emit = Callable[[EventType, str], None]
 
@@ -38,6 +38,13 @@ class AllocSetup:
     devices: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)  # Instance ids, by task.
     network: NetworkNamespace | None = None  # None on the host's network.
     resolv_conf: Path | None = None  # None for the host's.
+
+    @property
+    def bridge_address(self) -> str:
+        """Blank unless the allocation is on the bridge."""
+        if self.network and network_of(self.alloc.group).mode == "bridge":
+            return self.network.address
+        return ""
 
     def task_dirs(self, task: str) -> TaskDirs:
         root = self.directory / task

@@ -11,7 +11,7 @@ from integration.agent import open_agent
 
 FOLDER = Path(__file__).with_name("scenarios")
 # Names and tags of what corelet does not do.
-UNSUPPORTED = {"artifact", "dispatch", "periodic", "update"}
+UNSUPPORTED = {"dispatch", "periodic", "update"}
 
 SUPPORTED = [
     path.stem

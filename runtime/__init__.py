@@ -16,6 +16,7 @@ from corelet.runtime._fingerprint import (
     with_driver,
     with_machine,
 )
+from corelet.runtime._host_networks import DeclaredNetwork
 from corelet.runtime._log_files import LogChunk, LogCursor
 from corelet.runtime._machine import Machine, watch_machine
 from corelet.runtime._mailbox import CallQueue
@@ -35,6 +36,7 @@ __all__ = [
     "CoreCounts",
     "Cores",
     "DeclaredDevice",
+    "DeclaredNetwork",
     "DriverFindings",
     "FingerprintError",
     "LogChunk",

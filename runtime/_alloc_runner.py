@@ -354,6 +354,7 @@ class AllocRunner:
             tasks=states,
             cpus=self._record.cpus,
             health=self._record.health,
+            bridge_address=self.setup.bridge_address,
         )
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import ipaddress
 import os
 import platform
 import re
@@ -17,8 +16,10 @@ import ifaddr
 import structlog
 
 from corelet.cgroupslib import CpuSet, Topology
-from corelet.model import Alignment, DriverInfo, Nic, Node
+from corelet.hooks import why_no_namespaces
+from corelet.model import Alignment, DriverInfo, HostVolume, Nic, Node
 from corelet.runtime._declared_devices import DeclaredDevice, find_device
+from corelet.runtime._host_networks import DeclaredNetwork, find_addresses, find_network
 
 DEFAULT_MHZ = 1000  # A cpu, on a host that reports no clock speed.
 NOMAD_VERSION = "1.11.3"  # The Nomad whose behaviour corelet follows.
@@ -55,6 +56,8 @@ class NodeSettings:
     network_mbits: int = 0
     alignment: Alignment = Alignment()
     devices: tuple[DeclaredDevice, ...] = ()
+    host_networks: Mapping[str, DeclaredNetwork] = attrs.field(factory=dict)
+    host_volumes: Mapping[str, HostVolume] = attrs.field(factory=dict)
 
 
 class Isolation(Protocol):
@@ -83,7 +86,7 @@ def fingerprint_host(
     host, usable = os.uname(), partitions.usable
     cpuinfo = path.read_text() if (path := root / "proc/cpuinfo").exists() else ""
     mhz = _mhz_per_cpu(settings, topology, cpuinfo)
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory_bytes = _memory_bytes()
     space = shutil.disk_usage(disk)
     interface = settings.network_interface or _default_interface()
     addresses = _addresses(interface)
@@ -137,6 +140,9 @@ def fingerprint_host(
         topology=topology,
         devices=tuple(find_device(declared, root) for declared in settings.devices),
         alignment=settings.alignment,
+        host_networks={name: find_network(one) for name, one in settings.host_networks.items()},
+        host_volumes=settings.host_volumes,
+        missing_network_modes=why_no_namespaces(),
         min_dynamic_port=settings.min_dynamic_port,
         max_dynamic_port=settings.max_dynamic_port,
     )
@@ -153,6 +159,31 @@ def with_driver(node: Node, name: str, info: DriverInfo) -> Node:
         attributes[prefix] = "1"
         attributes |= {f"{prefix}.{key}": value for key, value in info.attributes.items()}
     return attrs.evolve(node, attributes=attributes, drivers={**node.drivers, name: info})
+
+
+def is_out_of_date(node: Node, topology: Topology, partitions: Isolation) -> bool:
+    level, memory = node.attributes["corelet.isolation"], node.attributes["memory.totalbytes"]
+    now = (topology, partitions.usable, partitions.level, _memory_bytes())
+    return (node.topology, node.cpus, level, int(memory)) != now
+
+
+def with_machine(node: Node, fresh: Node) -> Node:
+    """The node with the cpus, memory and isolation level of a later fingerprint."""
+    prefixes = ("cpu.", "numa.", "memory.", "corelet.isolation")
+    kept = {key: value for key, value in node.attributes.items() if not key.startswith(prefixes)}
+    new = {key: value for key, value in fresh.attributes.items() if key.startswith(prefixes)}
+    return attrs.evolve(
+        node,
+        attributes=kept | new,
+        topology=fresh.topology,
+        cpus=fresh.cpus,
+        cpu_mhz=fresh.cpu_mhz,
+        memory_mb=fresh.memory_mb,
+    )
+
+
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _mhz_per_cpu(settings: NodeSettings, topology: Topology, cpuinfo: str) -> float:
@@ -196,16 +227,12 @@ def _nic(name: str, addresses: tuple[str, ...], mbits: int) -> Nic:
 
 
 def _addresses(interface: str) -> tuple[str, ...]:
-    """IPv4 first. A link-local address cannot be handed to a task without its zone."""
-    adapters = {adapter.name: adapter for adapter in ifaddr.get_adapters()}
-    ips = adapters[interface].ips if interface in adapters else []
-    found = [ipaddress.ip_address(ip.ip if isinstance(ip.ip, str) else ip.ip[0]) for ip in ips]
-    usable = [one for one in found if one.version == 4 or not one.is_link_local]
-    if usable:
-        return tuple(str(one) for one in sorted(usable, key=lambda one: one.version))
+    if addresses := find_addresses(interface):
+        return addresses
     if interface == "lo":
         return ("127.0.0.1",)  # In a bare network namespace it is down, and jobs may need none.
+    names = ", ".join(adapter.name for adapter in ifaddr.get_adapters())
     raise FingerprintError(
         f'cannot use network interface "{interface}": it is missing or has no address. '
-        f"Set client.network_interface to one of: {', '.join(adapters)}."
+        f"Set client.network_interface to one of: {names}."
     )

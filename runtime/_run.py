@@ -288,6 +288,7 @@ def describe_failure(error: Exception) -> Ended:
     key = {
         EventType.DRIVER_FAILURE: "driver_error",
         EventType.FAILED_VALIDATION: "validation_error",
+        EventType.ARTIFACT_FAILED: "download_error",
     }.get(type_, "setup_error")
     return Ended("failure" if recoverable else "fatal", Note(type_, message, {key: message}))
 

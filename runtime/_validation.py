@@ -7,6 +7,7 @@ import attrs
 
 from corelet.cgroupslib import CpuSet
 from corelet.drivers import Capabilities, DriverError, preview_config
+from corelet.hooks import unmet_by_driver
 from corelet.model import InvalidError, Job, Problem, Task
 from corelet.runtime._discovery import AnyDriver, Errand, load_driver_class
 from corelet.runtime._driver_calls import contained, expect
@@ -32,6 +33,11 @@ def check_driver_configs(job: Job, configure: Configure) -> DriverFindings:
             found = _check_in_time(task, configure, hung)
             mistakes += [problem.under(*place) for problem in found.mistakes]
             refusals += [problem.under(*place) for problem in found.refusals]
+            if not found.mistakes:
+                able = load_driver_class(task.driver).capabilities
+                refusals += [
+                    one.under(*place[:2]) for one in unmet_by_driver(group, task_index, able)
+                ]
     return DriverFindings(tuple(mistakes), tuple(refusals))
 
 

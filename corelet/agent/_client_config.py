@@ -7,7 +7,13 @@ import attrs
 
 from corelet.cgroupslib import NO_CPUS, CpuSet
 from corelet.drivers import decode_config
-from corelet.hooks import DENIED_VARIABLES, DeniedUsers, HookChecks
+from corelet.hooks import (
+    DENIED_VARIABLES,
+    ArtifactSettings,
+    BridgeSettings,
+    DeniedUsers,
+    HookChecks,
+)
 from corelet.model import Job
 from corelet.runtime import (
     AnyDriver,
@@ -30,6 +36,8 @@ class ClientConfig:
     denied_users: DeniedUsers = DeniedUsers()
     allowed_drivers: frozenset[str] = frozenset()  # Empty for all.
     denied_drivers: frozenset[str] = frozenset()
+    bridge: BridgeSettings = BridgeSettings()
+    artifacts: ArtifactSettings = ArtifactSettings()
     registers_consul_services: bool = False
     # Each `plugin` block's `config`, as Nomad's JSON would hold it.
     plugins: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)

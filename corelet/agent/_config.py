@@ -8,6 +8,7 @@ import attrs
 
 from corelet.agent._client_config import ClientConfig
 from corelet.agent._config_files import config_files
+from corelet.agent._host_config import artifact_settings, bridge_settings
 from corelet.agent._placement_config import alignment, preempting_types
 from corelet.agent._settings import Settings
 from corelet.hooks import DENIED_VARIABLES, DeniedUsers
@@ -100,6 +101,8 @@ def _client(settings: Settings) -> ClientConfig:
     return ClientConfig(
         node=_node(settings),
         plugins=settings.plugins,
+        bridge=bridge_settings(values, api_port=values.get("ports.http") or HttpConfig().port),
+        artifacts=artifact_settings(values),
         host_level=values.get("corelet.isolation") == "host",
         denied_env=values.get(f"{option}env.denylist", DENIED_VARIABLES),
         denied_users=DeniedUsers(
@@ -129,6 +132,8 @@ def _node(settings: Settings) -> NodeSettings:
             node_class="client.node_class",
             node_pool="client.node_pool",
             meta="client.meta",
+            host_networks="client.host_network",
+            host_volumes="client.host_volume",
             network_interface="client.network_interface",
             network_mbits="client.network_speed",
             cpu_total_compute="client.cpu_total_compute",

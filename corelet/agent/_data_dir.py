@@ -34,6 +34,14 @@ class DataDir:
         return self.private / "keeper"
 
     @property
+    def networks(self) -> Path:
+        return self.private / "networks"
+
+    @property
+    def artifacts(self) -> Path:
+        return self.private / "artifacts"
+
+    @property
     def socket(self) -> Path:
         return self.root / "api.sock"
 

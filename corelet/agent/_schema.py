@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from corelet.agent import _values as read
+from corelet.agent._host_config import HOST_SETTINGS, NAMED_BLOCKS
 from corelet.agent._placement_config import PLACEMENT_SETTINGS
 from corelet.jobspec.hcl import to_bool, to_string
 
@@ -64,6 +65,7 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "corelet.register_consul_services": to_bool,
     "corelet.isolation": read.isolation,
     **PLACEMENT_SETTINGS,
+    **HOST_SETTINGS,
 }
 
 # Blocks whose keys the operator chooses.
@@ -120,13 +122,16 @@ _WITHOUT_EFFECT = {
         memory_oversubscription_enabled scheduler_algorithm
     """,
     "client": """
-        alloc_mounts_dir artifact bind_wildcard_default_host_network bridge_network_hairpin_mode
-        bridge_network_name bridge_network_subnet bridge_network_subnet_ipv6 client_max_port
+        alloc_mounts_dir bridge_network_subnet_ipv6 client_max_port
         client_min_port cni_config_dir cni_path common_plugin_dir cpu_disable_dmidecode
         disk_free_mb drain_on_shutdown fingerprint gc_parallel_destroys gc_volumes_on_node_gc
-        host_network host_volume host_volume_plugin_dir host_volumes_dir log_file max_kill_timeout
+        host_volume_plugin_dir host_volumes_dir log_file max_kill_timeout
         no_host_uuid node_max_allocs nomad_service_discovery preferred_address_family
         template users
+    """,
+    "client.artifact": """
+        disable_artifact_inspection disable_filesystem_isolation filesystem_isolation_extra_paths
+        gcs_timeout hg_timeout s3_timeout
     """,
     "client.options": """
         fingerprint.allowlist fingerprint.blacklist fingerprint.denylist fingerprint.whitelist
@@ -161,4 +166,4 @@ REFUSED = {
 
 SETTINGS = frozenset(
     {*HONOURED, *MAPS, *FORMER_NAMES, *WITHOUT_EFFECT, *REFUSED, "plugin", "corelet.device"}
-)
+).union(NAMED_BLOCKS)

@@ -8,6 +8,7 @@ import attrs
 
 from corelet.agent import _schema as schema
 from corelet.agent._config_files import locate, members, plain, read_tree
+from corelet.agent._host_config import NAMED_BLOCKS, read_named_blocks
 from corelet.agent._placement_config import add_devices
 from corelet.drivers import DriverError, decode_config
 from corelet.jobspec.hcl import HclError, Located, Position, quote
@@ -66,6 +67,8 @@ class Settings:
         elif name in schema.REFUSED:
             if plain(node) not in (False, "false", "", [], {}, [{}]):
                 raise HclError(f"cannot use {name}: {schema.REFUSED[name]}", node.at)
+        elif name in NAMED_BLOCKS:
+            self.values.setdefault(name, {}).update(read_named_blocks(name, node))
         elif name == "corelet.device":
             add_devices(self.devices, node)
         elif name == "plugin":

@@ -115,6 +115,8 @@ async def open_runtime(
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         node_id = await _node_id(store)
+        artifact_store = hooks.ArtifactStore(data.artifacts)
+        artifacts = hooks.Artifacts(config.artifacts, artifact_store, dict(os.environ))
         catalogue, variables, results = (
             Catalogue(store),
             Variables(store),
@@ -176,8 +178,11 @@ async def open_runtime(
                 drivers=runtime.plugins,
                 keeper=keeper,
                 alloc_hooks=(
+                    hooks.StickyDisk(),
                     hooks.CpuPartitions(cores, lambda: runtime.node),
                     hooks.AllocDirectories(secrets_in_memory=has_tmpfs),
+                    hooks.Networks(config.bridge, data.networks, lambda: runtime.node),
+                    artifact_store,
                     templates.for_allocs(),
                     services,
                     hooks.Checks(results, lambda: runtime.node),
@@ -188,6 +193,8 @@ async def open_runtime(
                     hooks.Logs(),
                     hooks.Environment(dict(os.environ), config.cgroup_parent, config.denied_env),
                     hooks.Devices(),
+                    hooks.Volumes(),
+                    artifacts,
                     templates,
                     hooks.FillConfig(),
                     config.denied_users,

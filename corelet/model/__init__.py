@@ -9,12 +9,30 @@ from corelet.model._alignment import (
     read_words,
 )
 from corelet.model._alloc import AllocatedPort, Allocation, DesiredStatus, TaskResources
+from corelet.model._artifact_source import (
+    ARCHIVES,
+    Checksum,
+    GitSource,
+    HttpSource,
+    SourceError,
+    parse_checksum,
+    parse_source,
+    redacted,
+)
 from corelet.model._cron import next_launch_ns
 from corelet.model._discovery import Registration, Variable, choose_instances, tags_by_service
 from corelet.model._duration import format_duration
 from corelet.model._job import PREEMPT_BY_DEFAULT, Job, JobType, TaskGroup, Ui, UiLink
 from corelet.model._names import quote
-from corelet.model._node import DeviceInstance, DriverInfo, Nic, Node, node_variables
+from corelet.model._node import (
+    DeviceInstance,
+    DriverInfo,
+    HostNetwork,
+    HostVolume,
+    Nic,
+    Node,
+    node_variables,
+)
 from corelet.model._operands import UNEQUAL, value_test
 from corelet.model._plain import from_plain, to_plain
 from corelet.model._policies import (
@@ -81,10 +99,19 @@ from corelet.model._task import (
 from corelet.model._unsupported import unsupported
 from corelet.model._usage import THROUGHOUT, Usage, peak, phase_of, usage_of
 from corelet.model._validate import MAX_COUNT, validate
+from corelet.model._validate_artifacts import why_not_headers
+from corelet.model._validate_network import (
+    BRIDGE_INTERFACE,
+    check_names,
+    network_of,
+    why_not_a_mount_point,
+)
 from corelet.model._validate_services import check_service_ports
 from corelet.model._wire import job_from_wire, job_to_wire
 
 __all__ = [
+    "ARCHIVES",
+    "BRIDGE_INTERFACE",
     "MAX_COUNT",
     "PREEMPT_BY_DEFAULT",
     "THROUGHOUT",
@@ -100,6 +127,7 @@ __all__ = [
     "ChangeScript",
     "Check",
     "CheckRestart",
+    "Checksum",
     "ClientStatus",
     "Cni",
     "Constraint",
@@ -115,6 +143,10 @@ __all__ = [
     "DriverInfo",
     "EphemeralDisk",
     "EventType",
+    "GitSource",
+    "HostNetwork",
+    "HostVolume",
+    "HttpSource",
     "Identity",
     "InvalidError",
     "Job",
@@ -143,6 +175,7 @@ __all__ = [
     "Secret",
     "Service",
     "ServiceWeights",
+    "SourceError",
     "Spread",
     "SpreadTarget",
     "Task",
@@ -162,6 +195,7 @@ __all__ = [
     "VolumeMount",
     "WirePath",
     "alignment_of",
+    "check_names",
     "check_service_ports",
     "choose_instances",
     "default_alignment",
@@ -169,16 +203,22 @@ __all__ = [
     "from_plain",
     "job_from_wire",
     "job_to_wire",
+    "network_of",
     "next_launch_ns",
     "node_variables",
+    "parse_checksum",
+    "parse_source",
     "peak",
     "phase_of",
     "quote",
     "read_words",
+    "redacted",
     "tags_by_service",
     "to_plain",
     "unsupported",
     "usage_of",
     "validate",
     "value_test",
+    "why_not_a_mount_point",
+    "why_not_headers",
 ]

@@ -47,6 +47,7 @@ class Allocation:
     preempts: tuple[str, ...] = ()  # The ids of the allocations that must stop to make room.
     desired_status: DesiredStatus = "run"
     skip_shutdown_delay: bool = False
+    previous_id: str = ""  # Of the allocation that it replaces.
     deployment_id: str = ""  # The node judges its health for this one.
     is_canary: bool = False  # Until it is promoted.
 

@@ -1,6 +1,7 @@
 """A host, as placement sees it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import attrs
 
@@ -37,6 +38,20 @@ class Nic:
 
 
 @attrs.frozen(kw_only=True)
+class HostNetwork:
+    addresses: tuple[str, ...]
+    cidr: str = ""
+    interface: str = ""
+    reserved_ports: frozenset[int] = frozenset()
+
+
+@attrs.frozen(kw_only=True)
+class HostVolume:
+    path: Path
+    read_only: bool = False
+
+
+@attrs.frozen(kw_only=True)
 class Node:
     id: str
     name: str
@@ -63,6 +78,9 @@ class Node:
     topology: Topology | None = None  # If unknown, each cpu is a core, and there is one NUMA node.
     devices: tuple[DeviceInstance, ...] = ()
     alignment: Alignment = Alignment()  # For what a job leaves unsaid.
+    host_networks: Mapping[str, HostNetwork] = attrs.field(factory=dict)
+    host_volumes: Mapping[str, HostVolume] = attrs.field(factory=dict)
+    missing_network_modes: Mapping[str, str] = attrs.field(factory=dict)  # Each with why.
 
     @property
     def must_leave_a_cpu(self) -> bool:

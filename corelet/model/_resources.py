@@ -16,6 +16,12 @@ class Port:
     host_network: str = "default"
     ignore_collision: bool = False
 
+    def host_network_on(self, node_meta: Mapping[str, str]) -> str:
+        """As in Nomad, the name may be `${meta.KEY}`."""
+        name = self.host_network or "default"
+        is_meta = name.startswith("${meta.") and name.endswith("}")
+        return node_meta.get(name.removeprefix("${meta.")[:-1], name) if is_meta else name
+
 
 @attrs.frozen(kw_only=True)
 class Dns:
@@ -41,6 +47,11 @@ class Network:
     reserved_ports: tuple[Port, ...] = ()
     dynamic_ports: tuple[Port, ...] = ()
     cni: Cni | None = None
+
+    @property
+    def is_isolated(self) -> bool:
+        """Whether the group has a network namespace of its own."""
+        return self.mode in ("bridge", "none")
 
 
 @attrs.frozen(kw_only=True)
@@ -99,6 +110,13 @@ class Volume:
     attachment_mode: str = ""
     mount_options: MountOptions | None = None
     per_alloc: bool = False
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.read_only or self.access_mode == "single-node-reader-only"
+
+    def source_for(self, alloc_index: int) -> str:
+        return f"{self.source}[{alloc_index}]" if self.per_alloc else self.source
 
 
 @attrs.frozen(kw_only=True)

@@ -21,6 +21,8 @@ class EventType(enum.StrEnum):
     HOOK_FAILED = "Task hook failed"
     HOOK_MESSAGE = "Task hook message"
     TEMPLATE = "Template"
+    DOWNLOADING_ARTIFACTS = "Downloading Artifacts"
+    ARTIFACT_FAILED = "Failed Artifact Download"
     DRIVER = "Driver"
     DRIVER_FAILURE = "Driver Failure"
     STARTED = "Started"
@@ -75,6 +77,7 @@ class AllocStatus:
     tasks: Mapping[str, TaskState] = attrs.field(factory=dict)
     cpus: Mapping[str, CpuSet] = attrs.field(factory=dict)  # What each task was really granted.
     health: AllocHealth | None = None
+    bridge_address: str = ""
 
     @property
     def is_terminal(self) -> bool:

@@ -9,9 +9,11 @@ from corelet.model._job import Job, TaskGroup
 from corelet.model._names import quote, wire_name
 from corelet.model._policies import SECOND, JobUpdate, UpdateStrategy
 from corelet.model._problem import Problem, WirePath
-from corelet.model._resources import EphemeralDisk, Network, Port, Resources
+from corelet.model._resources import Network, Port, Resources, Volume, VolumeMount
 from corelet.model._services import Check, Service
 from corelet.model._task import Task, Template
+from corelet.model._validate_artifacts import unsupported_artifacts
+from corelet.model._validate_network import unsupported_uses
 
 # Each field is refused unless it has its default. The text is its name in a job file.
 REFUSED: Mapping[type, Mapping[str, str]] = {
@@ -29,7 +31,6 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
     },
     TaskGroup: {
         "update": "update",
-        "volumes": "volume",
         "scaling": "scaling",
         "consul": "consul",
         "disconnect": "disconnect",
@@ -38,8 +39,6 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "prevent_reschedule_on_lost": "prevent_reschedule_on_lost",
     },
     Task: {
-        "artifacts": "artifact",
-        "volume_mounts": "volume_mount",
         "dispatch_payload": "dispatch_payload",
         "scaling_policies": "scaling",
         "identity": "identity",
@@ -53,7 +52,8 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "kind": "kind",
     },
     Resources: {"disk_mb": "disk", "iops": "iops"},
-    EphemeralDisk: {"sticky": "sticky", "migrate": "migrate"},
+    Volume: {"mount_options": "mount_options"},
+    VolumeMount: {"selinux_label": "selinux_label"},
     Service: {
         name: name
         for name in (
@@ -70,16 +70,8 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         )
     },
     Template: {"vault_grace_ns": "vault_grace"},
-    Network: {
-        "mode": "mode",
-        "device": "device",
-        "cidr": "cidr",
-        "ip": "ip",
-        "hostname": "hostname",
-        "dns": "dns",
-        "cni": "cni",
-    },
-    Port: {"host_network": "host_network", "ignore_collision": "ignore_collision"},
+    Network: {"device": "device", "cidr": "cidr", "ip": "ip", "cni": "cni"},
+    Port: {"ignore_collision": "ignore_collision"},
 }
 # Besides the default. Those of `update` are what every service job is given unasked.
 _ALSO_ACCEPTED: Mapping[tuple[type, str], object] = {
@@ -89,19 +81,23 @@ _ALSO_ACCEPTED: Mapping[tuple[type, str], object] = {
     (Service, "address_mode"): frozenset({"", "host"}),
     (Check, "address_mode"): "host",
     (Check, "type"): frozenset({"http", "tcp"}),
-    (Network, "mode"): "host",
 }
 
 
 def unsupported(job: Job) -> list[Problem]:
-    return list(_search(job, ()))
+    problems = list(_search(job, ()))
+    for index, group in enumerate(job.task_groups):
+        for problem in (*unsupported_uses(group), *unsupported_artifacts(group)):
+            problems.append(problem.under("TaskGroups", index))
+    return problems
 
 
 def _search(value: Any, path: WirePath) -> Iterator[Problem]:
     cls = type(value)
-    if cls is tuple:
-        for index, item in enumerate(value):
-            yield from _search(item, (*path, index))
+    if cls is tuple or cls is dict:
+        for key, item in enumerate(value) if cls is tuple else value.items():
+            if type(item) in REFUSED:
+                yield from _search(item, (*path, key))
     if cls not in REFUSED:
         return
     for field in attrs.fields(cls):

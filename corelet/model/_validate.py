@@ -12,6 +12,7 @@ from corelet.model._resources import Network, Port, Resources
 from corelet.model._task import Task
 from corelet.model._validate_alignment import check_alignment
 from corelet.model._validate_kinds import check_kind
+from corelet.model._validate_network import check_volumes
 from corelet.model._validate_policies import (
     DISTINCT_OPERANDS,
     Problems,
@@ -132,6 +133,7 @@ def _check_group(group: TaskGroup, job: Job) -> Problems:
     yield from _each(check_spread, group.spreads, "Spreads")
     yield from _check_policies(group, job)
     yield from _check_ports(group)
+    yield from check_volumes(group)
     yield from check_services(None, group)
     yield from _each(_check_network, group.networks, "Networks")
 

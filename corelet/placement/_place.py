@@ -11,6 +11,7 @@ from corelet.placement._assign import assign
 from corelet.placement._constraints import unmet_constraints
 from corelet.placement._devices import missing_devices, spare
 from corelet.placement._fit import name_holders, shortages, task_resources
+from corelet.placement._host_needs import unmet_host_needs
 from corelet.placement._misfits import DEVICES_LABEL
 from corelet.placement._ports import Connection, connect
 from corelet.placement._preempt import PRIORITY_GAP, Preemptor
@@ -39,7 +40,11 @@ def place(
     resources = {task.name: task_resources(task, node) for task in group.tasks}
     ask = _Ask(group, node, wants_of(job, group, node), usage_of(group, resources), rng)
     devices = (missing_devices(one, node.devices) for want in ask.wants for one in want.devices)
-    unmet = itertools.chain(unmet_constraints(job, group, node, others), filter(None, devices))
+    unmet = itertools.chain(
+        unmet_constraints(job, group, node, others),
+        unmet_host_needs(group, index, node),
+        filter(None, devices),
+    )
     if refusal := next(unmet, None):
         return refusal
     victims: list[Allocation] = []

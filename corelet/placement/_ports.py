@@ -5,7 +5,17 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from corelet.model import AllocatedPort, Allocation, Network, Nic, Node, Port, TaskGroup, quote
+from corelet.model import (
+    AllocatedPort,
+    Allocation,
+    Network,
+    Nic,
+    Node,
+    Port,
+    TaskGroup,
+    network_of,
+    quote,
+)
 from corelet.placement._refusal import Refusal
 
 _Endpoint = tuple[str, int]
@@ -45,6 +55,19 @@ def static_ports(group: TaskGroup) -> set[int]:
     return {port.value for _, network in _networks(group) for port in network.reserved_ports}
 
 
+def ports_of(group: TaskGroup) -> list[tuple[str, Port]]:
+    """Each with its task. Static ports go first, so that a dynamic one never takes their number."""
+    networks = _networks(group)
+    static = [(task, port) for task, network in networks for port in network.reserved_ports]
+    return static + [(task, port) for task, network in networks for port in network.dynamic_ports]
+
+
+def addresses_for(port: Port, group: TaskGroup, node: Node, nic: Nic) -> list[str]:
+    named = node.host_networks.get(port.host_network_on(node.meta))
+    is_bridged = network_of(group).mode == "bridge"  # The bridge has no IPv6.
+    return [one for one in (named or nic).addresses if not (is_bridged and ":" in one)]
+
+
 def _networks(group: TaskGroup) -> list[tuple[str, Network]]:
     """Each with the name of its task, if it is a task's."""
     networks = [("", network) for network in group.networks]
@@ -54,17 +77,15 @@ def _networks(group: TaskGroup) -> list[tuple[str, Network]]:
 def _assign_ports(
     group: TaskGroup, node: Node, nic: Nic, others: Sequence[Allocation], rng: random.Random
 ) -> tuple[AllocatedPort, ...] | Refusal:
-    networks = _networks(group)
-    # Static ports go first, so that a dynamic one never takes their number.
-    asks = [(task, port) for task, network in networks for port in network.reserved_ports]
-    asks += [(task, port) for task, network in networks for port in network.dynamic_ports]
+    asks = ports_of(group)
     if not asks:
         return ()
 
     taken = {(port.host_ip, port.value) for other in others for port in other.ports}
+    taken |= _kept_for_the_host(node)
     assigned = []
     for task, port in asks:
-        endpoint = _find_free(port, node, nic, taken, rng)
+        endpoint = _find_free(port, node, addresses_for(port, group, node, nic), taken, rng)
         if endpoint is None:
             return _collision(port, node, others) if port.value else _none_left(port, node)
         taken.add(endpoint)
@@ -75,15 +96,24 @@ def _assign_ports(
     return tuple(assigned)
 
 
+def _kept_for_the_host(node: Node) -> set[_Endpoint]:
+    return {
+        (address, number)
+        for network in node.host_networks.values()
+        for address in network.addresses
+        for number in network.reserved_ports
+    }
+
+
 def _find_free(
-    port: Port, node: Node, nic: Nic, taken: set[_Endpoint], rng: random.Random
+    port: Port, node: Node, addresses: Sequence[str], taken: set[_Endpoint], rng: random.Random
 ) -> _Endpoint | None:
     if port.value:
         numbers, start = range(port.value, port.value + 1), 0
     else:
         numbers = range(node.min_dynamic_port, node.max_dynamic_port + 1)
         start = rng.randrange(len(numbers) or 1)
-    for address in nic.addresses:
+    for address in addresses:
         for step in range(len(numbers)):
             number = numbers[(start + step) % len(numbers)]
             if number not in node.reserved_ports and (address, number) not in taken:
@@ -92,7 +122,8 @@ def _find_free(
 
 
 def _collision(port: Port, node: Node, others: Sequence[Allocation]) -> Refusal:
-    if port.value in node.reserved_ports:
+    is_held = any(held.value == port.value for other in others for held in other.ports)
+    if port.value in node.reserved_ports or not is_held:
         why = "the node's configuration keeps it for the host. Choose another port"
     else:
         holders = ", ".join(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from corelet.model import Allocation, DeviceInstance, Job, Nic, Node, TaskGroup, Usage
 from corelet.placement._devices import DeviceAsk, spare
-from corelet.placement._ports import mbits_of, nics_of, static_ports
+from corelet.placement._ports import addresses_for, mbits_of, nics_of, ports_of, static_ports
 
 PRIORITY_GAP = 10
 _PENALTY = 50
@@ -40,9 +40,8 @@ class Preemptor:
     def for_network(
         self, group: TaskGroup, others: Sequence[Allocation]
     ) -> list[Allocation] | None:
-        ports, mbits = static_ports(group), mbits_of(group)
         for nic in nics_of(self._node):
-            if victims := self._clear_nic(nic, ports, mbits, others):
+            if victims := self._clear_nic(nic, group, others):
                 return victims
         return None
 
@@ -108,8 +107,15 @@ class Preemptor:
         return _until(sorted(_until(holders, held, short), key=held, reverse=True), held, count)
 
     def _clear_nic(
-        self, nic: Nic, ports: Collection[int], mbits: int, others: Sequence[Allocation]
+        self, nic: Nic, group: TaskGroup, others: Sequence[Allocation]
     ) -> list[Allocation] | None:
+        ports, mbits = static_ports(group), mbits_of(group)
+        wanted = {
+            (address, port.value)
+            for _, port in ports_of(group)
+            for address in addresses_for(port, group, self._node, nic)
+        }
+
         def used(alloc: Allocation) -> int:
             return alloc.mbits.get(nic.name, 0)
 
@@ -120,7 +126,7 @@ class Preemptor:
             other
             for other in others
             for port in other.ports
-            if port.value in ports and port.host_ip in nic.addresses
+            if (port.host_ip, port.value) in wanted
         ]
         if not all(self.may_evict(one) and static_ports(one.group) & {*ports} for one in holders):
             return None

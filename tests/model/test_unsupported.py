@@ -13,10 +13,10 @@ SUPPORTED = {
     model.Job: "id name namespace region priority parent_id datacenters node_pool all_at_once meta "
     "constraints affinities spreads task_groups ui",
     model.TaskGroup: "name count meta services tasks networks shutdown_delay_ns ephemeral_disk "
-    "restart_policy reschedule_policy migrate constraints affinities spreads",
+    "restart_policy reschedule_policy migrate constraints affinities spreads volumes",
     model.Task: "name driver user config env meta leader lifecycle kill_signal kill_timeout_ns "
     "shutdown_delay_ns restart_policy log_config resources constraints affinities "
-    "services templates literals",
+    "services templates artifacts volume_mounts literals",
     model.Service: "name task_name port_label address tags canary_tags checks meta canary_meta "
     "on_update provider namespace",
     model.Check: "name path protocol port_label interval_ns timeout_ns notes tls_server_name "
@@ -29,9 +29,14 @@ SUPPORTED = {
     model.Resources: "cores cpu memory_mb memory_max_mb secrets_mb networks devices numa",
     model.Device: "name count constraints affinities",
     model.Numa: "affinity devices",
-    model.EphemeralDisk: "size_mb",
-    model.Network: "reserved_ports dynamic_ports mbits",
-    model.Port: "label value to",
+    model.EphemeralDisk: "size_mb sticky migrate",
+    model.Network: "mode hostname dns reserved_ports dynamic_ports mbits",
+    model.Dns: "servers searches options",
+    model.Port: "label value to host_network",
+    model.Volume: "name type source read_only sticky access_mode attachment_mode per_alloc",
+    model.VolumeMount: "volume destination read_only propagation_mode",
+    model.Artifact: "getter_source getter_options getter_headers getter_mode getter_insecure "
+    "relative_dest chown",
     model.RestartPolicy: "attempts interval_ns delay_ns mode render_templates",
     model.ReschedulePolicy: "attempts interval_ns delay_ns delay_function max_delay_ns unlimited",
     model.MigrateStrategy: "max_parallel health_check min_healthy_time_ns healthy_deadline_ns",
@@ -73,8 +78,7 @@ def test_a_supported_job_passes(name):
         (VALID["periodic"], ("Periodic",), "periodic"),
         (job(Stop=True), ("Stop",), "Stop"),
         (with_group(Update={"Canary": 1}), (*G, "Update"), "update"),
-        (with_group(Networks=[{"Mode": "bridge"}]), (*G, "Networks", 0, "Mode"), "'bridge'"),
-        (with_group(EphemeralDisk={"Sticky": True}), (*G, "EphemeralDisk", "Sticky"), "sticky"),
+        (with_group(Networks=[{"Mode": "cni/x"}]), (*G, "Networks", 0, "Mode"), "'cni/x'"),
         (with_task(Services=[{"Connect": {}}]), (*T, "Services", 0, "Connect"), "connect"),
         (with_task(Identity={"Env": True}), (*T, "Identity"), "identity"),
         (with_task(Resources={"DiskMB": 1}), (*T, "Resources", "DiskMB"), "disk"),

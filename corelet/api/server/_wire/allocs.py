@@ -6,7 +6,7 @@ from corelet.api.server._wire import jobs
 from corelet.api.server._wire.common import Wire, indexes_and_times, timestamp
 from corelet.api.server._wire.devices import allocated_devices
 from corelet.api.server._wire.evals import metrics
-from corelet.model import AllocatedPort, Allocation, Node, TaskEvent, TaskState
+from corelet.model import BRIDGE_INTERFACE, AllocatedPort, Allocation, Node, TaskEvent, TaskState
 from corelet.scheduler import AllocRecord, AllocView, JobView
 
 _DESCRIPTIONS = {
@@ -68,7 +68,12 @@ def allocation(view: AllocView, node: Node, job: Wire | None) -> Wire:
         "PreviousAllocation": record.previous_id,
         "DeploymentID": "",
         "Metrics": metrics(node),
-        "NetworkStatus": {"Address": "", "AddressIPv6": "", "DNS": None, "InterfaceName": ""},
+        "NetworkStatus": {
+            "Address": record.status.bridge_address,
+            "AddressIPv6": "",
+            "DNS": None,
+            "InterfaceName": record.status.bridge_address and BRIDGE_INTERFACE,
+        },
         "AllocatedResources": _allocated(record, alloc, node),
         "Resources": _resources(usage.cpu_mhz, usage.memory_mb, usage.disk_mb, networks),
         "SharedResources": _resources(0, 0, usage.disk_mb, networks),
@@ -191,11 +196,13 @@ def _networks(alloc: Allocation, task_name: str) -> list[Wire] | None:
     if not ports:
         return None
     own = (task.resources.networks for task in alloc.group.tasks if task.name == task_name)
-    static = {port.label for one in next(own, alloc.group.networks) for port in one.reserved_ports}
-    network: Wire = {"IP": ports[0].host_ip}
+    blocks = next(own, alloc.group.networks)
+    asked = {port.label: port for one in blocks for port in one.reserved_ports + one.dynamic_ports}
+    network: Wire = {"IP": ports[0].host_ip} | ({"Mode": blocks[0].mode} if blocks[0].mode else {})
     for port in ports:
-        key = "ReservedPorts" if port.label in static else "DynamicPorts"
-        network.setdefault(key, []).append(_port(port) | {"HostNetwork": "default"})
+        key = "ReservedPorts" if asked[port.label].value else "DynamicPorts"
+        host_network = asked[port.label].host_network or "default"
+        network.setdefault(key, []).append(_port(port) | {"HostNetwork": host_network})
     return [network]
 
 

@@ -33,7 +33,7 @@ def node(view: NodeView, settings: SchedulerSettings) -> Wire:
         "Events": [],
         "StatusUpdatedAt": view.modify_time_ns // 10**9,
         "DrainStrategy": None,
-        "HostNetworks": None,
+        "HostNetworks": _host_networks(one) or None,
         "CSIControllerPlugins": {},
         "CSINodePlugins": {},
         "NodeMaxAllocs": 0,
@@ -60,7 +60,10 @@ def _common(view: NodeView) -> Wire:
         "NodeClass": one.node_class,
         "NodePool": one.node_pool,
         "Drivers": drivers,
-        "HostVolumes": {},
+        "HostVolumes": {
+            name: {"Name": name, "Path": str(volume.path), "ReadOnly": volume.read_only, "ID": ""}
+            for name, volume in one.host_volumes.items()
+        },
         "Drain": False,
         "LastDrain": None,
         "SchedulingEligibility": "eligible",
@@ -68,6 +71,18 @@ def _common(view: NodeView) -> Wire:
         "StatusDescription": "",
         "CreateIndex": 1,
         "ModifyIndex": view.modify_index,
+    }
+
+
+def _host_networks(one: Node) -> Wire:
+    return {
+        name: {
+            "Name": name,
+            "CIDR": network.cidr,
+            "Interface": network.interface,
+            "ReservedPorts": ",".join(map(str, sorted(network.reserved_ports))),
+        }
+        for name, network in one.host_networks.items()
     }
 
 

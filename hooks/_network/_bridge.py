@@ -1,0 +1,89 @@
+"""Joining and leaving the bridge. Both block, and are safe to repeat from any point.
+
+Every corelet on the host shares it, under one lock. The last to leave removes it.
+"""
+
+import contextlib
+import errno
+import fcntl
+import socket
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from corelet.cgroupslib import open_runtime_file
+from corelet.hooks._interface import HookError
+from corelet.hooks._network import _links as links
+from corelet.hooks._network import _namespace as namespaces
+from corelet.hooks._network import _rules as rules
+from corelet.hooks._network._rules import EVERY_ADDRESS, Endpoint
+from corelet.hooks._network._settings import BridgeSettings
+
+
+def join(settings: BridgeSettings, namespace: Path, ports: Mapping[Endpoint, int]) -> str:
+    """`ports` leads from the host's side to the port inside. Gives the namespace's address."""
+    with _locked():
+        bridge = links.make_bridge(settings)
+        address = namespaces.inside(namespace, links.own_address)
+        before = _live_mappings(bridge)
+        others = {key: value for key, value in before.items() if value[0] != str(address)}
+        if address is None:
+            for endpoint in ports:
+                _refuse_if_taken(endpoint, others, settings)
+            address = links.plug(bridge, namespace, hairpin=settings.hairpin)
+        own = {endpoint: (str(address), inner) for endpoint, inner in ports.items()}
+        rules.write(bridge.name, bridge.gateway.network, others | own)
+        links.start_routing(bridge)
+        namespaces.inside(namespace, lambda: links.configure(address, bridge.gateway))
+        links.forget_udp_flows({port for _, port in own.keys() - before.keys()})
+    return str(address)
+
+
+def leave(name: str, namespace: Path) -> None:
+    with _locked():
+        if namespaces.exists(namespace):
+            namespaces.inside(namespace, links.unplug)
+        bridge = links.find_bridge(name)
+        if bridge and bridge.members:
+            rules.write(name, bridge.gateway.network, _live_mappings(bridge))
+            return
+        if bridge:
+            links.remove_bridge(bridge)
+        rules.remove(name)
+
+
+def _live_mappings(bridge: links.Bridge) -> dict[Endpoint, Endpoint]:
+    members = set(map(str, bridge.members))
+    mappings = rules.read_mappings(bridge.name)
+    return {key: value for key, value in mappings.items() if value[0] in members}
+
+
+def _refuse_if_taken(endpoint: Endpoint, others: rules.Mappings, settings: BridgeSettings) -> None:
+    """A mapping would silently take the port's traffic from whoever has it."""
+    address, port = endpoint
+    if port == settings.api_port:
+        holder = "the agent's API"
+    elif any(p == port and (a == address or EVERY_ADDRESS in (a, address)) for a, p in others):
+        holder = "another allocation on the bridge"
+    elif _is_bound(endpoint):
+        holder = "a program on the host"
+    else:
+        return
+    raise HookError(f"cannot map port {port}: {holder} has it. Choose another port.")
+
+
+def _is_bound(endpoint: Endpoint) -> bool:
+    with socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
+        tcp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Past closed connections.
+        try:
+            tcp.bind(endpoint)
+            udp.bind(endpoint)
+        except OSError as error:
+            return error.errno == errno.EADDRINUSE
+    return False
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
+    with open(open_runtime_file("bridge.lock"), "rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,58 @@
+"""A network namespace that a bind mount keeps alive, so that no process has to. All blocks."""
+
+import concurrent.futures
+import contextlib
+import ctypes
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_CLONE_NEWNET = 0x40000000
+_MS_BIND, _MNT_DETACH = 0x1000, 2
+_OWN = "/proc/thread-self/ns/net"
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def exists(path: Path) -> bool:
+    """After a reboot the file is still there, and the mount is not."""
+    return path.exists() and path.stat().st_dev == os.stat(_OWN).st_dev
+
+
+def create(path: Path) -> None:
+    def pin_a_new_one() -> None:
+        _check(_libc.unshare(_CLONE_NEWNET))
+        _check(_libc.mount(_OWN.encode(), bytes(path), None, ctypes.c_ulong(_MS_BIND), None))
+
+    path.touch()
+    in_own_thread(pin_a_new_one)
+
+
+def remove(path: Path) -> None:
+    if exists(path):
+        _check(_libc.umount2(bytes(path), _MNT_DETACH))
+    with contextlib.suppress(FileNotFoundError):
+        path.unlink()  # This also drops the copies that other mount namespaces have of the mount.
+
+
+def inside(path: Path, work: Callable[[], T]) -> T:
+    def enter() -> T:
+        with path.open("rb") as namespace:
+            _check(_libc.setns(namespace.fileno(), _CLONE_NEWNET))
+        return work()
+
+    return in_own_thread(enter)
+
+
+def in_own_thread(work: Callable[[], T]) -> T:
+    """A namespace and pyroute2's event loop stick to a thread, and trio uses its threads again."""
+    with concurrent.futures.ThreadPoolExecutor(1) as once:
+        return once.submit(work).result()
+
+
+def _check(result: int) -> None:
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

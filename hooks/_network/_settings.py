@@ -1,0 +1,14 @@
+"""What the operator says of the bridge."""
+
+from ipaddress import IPv4Network
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class BridgeSettings:
+    name: str = "corelet"
+    subnet: IPv4Network = IPv4Network("172.26.64.0/20")  # Nomad's, which jobs may have written in.
+    hairpin: bool = False
+    maps_every_address: bool = True
+    api_port: int = 0  # Never mapped: the task would get the API's callers, and their token.

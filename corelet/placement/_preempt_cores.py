@@ -133,7 +133,8 @@ class CoreSearch:
     def _short(self, gone: Sequence[Usage]) -> int:
         """How many cpus are still lacking in number. `share` keeps one while it has tasks."""
         sharers = self._sharers and self._sharers - sum(usage.has_shared_task for usage in gone)
-        need = self._wanted.cores + (self._wanted.has_shared_task or sharers > 0)
+        keeps_one = self._wanted.has_shared_task or sharers > 0 or self._node.must_leave_a_cpu
+        need = self._wanted.cores + keeps_one
         return need - self._free_count - sum([usage.cores for usage in gone])
 
     def _guesses(self, candidates: Victims) -> Iterator[tuple[Victims, Victims]]:

@@ -65,6 +65,12 @@ def test_share_gets_a_cpu_back_or_is_cleared():
     assert sorted(greedy.preempts) == ["a", "b"]
 
 
+def test_the_cpu_that_the_host_keeps_is_counted():
+    node = node_of(topology(), attributes={"corelet.isolation": "host"})
+    others = [holding("a", "0-2"), holding("b", "3-5", 90)]
+    assert put(asking("j", 2, priority=80), node, others, preempt=True).preempts == ("a",)
+
+
 def test_memory_on_one_node_is_preempted_for():
     def bound(name, priority):
         return asking(name, 1, priority=priority, policy=SINGLE, MemoryMB=3000)

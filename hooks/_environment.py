@@ -39,17 +39,24 @@ class Environment(TaskHook):
         own_place.update(_bridge_variables(setup.parent))
         as_written = _with_alloc_variables(own_place, setup.parent.alloc, task, node, fill)
 
-        env = self._inherited() if setup.capabilities.filesystem != "image" else {}
+        env = self._inherited(setup)
         env |= {_UNFIT_FOR_A_NAME.sub("_", name): value for name, value in as_written.items()}
         own = _filled(task.env, node | as_written | env, fill)
         return attrs.evolve(setup, env=env | own, unexported=node | as_written)
 
-    def _inherited(self) -> dict[str, str]:
+    def _inherited(self, setup: TaskSetup) -> dict[str, str]:
+        filesystem, left_out = setup.capabilities.filesystem, self.denied
+        if filesystem == "image":
+            return {}
+        if filesystem == "chroot":
+            left_out |= {"TMPDIR", "PWD"}  # They name folders that the task does not have.
+        if filesystem == "chroot" or setup.task.user:
+            left_out |= {"HOME", "USER", "LOGNAME"}
         # The agent's NOMAD_* hold its token and its job variables, and would pass for the task's.
         return {
             name: value
             for name, value in self.host_env.items()
-            if name not in self.denied and not name.startswith("NOMAD_")
+            if name not in left_out and not name.startswith("NOMAD_")
         }
 
 

@@ -1,6 +1,7 @@
 """`corelet run` against the real kernel and Docker, under each driver."""
 
 import os
+import pwd
 import re
 import shutil
 import signal
@@ -181,6 +182,16 @@ def test_a_task_has_its_directories_environment_and_limits(bench, driver):
     assert (alloc / "alloc/data/from-0").read_text() == "hello\n"
     assert (alloc / "t/local/x").exists()
     assert (alloc / "alloc/logs/t.stdout.0").read_text().startswith("tmpfs ")
+
+
+@pytest.mark.parametrize("name", ["raw_exec", "exec"])
+def test_another_user_does_not_inherit_our_home(bench, name):
+    require(os.geteuid() == 0, "needs root")
+    bench.env |= {"HOME": "/root", "USER": "root"}
+    script = "echo $USER $HOME; mktemp"
+    run = bench.start(job(bench.name, task("t", script, driver=name, body='user = "nobody"')))
+    assert run.finish() == 0
+    assert run.output(bench.label("t"))[0] == f"nobody {pwd.getpwnam('nobody').pw_dir}"
 
 
 def test_an_oom_kill_is_reported_and_fails_the_run(bench, driver):

@@ -183,7 +183,7 @@ def _run(plan: Plan, status: socket.socket, inside: int | None, built: int | Non
         signal.signal(number, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_NOFILE, plan.file_limit)
     try:
-        os.execve(path, program["argv"], program["env"])
+        os.execve(path, program["argv"], user.env | program["env"])
     except (OSError, ValueError) as error:
         with attempting(f"run {path}", _EXEC_HINTS.get(getattr(error, "errno", 0), "")):
             raise

@@ -20,13 +20,14 @@ class User(NamedTuple):
     uid: int
     gid: int
     groups: list[int]
+    env: dict[str, str]  # What a login would set, unless the task sets it.
 
 
 def look_up(program: Message) -> User:
     """The program's user, by name or number, on the host."""
     name = program["user"]
     if not name:
-        user = User("the agent's user", os.geteuid(), os.getegid(), os.getgroups())
+        user = User("the agent's user", os.geteuid(), os.getegid(), os.getgroups(), {})
     else:
         try:
             entry = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
@@ -36,7 +37,8 @@ def look_up(program: Message) -> User:
                 "Create it, or change the task's `user`"
             ) from None
         groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
-        user = User(repr(name), entry.pw_uid, entry.pw_gid, groups)
+        env = {"HOME": entry.pw_dir, "USER": entry.pw_name, "LOGNAME": entry.pw_name}
+        user = User(repr(name), entry.pw_uid, entry.pw_gid, groups, env)
     for kind, ids in (("uid", [user.uid]), ("gid", [user.gid, *user.groups])):
         for id_, (first, last) in itertools.product(ids, program[f"denied_{kind}s"]):
             if first <= id_ <= last:

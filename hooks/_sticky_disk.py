@@ -27,7 +27,7 @@ class StickyDisk(AllocHook):
         self._over.setdefault(alloc.id, trio.Event())
         if not (alloc.previous_id and (disk.sticky or disk.migrate)):
             return setup
-        if previous_is_over := self._over.get(alloc.previous_id):
+        if (previous_is_over := self._over.get(alloc.previous_id)) is not None:
             setup.emit(EventType.SETUP, "Waiting for the previous allocation to give up its disk")
             await previous_is_over.wait()
         previous = setup.directory.with_name(alloc.previous_id)
@@ -41,7 +41,7 @@ class StickyDisk(AllocHook):
         return setup
 
     async def postrun(self, setup: AllocSetup) -> None:
-        if is_over := self._over.pop(setup.alloc.id, None):
+        if (is_over := self._over.pop(setup.alloc.id, None)) is not None:
             is_over.set()
 
 

@@ -101,7 +101,7 @@ def _client(settings: Settings) -> ClientConfig:
     return ClientConfig(
         node=_node(settings),
         plugins=settings.plugins,
-        bridge=bridge_settings(values, api_port=values.get("ports.http") or HttpConfig().port),
+        bridge=bridge_settings(values),
         artifacts=artifact_settings(values),
         host_level=values.get("corelet.isolation") == "host",
         denied_env=values.get(f"{option}env.denylist", DENIED_VARIABLES),

@@ -90,14 +90,14 @@ def artifact_settings(values: Mapping[str, Any]) -> ArtifactSettings:
     return ArtifactSettings(**given)
 
 
-def bridge_settings(values: Mapping[str, Any], *, api_port: int) -> BridgeSettings:
+def bridge_settings(values: Mapping[str, Any]) -> BridgeSettings:
     default = BridgeSettings()
     return BridgeSettings(
         name=values.get("client.bridge_network_name") or default.name,
         subnet=values.get("client.bridge_network_subnet") or default.subnet,
         hairpin=values.get("client.bridge_network_hairpin_mode", False),
         maps_every_address=values.get("client.bind_wildcard_default_host_network", True),
-        api_port=api_port,
+        api_port=values.get("ports.http") or default.api_port,
     )
 
 

@@ -15,10 +15,17 @@ from corelet import hooks
 from corelet.agent._client_config import ClientConfig
 from corelet.agent._data_dir import DataDir
 from corelet.agent._systemd import keeper_launcher
-from corelet.cgroupslib import CpuSet, Split, Topology, confine_process, open_partitions
+from corelet.cgroupslib import (
+    CpuSet,
+    Split,
+    Topology,
+    confine_process,
+    open_partitions,
+    with_loose_tasks,
+)
 from corelet.drivers import Host
 from corelet.drivers.keeper import open_keeper
-from corelet.model import DriverInfo, Node
+from corelet.model import NO_CGROUP_ATTRIBUTE, DriverInfo, Node
 from corelet.placement import pick_cpus
 from corelet.runtime import (
     Context,
@@ -27,6 +34,7 @@ from corelet.runtime import (
     Machine,
     Plugins,
     Store,
+    ask_no_cgroup,
     fingerprint_host,
     is_out_of_date,
     open_store,
@@ -91,6 +99,10 @@ class Runtime:
     async def fingerprint_driver(self, name: str) -> DriverInfo:
         is_allowed = self.config.allows_driver(name)
         info = await self.plugins.fingerprint(name) if is_allowed else NOT_ALLOWED
+        partitions = self.context.cores.partitions
+        if info.healthy and (why := await ask_no_cgroup(await self.plugins.get(name), partitions)):
+            weaker = {"isolation": "affinity", NO_CGROUP_ATTRIBUTE: why}
+            info = attrs.evolve(info, attributes={**info.attributes, **weaker})
         self.node = with_driver(self.node, name, info)
         return info
 
@@ -142,11 +154,13 @@ async def open_runtime(
             topology=topology, parent=config.cgroup_parent, allowed=config.allowed_cpus
         )
         cores = Cores(
-            partitions=partitions,
+            partitions=with_loose_tasks(partitions),
             store=store,
             pick=lambda free, count: pick_cpus(machine.topology, free, count),
             confine_agent=lambda split: _confine(
-                [os.getpid(), keeper.pid, keeper.reaper_pid, *renderer.pids], split, machine
+                [os.getpid(), keeper.pid, keeper.reaper_pid, *renderer.pids, *artifacts.pids()],
+                split,
+                machine,
             ),
             machine=machine,
         )
@@ -186,6 +200,7 @@ async def open_runtime(
                     templates.for_allocs(),
                     services,
                     hooks.Checks(results, lambda: runtime.node),
+                    hooks.DeploymentHealth(results),
                     hooks.GroupShutdownDelay(),
                 ),
                 task_hooks=(
@@ -194,6 +209,7 @@ async def open_runtime(
                     hooks.Environment(dict(os.environ), config.cgroup_parent, config.denied_env),
                     hooks.Devices(),
                     hooks.Volumes(),
+                    hooks.DispatchPayload(),
                     artifacts,
                     templates,
                     hooks.FillConfig(),

@@ -133,7 +133,9 @@ def _http(address: str, subdirectory: str, pairs: list[str], mode: str) -> HttpS
     if not container and (subdirectory or mode == "dir"):
         what = "// and a subdirectory" if subdirectory else 'mode = "dir"'
         raise SourceError(f"only an archive or a git repository can have {what}; remove that")
-    if not container and mode != "file" and (name in ("", ".", "..") or {"/", "\0"} & {*name}):
+    # As in Nomad, a URL with no path at all is saved under the destination's own name.
+    needs_name = not container and mode != "file" and (url.path or name or archive)
+    if needs_name and (name in ("", ".", "..") or {"/", "\0"} & {*name}):
         raise SourceError('its URL names no file; set the filename option, or mode = "file"')
     source = HttpSource(
         url=url._replace(query="&".join(others), fragment="").geturl(),

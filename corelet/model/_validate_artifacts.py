@@ -30,7 +30,7 @@ def why_not_headers(headers: Mapping[str, str]) -> str:
 
 def _check(artifact: Artifact) -> Problems:
     source, options = artifact.getter_source, artifact.getter_options
-    action = f"cannot fetch the artifact {redacted(source)!r}"
+    action = f"cannot run a job with the artifact {redacted(source)!r}"
     known = {name: value for name, value in options.items() if "${" not in value}
     if "${" not in source and known.keys() >= options.keys() & {"archive", "filename"}:
         try:

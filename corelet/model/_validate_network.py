@@ -74,7 +74,7 @@ def unsupported_uses(group: TaskGroup) -> Problems:
 def _check_group_network(network: Network) -> Problems:
     if network.mode not in ("", "host") and not network.is_isolated:
         fix = 'corelet runs no CNI plugin; write "bridge", "host" or "none"'
-        yield Problem(("Mode",), f"cannot use the network mode {quote(network.mode)}: {fix}")
+        yield Problem(("Mode",), f"cannot run a job with mode = {quote(network.mode)}: {fix}")
     elif network.hostname and not network.is_isolated:
         message = 'cannot set a hostname on the host\'s network: add mode = "bridge"'
         yield Problem(("Hostname",), message)
@@ -121,8 +121,11 @@ def _check_access(volume: Volume) -> Problems:
     if volume.access_mode not in ("", *_ACCESS_MODES):
         fix = f"remove it, or write one of {', '.join(_ACCESS_MODES)}"
         yield Problem(
-            ("AccessMode",), f"cannot use access_mode = {quote(volume.access_mode)}: {fix}"
+            ("AccessMode",),
+            f"cannot run a job with access_mode = {quote(volume.access_mode)}: {fix}",
         )
     if volume.attachment_mode not in ("", "file-system"):
-        message = f"cannot use attachment_mode = {quote(volume.attachment_mode)}: remove it"
+        message = (
+            f"cannot run a job with attachment_mode = {quote(volume.attachment_mode)}: remove it"
+        )
         yield Problem(("AttachmentMode",), message)

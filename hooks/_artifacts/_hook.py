@@ -76,7 +76,7 @@ class Artifacts(TaskHook):
         self._git = Git(settings, host_env)
         self._threads = trio.CapacityLimiter(_MAX_THREADS)
 
-    def helper_pids(self) -> list[int]:
+    def pids(self) -> list[int]:
         """The processes that must be kept off reserved cpus with the agent. Blocks."""
         return self._git.pids()
 
@@ -199,11 +199,12 @@ def _plan(artifact: Artifact, setup: TaskSetup, mark: Path) -> tuple[_Plan, Path
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         mark = mark.with_suffix(f".{boot_id}")
     user = fill(setup.task.user) or ("nobody" if is_chroot else "")
+    is_nameless = isinstance(source, HttpSource) and not (source.name or source.archive)
     plan = _Plan(
         source=source,
         headers=headers,
         insecure=artifact.getter_insecure,
-        is_file=artifact.getter_mode == "file",
+        is_file=artifact.getter_mode == "file" or is_nameless,
         into=Beneath(setup.parent.directory),
         path=path,
         owner=_owner(user) if artifact.chown and user else (-1, -1),

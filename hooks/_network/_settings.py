@@ -11,4 +11,4 @@ class BridgeSettings:
     subnet: IPv4Network = IPv4Network("172.26.64.0/20")  # Nomad's, which jobs may have written in.
     hairpin: bool = False
     maps_every_address: bool = True
-    api_port: int = 0  # Never mapped: the task would get the API's callers, and their token.
+    api_port: int = 4646  # Never mapped: the task would get the API's callers, and their token.

@@ -18,7 +18,16 @@ from corelet.agent._log import Log, open_log
 from corelet.agent._serving import api_settings, scheduler_settings
 from corelet.agent._systemd import Supervisor
 from corelet.agent._wiring import Runtime, open_runtime
-from corelet.api import ApiHandle, ApiStartError, agent_routes, client_routes, serve_api
+from corelet.api import (
+    ApiHandle,
+    ApiStartError,
+    Exclusions,
+    agent_routes,
+    client_routes,
+    core_routes,
+    page_routes,
+    serve_api,
+)
 from corelet.api.server import server_routes
 from corelet.cgroupslib import Topology, claim_cpus, read_topology, usable_cpus
 from corelet.hooks import remove_tree
@@ -120,9 +129,14 @@ class _Agent:
         settings = await trio.to_thread.run_sync(api_settings, self._config.http, data)
         async with open_watcher() as watcher, trio.open_nursery() as nursery:
             operations = Operations(client, runtime.context, watcher, runtime.check_results)
+            exclusions = Exclusions(
+                for_host=runtime.config.host_cpus, reservable=runtime.config.reservable_cpus
+            )
             routes = [
                 *agent_routes(operations, find_trouble=lambda: runtime.context.store.trouble),
                 *client_routes(operations),
+                *core_routes(operations, exclusions),
+                *page_routes(),
                 *server_routes(scheduler),
             ]
             try:

@@ -12,7 +12,7 @@ from corelet.cli._api import Wire
 from corelet.cli._format import plural, short, table
 from corelet.terminal import one_line
 
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS = "▁▂▃▄▅▆▇"  # The full block would run into the line above.
 _MARKS = {"shared": "·", "unusable": "x"}
 _COLOURS = ("cyan", "yellow", "green", "magenta", "bright_blue", "bright_red")
 _NAMED_SHARERS = 12
@@ -133,5 +133,5 @@ def _notes(snapshot: Wire, width: int) -> Iterator[str]:
     if snapshot["Waiting"]:
         yield f"Waiting for cpus: {plural(snapshot['Waiting'], 'allocation')}"
     yield from (wrap(one, width, "Note: ") for one in snapshot["Shortfalls"])
-    slow = " E: efficiency cores." if any(one["Efficiency"] for one in snapshot["Groups"]) else ""
-    yield wrap(f"[ ] is a core. Each cpu has its number, key and load (▁ to █).{slow}", width)
+    slow = " E: efficiency." if any(one["Efficiency"] for one in snapshot["Groups"]) else ""
+    yield wrap(f"[ ] is a core. A cpu has its number, key and load (▁ to ▇).{slow}", width)

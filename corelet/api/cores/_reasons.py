@@ -79,7 +79,7 @@ def _explain_cpu(facts: Facts, cpu: int) -> Wire:
         place += f" (owned by {_some(owners)})" if owners else ""
     where = ("Where", place)
     if owner := next((one for one in facts.owners if cpu in one.cpus), None):
-        summary = f"Cpu {cpu} is reserved: {owner.name} owns {_cpus(owner.cpus)}."
+        summary = f"Cpu {cpu} is reserved by {owner.name}."
         return _answer(summary, [where, *_of_owner(facts, owner)], owner)
     if cpu in facts.ledger.usable:
         return _answer(f"Cpu {cpu} is shared.", [where, *_of_shared_cpu(facts, cpu)])
@@ -162,7 +162,7 @@ def _of_grant(topology: Topology, grounds: Grounds, task: str) -> Iterator[_Reas
         holders.append(f"{rest} by smaller allocations")
     yield "Held then", "; ".join(holders) or "nothing"
     yield "Chosen", _how(grounds, task, rules)
-    yield "Granted", f"{granted} at {when}: {_shape(topology, granted)}"
+    yield "Granted", f"{_cpus(granted)} at {when}: {_shape(topology, granted)}"
     if others := [f"{cpus} for {name}" for name, cpus in grounds.granted.items() if name != task]:
         yield "In one grant", _some(others)
 

@@ -31,8 +31,14 @@ export function showLogs(alloc) {
   follow(`client/fs/logs/${alloc.ID}`, query, signal, append).catch((error) => {
     if (signal.aborted) return;
     byId("log-note").textContent = error.message;
-    if (!error.status) shown.key = ""; // The link broke, so the next drawing tries again.
+    if (!error.status) stopLogs(); // The link broke.
   });
+}
+
+// Until the next drawing.
+export function stopLogs() {
+  shown.stop.abort();
+  shown.key = "";
 }
 
 function append(text) {

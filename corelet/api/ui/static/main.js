@@ -3,7 +3,7 @@
 import { drawDetail, drawList, inOrder } from "./allocs.js";
 import { follow, get, hasToken, keepToken } from "./api.js";
 import { byId, onChoice } from "./dom.js";
-import { showLogs } from "./logs.js";
+import { showLogs, stopLogs } from "./logs.js";
 import { drawMap, drawReasons } from "./map.js";
 
 const LOAD_EVERY_MS = 2000;
@@ -13,6 +13,9 @@ const SHORTEST_PAUSE_MS = 250;
 const state = { allocs: [], allocId: null, cpu: null };
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+const next = (target, type, signal) =>
+  new Promise((resolve) => target.addEventListener(type, resolve, { once: true, signal }));
 
 // However often it rings meanwhile, the next `wait` ends once.
 class Bell {
@@ -42,9 +45,15 @@ function drawAllocs() {
 
 async function readMap(signal) {
   drawMap(await get("corelet/cores", {}, signal), state.cpu);
-  if (state.cpu !== null) drawReasons(await get("corelet/cores/why", { subject: state.cpu }, signal));
+  if (state.cpu !== null) drawReasons(await readReasons(state.cpu, signal));
   drawAllocs(); // Their timelines have grown.
 }
+
+const readReasons = (subject, signal) =>
+  get("corelet/cores/why", { subject }, signal).catch((error) => {
+    if (error.status !== 404) throw error;
+    return [{ Summary: `Cpu ${subject} has been removed.`, Reasons: [] }];
+  });
 
 async function readAllocs(signal) {
   state.allocs = inOrder(await get("allocations", { namespace: "*", resources: true }, signal));
@@ -60,8 +69,8 @@ async function readOnEach(bell, read, signal) {
   }
 }
 
-// Ends when the link does. The stream opens with a heartbeat, so no change falls before the
-// first reading and after the subscription.
+// Ends when the link does, or the tab is hidden. The first reading waits for the stream's opening
+// heartbeat, so that no change is missed.
 function keepUp(signal) {
   bells = { map: new Bell(), allocs: new Bell() };
   let isFirst = true;
@@ -70,6 +79,7 @@ function keepUp(signal) {
     isFirst = false;
   };
   return Promise.race([
+    next(document, "visibilitychange", signal),
     follow("event/stream", { namespace: "*" }, signal, onEvents),
     readOnEach(bells.map, readMap, signal),
     readOnEach(bells.allocs, readAllocs, signal),
@@ -91,7 +101,7 @@ async function signIn(refusal) {
   byId("refusal").textContent = hasToken() ? refusal.message.replace(/ Set NOMAD_TOKEN.*/, "") : "";
   form.hidden = false;
   byId("token").focus();
-  await new Promise((resolve) => form.addEventListener("submit", resolve, { once: true }));
+  await next(form, "submit");
   keepToken(byId("token").value.trim());
   form.reset();
   form.hidden = true;
@@ -111,15 +121,18 @@ onChoice(byId("map"), (cpu) => {
 });
 for (const id of ["filter", "log-task", "log-stream"]) byId(id).addEventListener("input", drawAllocs);
 byId("sign-in").addEventListener("submit", (event) => event.preventDefault());
-setInterval(() => document.hidden || bells.map.ring(), LOAD_EVERY_MS);
+setInterval(() => bells.map.ring(), LOAD_EVERY_MS);
 
 while (true) {
+  // A browser allows one address six connections, so a hidden tab holds none.
+  if (document.hidden) await next(document, "visibilitychange");
   const stop = new AbortController();
   const error = await keepUp(stop.signal).catch((error) => error);
   stop.abort();
+  stopLogs();
   if (error?.status === 403) {
     await signIn(error);
-  } else {
+  } else if (!document.hidden) {
     showLink("reconnecting");
     byId("link").title = error?.message ?? "";
     await sleep(RETRY_MS);

@@ -73,7 +73,8 @@ function legend(snapshot, owners) {
     make("span", "name", name),
     make("span", "quiet", facts),
   ];
-  const usage = (part) => `${part.Cpus || "no cpu"} · ${part.Load}%`;
+  const usage = ({ Cpus, Load }) =>
+    Cpus ? `cpu${/\D/.test(Cpus) ? "s" : ""} ${Cpus} · ${Load}% busy` : "no cpu";
   const ofOwner = (owner) => {
     const facts = usage(owner) + (owner.State === "running" ? "" : ` · ${owner.State}`);
     const parts = entry("reserved", owner.Key, nameOf(owner), facts);

@@ -1,13 +1,15 @@
 """Cpu sets, topology, cgroups and the ledger of reserved cores. Usable without the rest."""
 
+from corelet.cgroupslib._base import base_restored, choose_parent
 from corelet.cgroupslib._claim import claim_cpus, open_runtime_file
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._escape import find_escape, kill_escaped, ticks_since_boot
 from corelet.cgroupslib._grounds import Grounds, Rules
 from corelet.cgroupslib._layout import Layout, read_layout
 from corelet.cgroupslib._ledger import Ask, Holding, Ledger, Picker, Shortage
+from corelet.cgroupslib._loose import with_loose_tasks
 from corelet.cgroupslib._masks import ThreadMask, read_masks
-from corelet.cgroupslib._open import open_partitions, own_cpus, usable_cpus
+from corelet.cgroupslib._open import has_host_level_tree, open_partitions, own_cpus, usable_cpus
 from corelet.cgroupslib._partitions import (
     CgroupError,
     Level,
@@ -18,6 +20,8 @@ from corelet.cgroupslib._partitions import (
     Usage,
 )
 from corelet.cgroupslib._processes import confine_process
+from corelet.cgroupslib._rivals import Rival, find_rivals
+from corelet.cgroupslib._systemd import systemd_is_init
 from corelet.cgroupslib._topology import NumaNode, Topology, read_topology
 
 __all__ = [
@@ -34,6 +38,7 @@ __all__ = [
     "NumaNode",
     "Partitions",
     "Picker",
+    "Rival",
     "Rules",
     "Shortage",
     "Split",
@@ -41,9 +46,13 @@ __all__ = [
     "ThreadMask",
     "Topology",
     "Usage",
+    "base_restored",
+    "choose_parent",
     "claim_cpus",
     "confine_process",
     "find_escape",
+    "find_rivals",
+    "has_host_level_tree",
     "kill_escaped",
     "open_partitions",
     "open_runtime_file",
@@ -51,6 +60,8 @@ __all__ = [
     "read_layout",
     "read_masks",
     "read_topology",
+    "systemd_is_init",
     "ticks_since_boot",
     "usable_cpus",
+    "with_loose_tasks",
 ]

@@ -50,8 +50,7 @@ class AffinityPartitions:
 
     def plan(self, name: str, *, reserved: CpuSet, preferred: CpuSet) -> TaskCgroup:
         check_name(name)
-        marker = {"CORELET_RUN_ID": name}
-        return TaskCgroup(name=name, reserved=reserved, preferred=preferred, marker=marker)
+        return TaskCgroup(name=name, reserved=reserved, preferred=preferred).loose()
 
     def create(self, task: TaskCgroup, limits: Limits, split: Split) -> None:
         check_fits(task, split)

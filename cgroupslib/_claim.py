@@ -18,7 +18,8 @@ from corelet.cgroupslib._files import explained
 from corelet.cgroupslib._partitions import CgroupError
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid.
-_PARENTS_START = 1 << 32  # Past every cpu's byte.
+LOCK_FILE = "cpus.lock"
+PARENTS_START = 1 << 32  # Past every cpu's byte.
 
 
 @contextlib.contextmanager
@@ -28,7 +29,7 @@ def claim_cpus(cpus: CpuSet, *, exclusive: bool, parent: str = "") -> Iterator[N
     The `parent` cgroup, if one is named, is never shared.
     """
     kind = fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK
-    descriptor = open_runtime_file("cpus.lock")
+    descriptor = open_runtime_file(LOCK_FILE)
     try:
         for cpu in cpus:
             with explained(f"claim cpu {cpu}"):
@@ -66,11 +67,14 @@ def open_runtime_file(name: str) -> int:
     )
 
 
-def _claim_parent(descriptor: int, parent: str) -> None:
+def parent_byte(parent: str) -> int:
     slice_stem = parent.strip("/").removesuffix(".slice").replace("-", "_")
-    byte = _PARENTS_START + zlib.crc32(os.fsencode(slice_stem))
+    return PARENTS_START + zlib.crc32(os.fsencode(slice_stem))
+
+
+def _claim_parent(descriptor: int, parent: str) -> None:
     with explained("claim the parent cgroup"):
-        is_ours = _try_lock(descriptor, fcntl.F_WRLCK, byte)
+        is_ours = _try_lock(descriptor, fcntl.F_WRLCK, parent_byte(parent))
     if not is_ours:
         raise CgroupError(
             f"cannot use {parent!r} as the parent cgroup: another corelet is using it. "

@@ -31,6 +31,11 @@ class Layout:
     def tops(self) -> list[Path]:
         return [hierarchy.top for hierarchy in (*self.v1, self.v2) if hierarchy]
 
+    @property
+    def with_cpusets(self) -> Hierarchy | None:
+        """The one hierarchy that has the cpuset controller, or may have it."""
+        return next((one for one in self.v1 if "cpuset" in one.controllers), self.v2)
+
     def v1_top(self, controller: str) -> Path | None:
         return next((one.top for one in self.v1 if controller in one.controllers), None)
 

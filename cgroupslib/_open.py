@@ -8,6 +8,7 @@ from pathlib import Path
 
 from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._affinity import AffinityPartitions
+from corelet.cgroupslib._base import choose_parent
 from corelet.cgroupslib._cpuset import CpuSet
 from corelet.cgroupslib._host import (
     FlatPartitions,
@@ -23,7 +24,7 @@ from corelet.cgroupslib._processes import within_own_cpuset
 from corelet.cgroupslib._systemd import SystemdPartitions, systemd_is_init
 from corelet.cgroupslib._topology import Topology
 from corelet.cgroupslib._v1 import V1Partitions
-from corelet.cgroupslib._v2 import V2Partitions, writable_base
+from corelet.cgroupslib._v2 import V2Partitions
 
 _SYSTEM_SLICES = ("system", "user", "machine")
 
@@ -78,7 +79,7 @@ def open_partitions(
             causes.append(str(error))
             continue
         partitions.shortfalls += tuple(
-            f"Containers under Docker's systemd driver cannot join the partitions: {cause}."
+            f"Containers under Docker's systemd driver get only the `affinity` level: {cause}."
             for cause in causes
         )
         if host_level and not isinstance(partitions, FlatPartitions):
@@ -92,6 +93,12 @@ def open_partitions(
             "Memory limits and cpu weights are not enforced without a cgroup.",
         ),
     )
+
+
+def has_host_level_tree() -> bool:
+    """Whether a parent set up now could void another corelet's partition, by naming its cpus."""
+    top = _true_root(read_layout())
+    return bool(top and flat_reserves(top))
 
 
 def _true_root(layout: Layout) -> Path | None:
@@ -132,12 +139,17 @@ def _parent_name(parent: str) -> str:
 
 
 def _candidates(layout: Layout, name: str, usable: CpuSet) -> Iterator[V1Partitions | V2Partitions]:
+    if not (parent := choose_parent(layout, name)):
+        return
     if top := layout.v1_top("cpuset"):
-        yield V1Partitions(layout, top, name, usable)
+        yield V1Partitions(layout, top, parent, usable)
     elif layout.v2:
-        if layout.kind == "v2" and os.geteuid() == 0 and systemd_is_init():
-            yield SystemdPartitions(layout.v2.top, name, usable)
-        yield V2Partitions(layout.v2.top, writable_base(layout.v2) / name, usable)
+        top = layout.v2.top
+        # From inside a cgroup namespace, systemd's slices may be out of sight.
+        sees_slices = systemd_is_init() and (top / "init.scope").exists()
+        if layout.kind == "v2" and os.geteuid() == 0 and sees_slices:
+            yield SystemdPartitions(top, name, usable)
+        yield V2Partitions(top, parent, usable)
 
 
 def _fix(layout: Layout) -> str:
@@ -148,4 +160,4 @@ def _fix(layout: Layout) -> str:
             "Run corelet as root, or set `Delegate=cpuset cpu memory` for user@.service and start "
             "it with `systemd-run --user --scope -p Delegate=yes`."
         )
-    return "Run corelet as root."
+    return "Run corelet as root, or see `corelet doctor` for a cgroup of your own."

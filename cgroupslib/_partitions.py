@@ -58,6 +58,13 @@ class TaskCgroup:
     def cpus(self, split: Split) -> CpuSet:
         return self.reserved or (self.preferred & split.share) or split.share
 
+    def loose(self) -> "TaskCgroup":
+        """The same task with no cgroup."""
+        marker = {"CORELET_RUN_ID": self.name}
+        return attrs.evolve(
+            self, path="", slice_name="", directories=(), join_files=(), marker=marker
+        )
+
 
 @attrs.frozen(kw_only=True)
 class Usage:

@@ -34,8 +34,8 @@ class V1Partitions(CgroupTree):
     effective_mems_file = "cpuset.effective_mems"
     threads_file = "tasks"
 
-    def __init__(self, layout: Layout, top: Path, parent: str, usable: CpuSet) -> None:
-        super().__init__(top, top / parent, usable)
+    def __init__(self, layout: Layout, top: Path, parent: Path, usable: CpuSet) -> None:
+        super().__init__(top, parent, usable)
         self._layout = layout
         self._tops = {"cpuset": top}  # Of the controllers that we can use. Some share a mount.
 
@@ -43,7 +43,7 @@ class V1Partitions(CgroupTree):
         files.make(self._parent)
         # An operator may have bound the parent to some memory nodes.
         if not files.read(self._parent / "cpuset.mems"):
-            files.write(self._parent / "cpuset.mems", files.read(self._top / "cpuset.mems"))
+            _make_cpuset(self._parent)
         self._update(self._parent, self._written(self._parent) | self.usable)
         for side in self._share, self._reserve:
             _make_cpuset(side)
@@ -119,7 +119,9 @@ class V1Partitions(CgroupTree):
         for thread in files.read_ids(cgroup / "tasks" for cgroup in above):
             with contextlib.suppress(CgroupError):  # It has ended, or its cpuset is still empty.
                 lines = files.read(Path(f"/proc/{thread}/cgroup")).splitlines()
-                places = {self._top / line.split(":", 2)[2].lstrip("/") for line in lines}
+                # What comes before our parent may be more than the mount shows.
+                inner = (line.rpartition(f"/{self._parent.name}/")[2] for line in lines)
+                places = {self._parent / path for path in inner}
                 homes = [one for one in places if {self._share, self._reserve} & {*one.parents}]
                 if homes:
                     files.write(max(homes) / "tasks", thread)

@@ -15,27 +15,16 @@ from typing import Literal
 import attrs
 
 from corelet.cgroupslib import _files as files
+from corelet.cgroupslib._base import vacate
 from corelet.cgroupslib._cpuset import CpuSet
-from corelet.cgroupslib._layout import Hierarchy
 from corelet.cgroupslib._partitions import CgroupError, Limits, Split, TaskCgroup, Usage
-from corelet.cgroupslib._processes import MAX_PASSES, kill_all, survivors_error, wait_for
+from corelet.cgroupslib._processes import kill_all, survivors_error, wait_for
 from corelet.cgroupslib._tree import CgroupTree, Targets, memory_limits, missing_controller
-
-# Where the processes of a delegated cgroup go, since one that has any cannot pass controllers on.
-_AGENT_LEAF = "corelet.agent"
 
 
 def cpu_weight(cpu_mhz: int) -> int:
     """The weight equal to `cpu_mhz` v1 shares, by the kernel's own scale of 100 to 1,024."""
     return min(max(round(cpu_mhz * 100 / 1024), 1), 10_000)
-
-
-def writable_base(hierarchy: Hierarchy) -> Path:
-    """The top of the hierarchy if we may write there, or else a cgroup delegated to us."""
-    own = hierarchy.own
-    if own and not os.access(hierarchy.top, os.W_OK) and os.access(own, os.W_OK):
-        return own.parent if own.name == _AGENT_LEAF else own
-    return hierarchy.top
 
 
 class V2Partitions(CgroupTree):
@@ -59,7 +48,7 @@ class V2Partitions(CgroupTree):
         base = self._parent.parent
         enable = " ".join(f"+{name}" for name in self._find_controllers(base))
         files.make(self._parent)
-        _vacate(base)
+        vacate(base)
         files.write(base / "cgroup.subtree_control", enable)
         self._update(self._parent, self._written(self._parent) | self.usable)
         for cgroup in self._parent, self._share, self._reserve:
@@ -143,20 +132,6 @@ class V2Partitions(CgroupTree):
             swap_bytes=files.read_number(directory / "memory.swap.current"),
             peak_bytes=files.read_number(directory / "memory.peak"),
         )
-
-
-def _vacate(base: Path) -> None:
-    if not (base / "cgroup.type").exists():  # The true root may hold processes.
-        return
-    for _ in range(MAX_PASSES):
-        pids = files.read_ids([base / "cgroup.procs"])
-        if not pids:
-            return
-        files.make(base / _AGENT_LEAF)
-        for pid in pids:
-            # A process may have ended. If one stays, enabling the controllers fails and says so.
-            with contextlib.suppress(CgroupError):
-                files.write(base / _AGENT_LEAF / "cgroup.procs", pid)
 
 
 def _wait_until_empty(cgroup: Path, deadline: float) -> bool:

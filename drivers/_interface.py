@@ -269,6 +269,10 @@ class Driver(abc.ABC, Generic[TaskConfigT, PluginConfigT]):
     @abc.abstractmethod
     async def fingerprint(self) -> Fingerprint: ...
 
+    async def why_no_cgroup(self, cgroup: TaskCgroup) -> str:
+        """Why a task could not be born in such a cgroup, if so. It then gets none, and `pin`."""
+        return ""
+
     async def prepare(self, run: TaskRun[TaskConfigT]) -> None:
         """Slow work before `start`, such as a download. Cancelled if the task is stopped."""
 

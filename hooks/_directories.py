@@ -60,7 +60,7 @@ class AllocDirectories(AllocHook):
 class AnnounceTaskDirectory(TaskHook):
     async def prestart(self, setup: TaskSetup) -> TaskSetup:
         if setup.is_first_run:
-            setup.emit(EventType.SETUP, "Building Task Directory")
+            setup.emit(EventType.SETUP, f"Building Task Directory. {setup.isolation}".strip())
         return setup
 
 

@@ -62,6 +62,7 @@ class TaskSetup:
     capabilities: Capabilities
     is_first_run: bool
     emit: Emit
+    isolation: str = ""  # The run's level, and why if it is below the node's.
     logs: LogSpec | None = None
     env: Mapping[str, str] = attrs.field(factory=dict)
     unexported: Mapping[str, str] = attrs.field(factory=dict)  # Such as `node.region`.

@@ -23,7 +23,12 @@ from corelet.runtime._mailbox import CallQueue
 from corelet.runtime._plugins import Plugins
 from corelet.runtime._seats import Seat
 from corelet.runtime._store import Store, StoreError, open_store
-from corelet.runtime._validation import DriverFindings, capabilities_of, check_driver_configs
+from corelet.runtime._validation import (
+    DriverFindings,
+    ask_no_cgroup,
+    capabilities_of,
+    check_driver_configs,
+)
 from corelet.runtime._watcher import Watcher, open_watcher
 
 __all__ = [
@@ -50,6 +55,7 @@ __all__ = [
     "Store",
     "StoreError",
     "Watcher",
+    "ask_no_cgroup",
     "call_driver",
     "capabilities_of",
     "check_driver_configs",

@@ -122,8 +122,9 @@ class Cores:
             raise CgroupError(f"waited {WAIT_FOR_CPUS_S:.0f}s, and still {waiter.why}")
         if isinstance(waiter.answer, CgroupError):
             raise waiter.answer
-        if ask.cores:
-            await self._move_followers()
+        stuck = await self._move_followers() if ask.cores else []
+        if stuck and self.partitions.level != "affinity":  # Which is only best effort.
+            raise CgroupError(f"cannot reserve cpus: {stuck[0]}")
         return waiter.answer
 
     def expect_release(self, alloc_id: str) -> None:
@@ -140,9 +141,11 @@ class Cores:
         """Release what was restored for any other allocation, as soon as its cgroups are empty."""
         self._calls.post(self._disown, frozenset(alloc_ids))
 
-    async def seat(self, alloc_id: str, task: str, run_id: str, preferred: CpuSet) -> TaskCgroup:
+    async def seat(
+        self, alloc_id: str, task: str, run_id: str, preferred: CpuSet, *, is_loose: bool = False
+    ) -> TaskCgroup:
         """Choose a run's cgroup and stage its record. It is made later, by `starting`."""
-        return await self._calls.call(self._seat, alloc_id, task, run_id, preferred)
+        return await self._calls.call(self._seat, alloc_id, task, run_id, preferred, is_loose)
 
     @contextlib.asynccontextmanager
     async def starting(
@@ -162,7 +165,8 @@ class Cores:
                 await stack.enter_async_context(followers.joining(cgroup.name, repin))
             yield self._cpus_of(cgroup)
             if limits is None and not cgroup.path:
-                await repin()  # The machine may have changed while no agent ran.
+                with contextlib.suppress(CgroupError):  # The task has been told.
+                    await repin()  # The machine may have changed while no agent ran.
 
     async def create_child(self, cgroup: TaskCgroup, name: str) -> None:
         await self._calls.call(
@@ -192,10 +196,12 @@ class Cores:
         seat = self._seats.get(cgroup.name)
         return seat.cgroup if seat else cgroup
 
-    async def _move_followers(self) -> None:
-        if self._followers:
-            await self._followers.repin_all()
-            await self._calls.call(self._reapply)  # For those that were starting the first time.
+    async def _move_followers(self) -> list[CgroupError]:
+        if not self._followers:
+            return []
+        errors = await self._followers.repin_all()
+        await self._calls.call(self._reapply)  # For those that were starting the first time.
+        return errors
 
     # Only the actor runs what follows.
 
@@ -298,14 +304,16 @@ class Cores:
                         await self._remove(run_id)
             await self._release_if_empty(alloc_id)
 
-    async def _seat(self, alloc_id: str, task: str, run_id: str, preferred: CpuSet) -> TaskCgroup:
+    async def _seat(
+        self, alloc_id: str, task: str, run_id: str, preferred: CpuSet, is_loose: bool
+    ) -> TaskCgroup:
         if run_id not in self._seats:
             self._check_not_owed(alloc_id, task)
             held = self._ledger.holdings[alloc_id]
             reserved = held.cpus.get(task, NO_CPUS)
             cgroup = self.partitions.plan(run_id, reserved=reserved, preferred=preferred)
             cgroup = attrs.evolve(cgroup, mems=held.mems.get(task, NO_CPUS))
-            self._seats[run_id] = Seat(alloc_id, task, cgroup)
+            self._seats[run_id] = Seat(alloc_id, task, cgroup.loose() if is_loose else cgroup)
             self._store.stage("seat", run_id, self._seats[run_id])
         return self._seats[run_id].cgroup
 

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import attrs
 import trio
 
+from corelet.cgroupslib import CgroupError
+
 
 @attrs.frozen
 class _Follower:
@@ -32,11 +34,18 @@ class Followers:
     def leave(self, run_id: str) -> None:
         self._by_run.pop(run_id, None)
 
-    async def repin_all(self) -> None:
+    async def repin_all(self) -> list[CgroupError]:
+        """Gives the errors of those that could not be moved."""
+        errors = []
+
         async def repin(follower: _Follower) -> None:
             async with follower.turn:
-                await follower.repin()
+                try:
+                    await follower.repin()
+                except CgroupError as error:
+                    errors.append(error)
 
         async with trio.open_nursery() as nursery:
             for follower in self._by_run.values():
                 nursery.start_soon(repin, follower)
+        return errors

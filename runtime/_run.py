@@ -32,7 +32,7 @@ from corelet.drivers import (
     decode_config,
 )
 from corelet.hooks import AllocSetup, HookError, TaskSetup
-from corelet.model import Allocation, EventType, InvalidError, Task
+from corelet.model import Allocation, EventType, InvalidError, Task, task_level, why_too_weak
 from corelet.runtime._context import Context
 from corelet.runtime._cores import KILL_TIMEOUT_S
 from corelet.runtime._discovery import AnyDriver
@@ -40,7 +40,7 @@ from corelet.runtime._driver_calls import DriverTimeoutError, call_driver, conta
 from corelet.runtime._store import StoreError, wait_durable
 from corelet.runtime._task_state import Ended, Note, unknown_exit
 from corelet.runtime._unclaimed import UnclaimedDriver
-from corelet.runtime._validation import ask_preferred_cpus, ask_refusals
+from corelet.runtime._validation import ask_no_cgroup, ask_preferred_cpus, ask_refusals
 
 START_DEADLINE_S = 300.0
 CALL_DEADLINE_S = 120.0
@@ -99,6 +99,7 @@ class Run:
 
     async def describe(self, parent: AllocSetup) -> RunSpec:
         driver = await self._context.drivers.get(self._task.driver)
+        no_cgroup = await ask_no_cgroup(driver, self._context.cores.partitions)
         setup = TaskSetup(
             parent=parent,
             node=self._context.node(),
@@ -106,6 +107,7 @@ class Run:
             capabilities=driver.capabilities,
             is_first_run=self._number == 1,
             emit=lambda type_, message: self._note(Note(type_, message, {"message": message})),
+            isolation=self._check_isolation(no_cgroup),
         )
         for hook in self._context.task_hooks:
             setup = await hook.prestart(setup)
@@ -125,10 +127,23 @@ class Run:
             network=parent.network,
             resolv_conf=parent.resolv_conf,
             mounts=setup.mounts,
-            cgroup=await self._context.cores.seat(*seat),
+            cgroup=await self._context.cores.seat(*seat, is_loose=bool(no_cgroup)),
         )
         self._attach(driver, config, spec)
         return spec
+
+    def _check_isolation(self, no_cgroup: str) -> str:
+        """Describe the run's level. It may have fallen since the allocation was placed."""
+        alloc, node_level = self._alloc, self._context.cores.partitions.level
+        if why := why_too_weak(alloc.job, alloc.group, self._task, node_level, no_cgroup):
+            raise CgroupError(why)
+        level = f"Isolation level {task_level(node_level, no_cgroup)}"
+        if not no_cgroup:
+            return level
+        message = f"{level}: its driver pins the task, as {no_cgroup}"
+        if self._number > 1:  # Only the first run has a `Task Setup` event.
+            self._emit(message)
+        return message
 
     async def restore(self, spec: RunSpec) -> None:
         try:
@@ -213,13 +228,18 @@ class Run:
 
     async def _pin(self, cpus: CpuSet) -> None:
         driver, handle = self.attached()
-        await self._try(driver.pin, handle, cpus)
+        if error := await self._try(driver.pin, handle, cpus):
+            name = f"{self._alloc.name}.{self._task.name}"
+            raise CgroupError(f"{name} has no cgroup, and its driver did not move it: {error}")
 
-    async def _try(self, method: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+    async def _try(self, method: Callable[..., Awaitable[None]], *arguments: Any) -> str:
+        """Gives the error, of which the task's events tell too."""
         try:
             await call_driver(CALL_DEADLINE_S, method, *arguments)
         except DriverError as error:
             self._emit(str(error))
+            return str(error) or "it gives no reason"
+        return ""
 
     def _emit(self, message: str) -> None:
         message = str(message)  # A driver may pass anything, and events must be saved.

@@ -1,16 +1,17 @@
 """Checks each task's `config` block against its driver, before anything runs."""
 
+import contextlib
 import functools
 from typing import Any
 
 import attrs
 
-from corelet.cgroupslib import CpuSet
-from corelet.drivers import Capabilities, DriverError, preview_config
+from corelet.cgroupslib import NO_CPUS, CpuSet, Partitions
+from corelet.drivers import Capabilities, Driver, DriverError, preview_config
 from corelet.hooks import unmet_by_driver
 from corelet.model import InvalidError, Job, Problem, Task
 from corelet.runtime._discovery import AnyDriver, Errand, load_driver_class
-from corelet.runtime._driver_calls import contained, expect
+from corelet.runtime._driver_calls import call_driver, contained, expect
 from corelet.runtime._plugins import Configure, read_plugin_config
 
 CHECK_DEADLINE_S = 20.0
@@ -64,6 +65,17 @@ def ask_preferred_cpus(driver: type[AnyDriver], config: Any) -> CpuSet:
         cpus = driver.preferred_cpus(config)
     expect(cpus, CpuSet, "preferred_cpus")
     return cpus
+
+
+async def ask_no_cgroup(driver: AnyDriver, partitions: Partitions) -> str:
+    """Why the driver's tasks cannot have the cgroups that other tasks get, if so."""
+    if type(driver).why_no_cgroup is Driver.why_no_cgroup:
+        return ""
+    sample = partitions.plan("sample", reserved=NO_CPUS, preferred=NO_CPUS)
+    if sample.path:
+        with contextlib.suppress(DriverError):  # What ails it comes out when a task starts.
+            return await call_driver(CHECK_DEADLINE_S, driver.why_no_cgroup, sample, returns=str)
+    return ""
 
 
 def _check_in_time(task: Task, configure: Configure, hung: set[str]) -> DriverFindings:

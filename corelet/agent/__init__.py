@@ -5,6 +5,7 @@ from collections.abc import Callable
 from corelet.agent._client_config import ClientConfig
 from corelet.agent._config import AgentConfig, ConfigError, load_config
 from corelet.agent._data_dir import DataDirError
+from corelet.agent._doctor import Finding, diagnose
 from corelet.agent._job_files import check_job_files, explain
 from corelet.agent._plan import plan_jobs
 from corelet.agent._plugin_report import PluginRow, report_plugins
@@ -41,8 +42,10 @@ __all__ = [
     "AgentConfig",
     "ClientConfig",
     "ConfigError",
+    "Finding",
     "PluginRow",
     "check_job_files",
+    "diagnose",
     "explain",
     "load_config",
     "plan_jobs",

@@ -8,7 +8,7 @@ import trio
 
 from corelet.agent._wiring import Runtime
 from corelet.drivers import DriverError
-from corelet.model import DriverInfo, Node
+from corelet.model import NO_CGROUP_ATTRIBUTE, DriverInfo, Node
 from corelet.runtime import Client, call_driver, installed_drivers
 
 HEALTHY_EVERY_S = 15.0
@@ -56,7 +56,9 @@ async def _reap(runtime: Runtime, client: Client, name: str) -> None:
 
 
 def _log_health(name: str, info: DriverInfo) -> None:
-    if info.healthy:
+    if why := info.attributes.get(NO_CGROUP_ATTRIBUTE):
+        log.warning("driver is healthy, at isolation level affinity", driver=name, reason=why)
+    elif info.healthy:
         log.info("driver is healthy", driver=name)
     elif info.detected:
         log.warning("driver is unhealthy", driver=name, reason=info.description)

@@ -24,7 +24,7 @@ from corelet.model import Job, Problem, quote
 from corelet.runtime import Client, StoreError, open_watcher, run_event_loop
 from corelet.scheduler import FixedPlan, place_all
 
-_DIR_PREFIX = "corelet_run_"
+RUN_DIR_PREFIX = "corelet_run_"
 _SWEEP_DEADLINE_S = 60.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LEVELS = {
@@ -55,6 +55,16 @@ def _refuse_what_cannot_run(checked: Sequence[CheckedJob]) -> None:
             message = f"cannot run two jobs named {quote(one.job.id)}: rename one, or raise count"
             problems.append(Problem(("ID",), message))
         seen.add((one.job.namespace, one.job.id))
+        for block, key, name in (
+            (one.job.periodic, "Periodic", "periodic"),
+            (one.job.parameterized_job, "ParameterizedJob", "parameterized"),
+        ):
+            if block:
+                message = (
+                    f"cannot start a {name} job under `corelet run`, which runs a job once: "
+                    "start `corelet agent`, and give it the job with `corelet job run`"
+                )
+                problems.append(Problem((key,), message))
         for index, group in enumerate(one.job.task_groups):
             policy = group.reschedule_policy
             is_written = one.file.wire["TaskGroups"][index]["ReschedulePolicy"] is not None
@@ -86,7 +96,9 @@ class _Session:
             await nursery.start(self._handle_signals)
             try:
                 await self._sweep_killed_runs()
-                await self._run_in(Path(tempfile.gettempdir(), _DIR_PREFIX + uuid.uuid4().hex[:12]))
+                await self._run_in(
+                    Path(tempfile.gettempdir(), RUN_DIR_PREFIX + uuid.uuid4().hex[:12])
+                )
             finally:
                 await self._console.wait_shown()
             nursery.cancel_scope.cancel()
@@ -179,7 +191,7 @@ class _Session:
         self._console.say("stopping the tasks in order; press Ctrl-C again to kill them")
         # A service has no other way to end, but a batch job has not done its work.
         self._was_cut_short = self._plan is None or any(
-            alloc.job.type == "batch" for alloc in self._plan.unfinished()
+            alloc.job.is_batch for alloc in self._plan.unfinished()
         )
         if self._plan is not None:
             self._plan.stop_all()
@@ -195,7 +207,7 @@ async def _wait_empty(client: Client) -> bool:
 
 def _earlier_runs() -> list[Path]:
     found = []
-    for root in Path(tempfile.gettempdir()).glob(f"{_DIR_PREFIX}*"):
+    for root in Path(tempfile.gettempdir()).glob(f"{RUN_DIR_PREFIX}*"):
         with contextlib.suppress(OSError):
             is_ours = not root.is_symlink() and root.lstat().st_uid == os.geteuid()
             # The state is made under the lock, so a run that is only beginning is left alone.

@@ -22,6 +22,7 @@ from corelet.model._artifact_source import (
 from corelet.model._cron import next_launch_ns
 from corelet.model._discovery import Registration, Variable, choose_instances, tags_by_service
 from corelet.model._duration import format_duration
+from corelet.model._isolation import NO_CGROUP_ATTRIBUTE, task_level, why_too_weak
 from corelet.model._job import PREEMPT_BY_DEFAULT, Job, JobType, TaskGroup, Ui, UiLink
 from corelet.model._names import quote
 from corelet.model._node import (
@@ -113,6 +114,7 @@ __all__ = [
     "ARCHIVES",
     "BRIDGE_INTERFACE",
     "MAX_COUNT",
+    "NO_CGROUP_ATTRIBUTE",
     "PREEMPT_BY_DEFAULT",
     "THROUGHOUT",
     "UNEQUAL",
@@ -214,6 +216,7 @@ __all__ = [
     "read_words",
     "redacted",
     "tags_by_service",
+    "task_level",
     "to_plain",
     "unsupported",
     "usage_of",
@@ -221,4 +224,5 @@ __all__ = [
     "value_test",
     "why_not_a_mount_point",
     "why_not_headers",
+    "why_too_weak",
 ]

@@ -14,6 +14,7 @@ from corelet.model._alignment import (
     unknown_words,
     words,
 )
+from corelet.model._isolation import ISOLATION_KEY, LEVELS
 from corelet.model._job import Job, TaskGroup
 from corelet.model._names import quote, suggest
 from corelet.model._problem import Problem, WirePath
@@ -49,8 +50,12 @@ def _check_meta(meta: Mapping[str, str]) -> Problems:
         if key in CHOICES:
             for message in itertools.islice(unknown_words(key, text), 3):
                 yield Problem(("Meta", key), f"cannot use {key}: {message}")
+        elif key == ISOLATION_KEY:
+            if text not in LEVELS:
+                fix = suggest(text, LEVELS, f"use one of {', '.join(LEVELS)}")
+                yield Problem(("Meta", key), f"cannot use {key} = {quote(text)}: {fix}")
         elif key.startswith(_META_PREFIX):
-            fix = f"corelet's keys are {', '.join(CHOICES)}"
+            fix = f"corelet's keys are {', '.join([*CHOICES, ISOLATION_KEY])}"
             yield Problem(("Meta", key), f"cannot use the meta key {quote(key)}: {fix}")
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from corelet.model import (
+    NO_CGROUP_ATTRIBUTE,
     UNEQUAL,
     Allocation,
     Constraint,
@@ -13,6 +14,7 @@ from corelet.model import (
     TaskGroup,
     quote,
     value_test,
+    why_too_weak,
 )
 from corelet.placement._refusal import Refusal
 
@@ -25,6 +27,7 @@ def unmet_constraints(
 ) -> Iterator[Refusal]:
     yield from _check_location(job, node)
     yield from _check_drivers(group, node)
+    yield from _check_isolation(job, group, node)
     scoped: list[tuple[Constraint, TaskGroup | None]] = [(one, None) for one in job.constraints]
     scoped += [(one, group) for one in group.constraints]
     scoped += [(one, group) for task in group.tasks for one in task.constraints]
@@ -90,6 +93,14 @@ def _check_drivers(group: TaskGroup, node: Node) -> Iterator[Refusal]:
             "missing drivers",
             f"cannot run task {quote(task.name)} with the driver {quote(task.driver)}: {why}",
         )
+
+
+def _check_isolation(job: Job, group: TaskGroup, node: Node) -> Iterator[Refusal]:
+    level = node.attributes.get("corelet.isolation")  # A machine that is only described has none.
+    for task in group.tasks:
+        no_cgroup = node.attributes.get(f"driver.{task.driver}.{NO_CGROUP_ATTRIBUTE}", "")
+        if level and (why := why_too_weak(job, group, task, level, no_cgroup)):
+            yield _refusal("isolation level", why)
 
 
 def _check_distinct(

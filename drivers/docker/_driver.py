@@ -24,10 +24,17 @@ from corelet.drivers import (
     Host,
     Problem,
     Started,
+    TaskCgroup,
 )
 from corelet.drivers.docker._check import find_problems
 from corelet.drivers.docker._config import PluginConfig, TaskConfig
-from corelet.drivers.docker._confinement import confinement, is_in_container
+from corelet.drivers.docker._confinement import (
+    confinement,
+    engines_cpus,
+    is_in_container,
+    sees_our_cgroups,
+    why_no_cgroup,
+)
 from corelet.drivers.docker._containers import Container, Containers
 from corelet.drivers.docker._engine import Engine, NoEngineError, unless_refused
 from corelet.drivers.docker._events import Events, Watch
@@ -118,6 +125,8 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             detected = not isinstance(error, NoEngineError)
             return Fingerprint(healthy=False, detected=detected, reason=str(error))
         attributes["version"] = info["ServerVersion"]
+        attributes["cgroup_driver"] = info["CgroupDriver"]
+        attributes["cpusets"] = str(info["CPUSet"]).lower()
         attributes["os_type"] = info["OSType"]
         attributes["runtimes"] = ",".join(sorted(info["Runtimes"]))
         if self.config.allow_privileged:
@@ -125,6 +134,10 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         if self.config.volumes.enabled:
             attributes["volumes.enabled"] = "true"
         return Fingerprint(healthy=True, attributes=attributes)
+
+    async def why_no_cgroup(self, cgroup: TaskCgroup) -> str:
+        info = await self._engine.describe("/info", timeout_s=self._engine.deadlines.health_s)
+        return await self._why_no_cgroup(info, cgroup)
 
     async def prepare(self, run: Run) -> None:
         self._require_allowed(run)
@@ -196,6 +209,8 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
     async def pin(self, run: Run, cpus: CpuSet) -> None:
         if state := self._states.get(run.id):
             state.cpus = cpus
+        info = await self._engine.describe("/info")
+        cpus = engines_cpus(info, run.cgroup, cpus, kernel=os.uname().release)
         await self._containers.pin(run.id, cpus)
         if run.network:
             await self._containers.pin(run.id + USHER_SUFFIX, cpus)
@@ -214,17 +229,23 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
                 if not dry_run:
                     await self._containers.remove(run_id)
 
+    async def _why_no_cgroup(self, info: Json, cgroup: TaskCgroup) -> str:
+        sees = await trio.to_thread.run_sync(sees_our_cgroups, await self._engine.find_pid())
+        return why_no_cgroup(info, cgroup, kernel=os.uname().release, sees_our_cgroups=sees)
+
     async def _create(self, run: Run, state: _RunState, own_id: str, request: Json) -> None:
         """`own_id` is that of the run, or of its usher."""
         # Asked afresh: after a restart with another cgroup driver, a parent means another place.
         info = await self._engine.describe("/info")
+        if run.cgroup.path and (why := await self._why_no_cgroup(info, run.cgroup)):
+            raise DriverError(f"cannot start the container in its cgroup: {why}", recoverable=True)
         cpus = state.cpus or run.cpus
         place = confinement(info, run.cgroup, cpus, kernel=os.uname().release)
         request["HostConfig"] |= place
         container_id = await self._containers.create(own_id, request)
         if not run.cgroup.path:
             if state.cpus and state.cpus != cpus:  # `pin` came while there was no container.
-                await self._containers.pin(own_id, state.cpus)
+                await self.pin(run, state.cpus)
         elif info["CgroupDriver"] == "cgroupfs":
             await run.create_child_cgroup(container_id)
 

@@ -7,7 +7,9 @@ cannot be cancelled, and keep whatever arrives with the headers from the socket'
 import contextlib
 import json
 import os
+import socket
 import ssl
+import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -95,6 +97,17 @@ class Engine:
         action = "ask Docker about itself"
         with self._deadline(action, timeout_s):
             return await self._get(action, f"/v{await self._api_version(action)}{path}")
+
+    async def find_pid(self) -> int | None:
+        """Of whatever listens on a Unix socket. It is 0 if that is outside our pid namespace."""
+        if not self.endpoint.startswith("unix://"):
+            return None
+        action = "ask Docker about itself"
+        with self._deadline(action, self.deadlines.health_s):
+            async with await self._connect(action) as stream:
+                assert isinstance(stream, trio.SocketStream)
+                credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return int(struct.unpack("3i", credentials)[0])
 
     async def open(
         self,

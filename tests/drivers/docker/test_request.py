@@ -5,7 +5,7 @@ import pytest
 
 from corelet.cgroupslib import CpuSet, Limits, TaskCgroup
 from corelet.drivers import DriverError
-from corelet.drivers.docker._confinement import confinement
+from corelet.drivers.docker._confinement import confinement, why_no_cgroup
 from corelet.drivers.docker._paths import HostPaths
 from corelet.drivers.docker._request import build_request
 from corelet.drivers.docker._syntax import Image
@@ -194,16 +194,36 @@ def test_the_parent_is_named_as_the_engines_driver_wants():
     assert confine(NONE, CgroupDriver="systemd") == {"CpusetCpus": "2-3"}
 
 
+def why_not(cgroup, sees=True, **info):
+    info = {"KernelVersion": "6.1", "CgroupDriver": "cgroupfs"} | info
+    return why_no_cgroup(info, cgroup, kernel="6.1", sees_our_cgroups=sees)
+
+
 @pytest.mark.parametrize(
     ("cgroup", "info", "reason"),
     [
-        (PLAIN, {"CgroupDriver": "systemd"}, "native.cgroupdriver=cgroupfs"),
-        (PLAIN, {"CgroupDriver": "none"}, "its cgroup driver, none"),
+        (PLAIN, {"CgroupDriver": "systemd"}, "cgroup driver, systemd"),
+        (PLAIN, {"CgroupDriver": "none"}, "cgroup driver, none"),
         (PLAIN, {"KernelVersion": "6.6-linuxkit"}, "another kernel"),
+        (PLAIN, {"OperatingSystem": "Docker Desktop"}, "Docker Desktop"),
+        (PLAIN, {"sees": False}, "outside corelet's container"),
         (SLICE, {"CgroupDriver": "systemd", "SecurityOptions": ["name=rootless"]}, "rootless"),
-        (NONE, {"CPUSet": False}, "cannot use cpusets"),
     ],
 )
-def test_an_engine_that_cannot_confine_is_refused(cgroup, info, reason):
-    with pytest.raises(DriverError, match=reason):
-        confine(cgroup, **info)
+def test_an_engine_that_cannot_enter_our_cgroups_says_why(cgroup, info, reason):
+    assert reason in why_not(cgroup, **info)
+    assert why_not(PLAIN) == why_not(SLICE, CgroupDriver="systemd") == ""
+
+
+def test_an_engine_with_no_cpusets_is_refused():
+    with pytest.raises(DriverError, match="cannot use cpusets"):
+        confine(NONE, CPUSet=False)
+
+
+def test_on_a_smaller_virtual_machine_only_a_shared_task_makes_do():
+    machine = {"KernelVersion": "6.6-linuxkit", "NCPU": 3}
+    assert confine(NONE, **machine) == {"CpusetCpus": "2"}
+    with pytest.raises(DriverError, match='reservable_cores = "0-2"'):
+        confine(TaskCgroup(name="t", reserved=CpuSet.of([2, 3])), **machine)
+    with pytest.raises(DriverError, match="only 0-1"):
+        confine(NONE, **machine | {"NCPU": 2})

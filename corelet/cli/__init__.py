@@ -23,6 +23,7 @@ _COMMANDS = {
     "alloc status": ("_alloc_status", "status"),
     "alloc stop": ("_alloc_control", "stop"),
     "cores": ("_cores", "cores"),
+    "doctor": ("_doctor", "doctor"),
     "job inspect": ("_job_status", "inspect"),
     "job plan": ("_job_run", "plan"),
     "job restart": ("_job_control", "restart"),

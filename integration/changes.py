@@ -58,6 +58,7 @@ def changes(seen, *, box_driver):
             tell_the_story(seen, agent, box_driver)
         finally:
             set_online(range(1, 8), True)
+        agent.purge()
 
 
 def tell_the_story(seen, agent, box_driver):

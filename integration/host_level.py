@@ -124,6 +124,7 @@ def under_an_agent(seen, outsider):
         agent.call("DELETE", "/v1/job/one")
         agent.wait_alloc("one", "complete")
         look("released")
+        agent.purge()
     seen["agent gone"] = look_at_machine(outsider)
 
 

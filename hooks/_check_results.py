@@ -109,5 +109,5 @@ class CheckResults:
         self._wake(alloc_id)
 
     def _wake(self, alloc_id: str) -> None:
-        if changed := self._changed.pop(alloc_id, None):
+        if (changed := self._changed.pop(alloc_id, None)) is not None:
             changed.set()

@@ -5,11 +5,21 @@ from collections.abc import Callable, Iterable, Iterator
 import attrs
 
 from corelet.drivers import Capabilities
-from corelet.hooks._prestop import PRESTOP, check_prestop
-from corelet.hooks._ready import DEADLINE, READY, check_ready
+from corelet.hooks._prestop import check_prestop
+from corelet.hooks._ready import check_ready
 from corelet.hooks._renderer import RenderError, delimiters_of
 from corelet.hooks._template_files import destination_of, place_of
-from corelet.model import Job, Problem, Task, TaskGroup, Template, check_service_ports, quote
+from corelet.model import (
+    HOOK_KEYS,
+    PRESTOP_KEY,
+    Job,
+    Problem,
+    Task,
+    TaskGroup,
+    Template,
+    check_service_ports,
+    quote,
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -48,12 +58,14 @@ class HookChecks:
         yield from self._of_services(task, group)
         yield from check_ready(task, group)
         yield from check_prestop(task)
-        if not (task.templates or PRESTOP in task.meta):
+        if not (task.templates or PRESTOP_KEY in task.meta):
             return
         able = self.capabilities_of(task.driver) or Capabilities(signal=True, exec=True)
         unable = f"the driver {quote(task.driver)} cannot"
-        if PRESTOP in task.meta and not able.exec:
-            yield Problem(("Meta", PRESTOP), f"cannot use {PRESTOP}: {unable} run one; remove it")
+        if PRESTOP_KEY in task.meta and not able.exec:
+            yield Problem(
+                ("Meta", PRESTOP_KEY), f"cannot use {PRESTOP_KEY}: {unable} run one; remove it"
+            )
         for index, template in enumerate(task.templates):
             yield from _under(_of_template(template, task, able), "Templates", index)
             if not {"signal": able.signal, "script": able.exec}.get(template.change_mode, True):
@@ -85,7 +97,7 @@ def _of_template(template: Template, task: Task, able: Capabilities) -> Iterator
 
 
 def _misplaced_meta(block: Job | TaskGroup) -> Iterator[Problem]:
-    for key in (READY, DEADLINE, PRESTOP):
+    for key in HOOK_KEYS:
         if key in block.meta:
             yield Problem(("Meta", key), f"cannot use {key} here: move it to a task's meta")
 

@@ -7,9 +7,13 @@ import msgspec
 from corelet.hooks._commands import run_inside
 from corelet.hooks._interface import RunningTask, TaskHook
 from corelet.hooks._interpolation import Interpolator
-from corelet.model import EventType, Problem, Task
+from corelet.model import (
+    PRESTOP_KEY,
+    EventType,
+    Problem,
+    Task,
+)
 
-PRESTOP = "corelet_prestop"
 # Of `kill_timeout`, so that a command that hangs does not cost the task its stop signal.
 MAX_KEPT_FOR_SIGNAL_NS = 2 * 10**9
 
@@ -19,22 +23,22 @@ _SHELL = ["/bin/sh", "-c"]
 class Prestop(TaskHook):
     async def prekill(self, running: RunningTask) -> None:
         task, control = running.task, running.control
-        if PRESTOP not in task.meta:
+        if PRESTOP_KEY not in task.meta:
             return
         kept_ns = min(task.kill_timeout_ns // 5, MAX_KEPT_FOR_SIGNAL_NS)
-        control.emit(EventType.HOOK_MESSAGE, f"Running {PRESTOP}")
-        argv = _argv(task.meta[PRESTOP])
+        control.emit(EventType.HOOK_MESSAGE, f"Running {PRESTOP_KEY}")
+        argv = _argv(task.meta[PRESTOP_KEY])
         if argv[: len(_SHELL)] != _SHELL:  # A shell fills in its own, and safely.
             argv = [Interpolator().leniently(word, running.env) for word in argv]
         if why := await run_inside(control, argv, task.kill_timeout_ns - kept_ns):
-            control.emit(EventType.HOOK_FAILED, f"{PRESTOP} failed: {why}")
+            control.emit(EventType.HOOK_FAILED, f"{PRESTOP_KEY} failed: {why}")
 
 
 def check_prestop(task: Task) -> Iterator[Problem]:
-    if PRESTOP in task.meta and not any(_argv(task.meta[PRESTOP])):
+    if PRESTOP_KEY in task.meta and not any(_argv(task.meta[PRESTOP_KEY])):
         yield Problem(
-            ("Meta", PRESTOP),
-            f"cannot run {PRESTOP}: write a shell command, or a program and its arguments as "
+            ("Meta", PRESTOP_KEY),
+            f"cannot run {PRESTOP_KEY}: write a shell command, or a program and its arguments as "
             'jsonencode(["nginx", "-s", "quit"])',
         )
 

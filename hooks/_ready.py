@@ -8,14 +8,22 @@ import trio
 from corelet.hooks._check_results import CheckResults
 from corelet.hooks._interface import HookError, RunningTask, TaskHook
 from corelet.jobspec.hcl import HclError, to_duration
-from corelet.model import EventType, Problem, Task, TaskGroup, format_duration, quote
+from corelet.model import (
+    READY_DEADLINE_KEY,
+    READY_KEY,
+    EventType,
+    Problem,
+    Task,
+    TaskGroup,
+    format_duration,
+    quote,
+)
 
-READY, DEADLINE = "corelet_ready", "corelet_ready_deadline"
 DEFAULT_DEADLINE = "5m"
 
 
 def holds_main_tasks(task: Task) -> bool:
-    return READY in task.meta
+    return READY_KEY in task.meta
 
 
 @attrs.frozen
@@ -38,7 +46,7 @@ class Ready(TaskHook):
                 await trio.sleep_forever()  # It is on its way out, and that is no failure.
             raise HookError(
                 f"cannot start the main tasks: this task was not ready within {deadline} "
-                f"({'; '.join(causes)}). Mend it, or raise {DEADLINE}."
+                f"({'; '.join(causes)}). Mend it, or raise {READY_DEADLINE_KEY}."
             )
         running.control.emit(EventType.SETUP, "Checks have passed")
 
@@ -55,23 +63,23 @@ def check_ready(task: Task, group: TaskGroup) -> Iterator[Problem]:
         return Problem(("Meta", key), f"cannot use {key} = {quote(task.meta[key])}: {why}")
 
     if not holds_main_tasks(task):
-        if DEADLINE in task.meta:
-            yield problem(DEADLINE, f'add {READY} = "checks"')
+        if READY_DEADLINE_KEY in task.meta:
+            yield problem(READY_DEADLINE_KEY, f'add {READY_KEY} = "checks"')
         return
     lifecycle = task.lifecycle
     in_group = (check.task_name for service in group.services for check in service.checks)
-    if task.meta[READY] != "checks":
-        yield problem(READY, 'write "checks"')
+    if task.meta[READY_KEY] != "checks":
+        yield problem(READY_KEY, 'write "checks"')
     elif not (lifecycle and lifecycle.hook == "prestart" and lifecycle.sidecar):
-        yield problem(READY, "make the task a prestart sidecar, in its lifecycle block")
+        yield problem(READY_KEY, "make the task a prestart sidecar, in its lifecycle block")
     elif task.name not in in_group and not any(service.checks for service in task.services):
-        yield problem(READY, "give the task a service with a check")
+        yield problem(READY_KEY, "give the task a service with a check")
     if _deadline_ns(task) <= 0:
-        yield problem(DEADLINE, 'write a duration such as "30s"')
+        yield problem(READY_DEADLINE_KEY, 'write a duration such as "30s"')
 
 
 def _deadline_ns(task: Task) -> int:
     try:
-        return to_duration(task.meta.get(DEADLINE, DEFAULT_DEADLINE))
+        return to_duration(task.meta.get(READY_DEADLINE_KEY, DEFAULT_DEADLINE))
     except HclError:
         return 0

@@ -1,10 +1,12 @@
 """Parsing and rendering, and errors that never quote what a template has read."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Sequence
 
 import gotpl
+from gotpl.parse import TokenKind, lex
 
 from corelet.gotemplate._helpers import HELPERS, Scratch
 from corelet.gotemplate._lookups import LookUp, lookups
@@ -56,10 +58,10 @@ def _parse(
     if len(source) > MAX_SOURCE_CHARS:
         raise TemplateError(f"it is over {MAX_SOURCE_CHARS} characters; split it")
     scratch = Scratch()
-    functions = {**HELPERS, **lookups(look_up), "scratch": lambda: scratch}
+    functions = {**HELPERS, **lookups(look_up, is_strict=is_strict), "scratch": lambda: scratch}
     try:
         return gotpl.Template(
-            source,
+            _with_calls_bracketed(source, delimiters),
             delimiters=(delimiters[0], delimiters[1]),
             functions=functions,
             missing_key="error" if is_strict else "default",
@@ -81,6 +83,17 @@ def _parse(
         raise TemplateError("it is nested too deeply") from None
     except UnicodeError:
         raise TemplateError("it is not UTF-8; save it as that") from None
+
+
+def _with_calls_bracketed(source: str, delimiters: Sequence[str]) -> str:
+    """Go reads `scratch.Get` as `(scratch).Get`, and gotpl only the second."""
+    tokens = lex(source, left_delimiter=delimiters[0], right_delimiter=delimiters[1])
+    data, parts, done = source.encode(), [], 0
+    for token, following in itertools.pairwise(tokens):
+        if (token.kind, following.kind) == (TokenKind.IDENTIFIER, TokenKind.FIELD):
+            parts += [data[done : token.start], f"({token.value})".encode()]
+            done = token.end
+    return b"".join([*parts, data[done:]]).decode()
 
 
 def _why_unknown(name: str, known: Sequence[str]) -> str:

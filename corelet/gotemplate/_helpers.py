@@ -147,7 +147,7 @@ HELPERS: Mapping[str, Callable[..., object]] = {
     "parseFloat": lambda text: float(text or 0),
     "parseInt": lambda text: int(text or 0),
     "parseUint": _parse_uint,
-    "parseJSON": lambda text: json.loads(text or "{}"),
+    "parseJSON": lambda text: json.loads(text or "{}", parse_int=float),
     "parseYAML": lambda text: yaml.safe_load(str(text) or "{}"),
     "toJSON": lambda value: _json(value).translate(_HTML_ESCAPES),
     "toJSONPretty": lambda value: _json(value, 2).translate(_HTML_ESCAPES),

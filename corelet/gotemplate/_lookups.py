@@ -9,7 +9,7 @@ from corelet.gotemplate._values import Items, RefusedError, Struct, Text
 LookUp = Callable[..., Any]  # From a kind of query and its words, all strings, to JSON.
 
 
-def lookups(look_up: LookUp) -> dict[str, Callable[..., object]]:
+def lookups(look_up: LookUp, *, is_strict: bool) -> dict[str, Callable[..., object]]:
     def env_or_default(name: str, default: str) -> str:
         value: str | None = look_up("env", name)
         return default if value is None else value
@@ -27,7 +27,7 @@ def lookups(look_up: LookUp) -> dict[str, Callable[..., object]]:
 
     def variable(path: str) -> Items:
         found = look_up("variable", path)
-        return Items(found.pop("Items"), _metadata(found))
+        return Items(found.pop("Items"), _metadata(found), is_strict=is_strict)
 
     def variable_list(prefix: str = "") -> list[Text]:
         return [Text.of(one["Path"], **_metadata(one)) for one in look_up("variables", prefix)]

@@ -37,8 +37,9 @@ class Text(str):
 class Items(dict[str, Any]):
     """A variable's items. As in Go, its methods hide keys of the same name."""
 
-    def __init__(self, items: Mapping[str, str], metadata: Struct) -> None:
+    def __init__(self, items: Mapping[str, str], metadata: Struct, *, is_strict: bool) -> None:
         super().__init__({k: Text.of(items[k], Key=k, Value=items[k]) for k in sorted(items)})
+        self._is_strict = is_strict
         self._methods = {
             "Keys": list(self),
             "Values": list(self.values()),
@@ -48,4 +49,6 @@ class Items(dict[str, Any]):
         }
 
     def __gotemplate_lookup__(self, field: str) -> Any:
-        return self._methods[field] if field in self._methods else self[field]
+        if field in self._methods:
+            return self._methods[field]
+        return self[field] if field in self or self._is_strict else Text.of("", Key="", Value="")

@@ -107,15 +107,25 @@ from corelet.model._validate_network import (
     network_of,
     why_not_a_mount_point,
 )
-from corelet.model._validate_services import check_service_ports
+from corelet.model._validate_services import (
+    HOOK_KEYS,
+    PRESTOP_KEY,
+    READY_DEADLINE_KEY,
+    READY_KEY,
+    check_service_ports,
+)
 from corelet.model._wire import job_from_wire, job_to_wire
 
 __all__ = [
     "ARCHIVES",
     "BRIDGE_INTERFACE",
+    "HOOK_KEYS",
     "MAX_COUNT",
     "NO_CGROUP_ATTRIBUTE",
     "PREEMPT_BY_DEFAULT",
+    "PRESTOP_KEY",
+    "READY_DEADLINE_KEY",
+    "READY_KEY",
     "THROUGHOUT",
     "UNEQUAL",
     "Action",

@@ -28,6 +28,7 @@ from corelet.model._validate_policies import (
     in_range,
     under,
 )
+from corelet.model._validate_services import HOOK_KEYS
 
 MAX_DEVICE_REQUESTS = 64  # In one task.
 
@@ -54,8 +55,8 @@ def _check_meta(meta: Mapping[str, str]) -> Problems:
             if text not in LEVELS:
                 fix = suggest(text, LEVELS, f"use one of {', '.join(LEVELS)}")
                 yield Problem(("Meta", key), f"cannot use {key} = {quote(text)}: {fix}")
-        elif key.startswith(_META_PREFIX):
-            fix = f"corelet's keys are {', '.join([*CHOICES, ISOLATION_KEY])}"
+        elif key.startswith(_META_PREFIX) and key not in HOOK_KEYS:
+            fix = f"corelet's keys are {', '.join([*CHOICES, ISOLATION_KEY, *HOOK_KEYS])}"
             yield Problem(("Meta", key), f"cannot use the meta key {quote(key)}: {fix}")
 
 

@@ -12,6 +12,11 @@ from corelet.model._services import Check, Service
 from corelet.model._task import Task, Template
 from corelet.model._validate_policies import Problems, in_range, under
 
+# The keys of a task's meta that its hooks read, and check.
+READY_KEY, READY_DEADLINE_KEY = "corelet_ready", "corelet_ready_deadline"
+PRESTOP_KEY = "corelet_prestop"
+HOOK_KEYS = (READY_KEY, READY_DEADLINE_KEY, PRESTOP_KEY)
+
 MAX_SERVICES = MAX_CHECKS = MAX_TEMPLATES = 200  # In one block.
 _MAX_ID = 2**32 - 2
 _SERVICE_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")

@@ -1,9 +1,12 @@
 import pytest
+import trio
 
 from corelet.cgroupslib import CpuSet
 from corelet.drivers import Capabilities
 from corelet.hooks import AllocSetup, TaskSetup
 from corelet.model import Node
+from tests.hooks.site import Site
+from tests.runtime.harness import inline
 
 NODE = Node(
     id="node-id",
@@ -34,3 +37,16 @@ def setup_for(tmp_path):
         )
 
     return make
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    """A `Site` with no agent yet. The mock clock would not wait for a thread."""
+    monkeypatch.setattr(trio.to_thread, "run_sync", inline)
+    return Site(tmp_path)
+
+
+@pytest.fixture
+async def site(offline):
+    async with offline.agent():
+        yield offline

@@ -162,6 +162,7 @@ class Host:
         self.boot_id = "first boot"
         self.allocs_dir = Path("/nowhere")
         self.alloc_hooks, self.task_hooks = [], []
+        self.early_alloc_hooks = []  # Those that come before the group's shutdown_delay.
         self.desired, self.statuses = {}, {}
         self.history = []  # Every event, as (task, type), where a status keeps only ten.
         self._seen = set()
@@ -187,6 +188,7 @@ class Host:
             drivers=self,
             alloc_hooks=[
                 hooks.CpuPartitions(self.cores, lambda: node),
+                *self.early_alloc_hooks,
                 hooks.GroupShutdownDelay(),
                 *self.alloc_hooks,
             ],

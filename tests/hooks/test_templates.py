@@ -1,0 +1,146 @@
+import pytest
+
+from corelet.model import RestartPolicy, Template, TemplateWait
+from tests.hooks.site import service, with_port
+from tests.runtime.harness import SECOND, alloc, task
+
+WORD = '{{ with nomadVar "nomad/jobs/job-a" }}{{ .word }}{{ end }}'
+PORTS = '{{ range nomadService "web" }}{{ .Port }} {{ end }}'
+
+
+def templated(data=WORD, *, script=None, **fields):
+    usual = {"embedded_tmpl": data, "dest_path": "local/out", "splay_ns": 0}
+    return task("t", fields={"templates": (Template(**usual | fields),)}, **(script or {}))
+
+
+def out(site):
+    return site.allocs_dir / "a/t/local/out"
+
+
+async def test_a_task_waits_for_its_variable_and_says_so(site, autojump_clock):
+    await site.run(alloc(templated(perms="600")), seconds=100)
+    assert site.messages("t").count("Missing: the variable nomad/jobs/job-a.") == 1
+    await site.put(word="one")
+    assert (out(site).read_text(), out(site).stat().st_mode & 0o777) == ("one", 0o600)
+    assert site.calls("start") == [(100, "t")]
+
+
+async def test_only_a_change_in_the_result_restarts_the_task(site, autojump_clock):
+    await site.put(word="one")
+    await site.run(alloc(templated()), seconds=200)
+    await site.put(1, path="nomad/jobs/other", word="two")
+    assert site.renders == 1
+    await site.put(1, word="one", unread="x")
+    assert (site.renders, len(site.calls("start"))) == (2, 1)
+    await site.put(1, word="two")
+    assert (site.renders, len(site.calls("start")), out(site).read_text()) == (3, 2, "two")
+
+
+async def test_a_crash_renders_nothing_again_but_hides_no_change(offline, autojump_clock):
+    signalled = templated(change_mode="signal", change_signal="SIGHUP", splay_ns=100 * SECOND)
+    async with offline.agent() as site:
+        await site.put(word="one")
+        await site.run(alloc(signalled), seconds=1)
+    async with offline.agent() as site:
+        await site.pass_time(100)
+        assert site.renders == 1
+        await site.put(word="two")  # It is written, and the crash comes during the splay.
+        assert (out(site).read_text(), site.calls("SIGHUP")) == ("two", [])
+    for _ in range(2):
+        async with offline.agent() as site:
+            await site.pass_time(101)
+            assert len(site.calls("SIGHUP")) == 1
+
+
+async def test_it_follows_services_once_they_are_quiet(site, autojump_clock):
+    wait = TemplateWait(min_ns=5 * SECOND, max_ns=60 * SECOND)
+    front = templated(PORTS, change_mode="signal", change_signal="SIGHUP", wait=wait)
+    await site.run(alloc(front), seconds=1)
+    for id_, port in (("b", 1), ("c", 2)):
+        await site.run(with_port(task(id_), id=id_, port=port, services=(service(),)), seconds=3)
+    await site.pass_time(10)
+    assert (out(site).read_text(), site.calls("SIGHUP")) == ("1 2 ", [(9, "t")])
+
+
+async def test_an_allocation_that_is_stopping_is_not_restarted_for_its_own_service(
+    site, autojump_clock
+):
+    group = {"services": (service(),), "shutdown_delay_ns": 30 * SECOND}
+    await site.run(with_port(templated(PORTS), **group), seconds=1)
+    await site.stop(seconds=60)
+    assert (site.calls("start"), site.calls("SIGINT")) == ([(0, "t")], [(31, "t")])
+
+
+@pytest.mark.parametrize(("again", "text"), [(False, "edited"), (True, "one")])
+async def test_a_restart_renders_again_only_if_its_policy_says(site, again, text, autojump_clock):
+    policy = RestartPolicy(attempts=1, delay_ns=SECOND, render_templates=again)
+    await site.put(word="one")
+    await site.run(alloc(templated(script={"restart": policy, "run_for": 5})), seconds=1)
+    out(site).write_text("edited")
+    await site.pass_time(7)
+    assert (len(site.calls("start")), out(site).read_text()) == (2, text)
+
+
+async def test_once_means_once(site, autojump_clock):
+    await site.put(word="one")
+    await site.run(alloc(templated(once=True)), seconds=1)
+    await site.put(10, word="two")
+    assert (out(site).read_text(), len(site.calls("start"))) == ("one", 1)
+
+
+async def test_a_purged_variable_leaves_the_file_and_the_task(site, autojump_clock):
+    await site.put(word="one")
+    await site.run(alloc(templated()), seconds=1)
+    await site.variables.delete("default", "nomad/jobs/job-a")
+    await site.pass_time(10)
+    assert (out(site).read_text(), site.status()) == ("one", "running")
+    assert "Missing" in site.messages("t")
+
+
+async def test_its_environment_reaches_the_config(site, autojump_clock):
+    one = templated(
+        "export WHY='no # way' # so\r\n", envvars=True, script={"start_error": "${WHY}"}
+    )
+    await site.run(alloc(one), seconds=1)
+    assert site.state("t").events[-2].message == "no # way"
+
+
+async def test_a_planted_link_is_not_followed_out(site, tmp_path_factory, autojump_clock):
+    outside = tmp_path_factory.mktemp("outside")
+    await site.put(word="one")
+    await site.run(alloc(templated(dest_path="local/conf/out", change_mode="noop")), seconds=1)
+    conf = site.allocs_dir / "a/t/local/conf"
+    conf.rename(conf.with_name("old"))
+    conf.symlink_to(outside)
+    await site.put(10, word="two")
+    assert (list(outside.iterdir()), site.status()) == ([], "failed")
+    assert "leads out of the allocation" in site.messages("t")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"data": '{{ nomadVar "nomad/jobs/other" }}'}, "only the variables nomad/jobs, "),
+        ({"data": '{{ nomadVar "nomad/jobs/job-a@other" }}'}, "another namespace"),
+        ({"data": WORD.replace(".word", ".word | parseInt")}, "line 1: parseInt cannot use"),
+        ({"data": WORD.replace(".word", "nomadVar .word")}, "only the variables"),
+        ({"envvars": True}, "line 1: write KEY=value"),
+        ({"data": "", "source_path": "local/none"}, "cannot read 't/local/none': no such file"),
+        ({"data": "", "source_path": "../../b/file"}, "leads out of the allocation"),
+        ({"dest_path": "../side/secrets/x"}, "another task's secrets"),
+    ],
+)
+async def test_a_failure_names_its_cause_and_no_secret(site, fields, words, autojump_clock):
+    await site.put(word="hunter2")
+    await site.run(alloc(templated(**fields), task("side")), seconds=10)
+    assert site.status() == "failed"
+    assert words in site.messages("t")
+    assert "hunter2" not in repr(site.state("t"))
+
+
+async def test_with_no_variables_it_says_so_and_does_not_wait(offline, autojump_clock):
+    offline.has_variables = False
+    async with offline.agent() as site:
+        await site.run(alloc(templated()), seconds=1)
+        assert site.status() == "failed"
+        assert "`corelet run` has no variables" in site.messages("t")

@@ -82,8 +82,10 @@ class CheckResults:
         self._results = {alloc_id: dict(one.results) for alloc_id, one in saved.items()}
 
     def of(self, alloc: Allocation) -> list[tuple[DeclaredCheck, CheckResult]]:
-        results = self._results.get(alloc.id, {})
-        return [(one, results.get(one.id, CheckResult())) for one in declared_checks(alloc)]
+        return [(one, self.latest(alloc.id, one.id)) for one in declared_checks(alloc)]
+
+    def latest(self, alloc_id: str, check_id: str) -> CheckResult:
+        return self._results.get(alloc_id, {}).get(check_id, CheckResult())
 
     def all_pass(self, alloc: Allocation) -> bool:
         """Of those that decide its health. True if there are none."""

@@ -63,7 +63,7 @@ class Checks(AllocHook):
         limit = check.check_restart.limit if check.check_restart else 0
         grace_s = check.check_restart.grace_ns / 1e9 if check.check_restart else 0
         next_counted, failures = trio.current_time() + grace_s, 0
-        is_told = (declared, "failure") in [(k, v.status) for k, v in self._results.of(alloc)]
+        is_told = self._results.latest(alloc.id, declared.id).status == "failure"
         has_passed = False
         with scope:
             while True:

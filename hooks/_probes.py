@@ -67,17 +67,18 @@ async def _ask(probe: Probe, tls: ssl.SSLContext | None) -> int:
         await stream.send_all(b"".join(http.send(event) or b"" for event in events))
         while not isinstance(reply := http.next_event(), h11.Response):
             if reply is h11.NEED_DATA:
-                http.receive_data(await stream.receive_some())
+                http.receive_data(bytes(await stream.receive_some()))
         return reply.status_code
 
 
 def _headers(
     given: Mapping[str, tuple[str, ...]], place: str, body: bytes
-) -> list[tuple[str, bytes]]:
-    headers = {"Host": (place,), "User-Agent": ("corelet",), "Connection": ("close",)}
+) -> list[tuple[bytes, bytes]]:
+    headers: dict[str, tuple[str, ...]] = {"Host": (place,), "User-Agent": ("corelet",)}
+    headers |= {"Connection": ("close",)}
     headers |= {"Content-Length": (str(len(body)),)} if body else {}
     headers |= {name.title(): values for name, values in given.items()}
-    return [(name, value.encode()) for name, values in headers.items() for value in values]
+    return [(name.encode(), one.encode()) for name, values in headers.items() for one in values]
 
 
 async def _tls_for(check: Check) -> ssl.SSLContext | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -61,6 +62,11 @@ class TemplateFiles:
             return True
         return False
 
+    def holds(self, path: str, data: bytes) -> bool:
+        with contextlib.suppress(OSError):
+            return self._files().read(path, max_bytes=len(data)) == data
+        return False
+
     def read(self, path: str) -> str:
         with _explained("read", path):
             data = self._files().read(path, max_bytes=MAX_FILE_BYTES)
@@ -79,6 +85,8 @@ class TemplateFiles:
             self._files().replacing(path, mode=int(template.perms, 8), uid=uid, gid=gid) as file,
         ):
             file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # A record will say that it is there, after a power cut too.
 
     def _files(self) -> Beneath:
         def check_names(names: Sequence[str]) -> None:

@@ -46,6 +46,7 @@ class _Rendered:
     answers: tuple[tuple[Query, str], ...] = ()  # What it asked, and the digest of each answer.
     output: str = ""  # The digest of what was last written, if anything was.
     missing: str = ""  # The variable for lack of which it could not be rendered.
+    is_in_doubt: bool = False  # A later rendering was begun, and the file may hold its result.
 
 
 @attrs.frozen(kw_only=True)
@@ -93,8 +94,7 @@ class Templates(TaskHook):
                 setup.emit(EventType.TEMPLATE, _missing(path))
             told |= missing
             await work.wait_outdated()
-        self._saved[key] = work.saved()
-        self._records.stage(_KIND, key, work.saved())
+        self._save(key, work.saved())
         return attrs.evolve(setup, env={**setup.env, **await work.read_env()})
 
     async def attend(self, running: RunningTask) -> None:
@@ -106,6 +106,7 @@ class Templates(TaskHook):
         while True:
             await work.wait_outdated()
             await work.wait_quiet()
+            self._save(key, work.saved_in_doubt())
             told = {one.missing for one in work.rendered.values()}
             changed = [one for one in await work.bring_up_to_date() if one.change_mode != "noop"]
             for path in sorted({one.missing for one in work.rendered.values()} - told - {""}):
@@ -117,13 +118,17 @@ class Templates(TaskHook):
                     await _tell(control, changed)
             self._saved[key] = work.saved()
             if not is_restarting:  # The order may yet be lost. The next `prestart` saves it.
-                self._records.stage(_KIND, key, work.saved())
+                self._save(key, work.saved())
 
     def forget(self, setup: AllocSetup) -> None:
         self.ending.discard(setup.alloc.id)
         for key in (_key(setup, task) for task in setup.alloc.group.tasks):
             if self._saved.pop(key, None):
                 self._records.stage(_KIND, key, None)
+
+    def _save(self, key: str, saved: _Saved) -> None:
+        self._saved[key] = saved
+        self._records.stage(_KIND, key, saved)
 
     def _work(self, parent: AllocSetup, task: Task, saved: _Saved) -> "_Work":
         inputs = Inputs(
@@ -164,6 +169,13 @@ class _Work:
     def saved(self) -> _Saved:
         return _Saved(env=self._inputs.env, is_chroot=self._is_chroot, rendered=dict(self.rendered))
 
+    def saved_in_doubt(self) -> _Saved:
+        doubts = {
+            one.dest_path: attrs.evolve(self.rendered[one.dest_path], is_in_doubt=True)
+            for one in self._outdated()
+        }
+        return attrs.evolve(self.saved(), rendered=self.rendered | doubts)
+
     async def is_there(self, template: Template) -> bool:
         with _blaming(template):
             return await trio.to_thread.run_sync(self._files.exists, self._destination(template))
@@ -203,9 +215,10 @@ class _Work:
         for template in self._outdated():
             earlier = self.rendered.get(template.dest_path, _Rendered())
             with _blaming(template):
-                now = self.rendered[template.dest_path] = await self._render(template, earlier)
-            if now.output != earlier.output:
-                changed.append(template)
+                now, data = await self._render(template, earlier)
+                if data is not None and await self._write(template, data, earlier):
+                    changed.append(template)
+            self.rendered[template.dest_path] = now
         return changed
 
     def _queries(self) -> list[Query]:
@@ -214,7 +227,7 @@ class _Work:
     def _outdated(self) -> list[Template]:
         def is_outdated(template: Template) -> bool:
             found = self.rendered.get(template.dest_path)
-            if found is None:
+            if found is None or found.is_in_doubt:
                 return True
             if template.once and found.output:
                 return False
@@ -222,7 +235,9 @@ class _Work:
 
         return list(filter(is_outdated, self._task.templates))
 
-    async def _render(self, template: Template, earlier: _Rendered) -> _Rendered:
+    async def _render(
+        self, template: Template, earlier: _Rendered
+    ) -> tuple[_Rendered, bytes | None]:
         answers: dict[Query, str] = {}
         missing: list[str] = []
 
@@ -247,15 +262,23 @@ class _Work:
         except RenderError:
             if not missing:
                 raise
-            return attrs.evolve(earlier, answers=tuple(answers.items()), missing=missing[0])
+            asked = tuple(answers.items())
+            return _Rendered(answers=asked, output=earlier.output, missing=missing[0]), None
         try:
             data = text.encode(errors="surrogateescape")
         except UnicodeError:
             raise RenderError("its result holds half of a surrogate pair") from None
-        if (output := digest(data)) != earlier.output:
-            path = self._destination(template)
-            await trio.to_thread.run_sync(self._files.write, path, data, template)
-        return _Rendered(answers=tuple(answers.items()), output=output)
+        return _Rendered(answers=tuple(answers.items()), output=digest(data)), data
+
+    async def _write(self, template: Template, data: bytes, earlier: _Rendered) -> bool:
+        """False if it is there already."""
+        in_thread, path = trio.to_thread.run_sync, self._destination(template)
+        is_there = digest(data) == earlier.output
+        if is_there and earlier.is_in_doubt:
+            is_there = await in_thread(self._files.holds, path, data)
+        if not is_there:
+            await in_thread(self._files.write, path, data, template)
+        return not is_there
 
     def _destination(self, template: Template) -> str:
         name, env = self._task.name, self._inputs.env

@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 
 import gotpl
-from gotpl.parse import TokenKind, lex
+from gotpl.parse.lexer import lex
+from gotpl.parse.tokens import TokenKind
 
 from corelet.gotemplate._helpers import HELPERS, Scratch
 from corelet.gotemplate._lookups import LookUp, lookups

@@ -1,3 +1,4 @@
+import attrs
 import pytest
 
 from corelet.model import RestartPolicy, Template, TemplateWait
@@ -50,6 +51,20 @@ async def test_a_crash_renders_nothing_again_but_hides_no_change(offline, autoju
         async with offline.agent() as site:
             await site.pass_time(101)
             assert len(site.calls("SIGHUP")) == 1
+
+
+async def test_a_change_that_is_undone_across_a_crash_is_undone_in_the_file(
+    offline, autojump_clock
+):
+    async with offline.agent() as site:
+        await site.run(alloc(templated(PORTS, splay_ns=10**6 * SECOND)), seconds=1)
+        await site.run(with_port(task("b"), id="b", services=(service(),)))
+        assert out(site).read_text() == "2000 "
+    site.catalogue.publish("b", "", ())
+    site.desired["b"] = attrs.evolve(site.desired["b"], desired_status="stop")
+    async with offline.agent() as site:
+        await site.pass_time(1)
+        assert out(site).read_text() == ""
 
 
 async def test_it_follows_services_once_they_are_quiet(site, autojump_clock):

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -10,14 +9,6 @@ import pytest
 from integration.agent import open_agent
 
 FOLDER = Path(__file__).with_name("scenarios")
-# Names and tags of what corelet does not do.
-UNSUPPORTED = {"dispatch", "periodic", "update"}
-
-SUPPORTED = [
-    path.stem
-    for path in sorted(FOLDER.glob("*.toml"))
-    if UNSUPPORTED.isdisjoint([path.stem, *tomllib.loads(path.read_text())["tags"]])
-]
 
 
 @pytest.mark.timeout(600)
@@ -27,5 +18,5 @@ def test_scenarios(driver, request):
     with open_agent(docker_host=host) as agent:
         agent.wait_driver(driver)
         options = [f"--addr={agent.address}", f"--driver={driver}", "--parallel=6", "--verbose"]
-        done = subprocess.run([sys.executable, FOLDER / "run", *options, *SUPPORTED])
+        done = subprocess.run([sys.executable, FOLDER / "run", *options])
         assert done.returncode == 0

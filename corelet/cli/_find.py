@@ -7,7 +7,7 @@ import click
 
 from corelet.cli._api import Api, Wire
 from corelet.cli._command import take_api
-from corelet.cli._format import alloc_table, table
+from corelet.cli._format import alloc_table, deployment_table, table
 from corelet.cli._http import CliError
 from corelet.cli._options import F, option
 
@@ -16,12 +16,30 @@ COMPLETION_TIMEOUT_S = 2
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
-def find_job(api: Api, prefix: str) -> Wire:
+def find_job(api: Api, prefix: str, *, is_parent: bool = False) -> Wire:
+    """With `is_parent`, the jobs that other jobs have made are passed over."""
     matches = api.get("jobs", prefix=prefix) if prefix else []
-    matches = [job for job in matches if job["ID"] == prefix] or matches
+    likely = [job for job in matches if not (is_parent and job.get("ParentID"))]
+    matches = [job for job in matches if job["ID"] == prefix] or likely
     job = _only(matches, "job", prefix, "corelet job status -namespace='*'", _job_choices)
     found: Wire = api.beside(job).get(f"job/{job['ID']}")
     return found
+
+
+def find_version(job: Wire, kept: Sequence[Wire], number: int) -> Wire:
+    versions = {one["Version"]: one for one in kept}
+    if number not in versions:
+        raise CliError(
+            f"cannot find version {number} of job {job['ID']!r}. "
+            f"Name one of: {', '.join(map(str, sorted(versions)))}."
+        )
+    return versions[number]
+
+
+def find_deployment(api: Api, prefix: str) -> Wire:
+    matches = _by_uuid(api, "deployments", prefix) if prefix else []
+    lister = "corelet deployment list"
+    return _only(matches, "deployment", prefix, lister, lambda all: deployment_table(all, True))
 
 
 def find_alloc(api: Api, prefix: str) -> Wire:
@@ -156,6 +174,9 @@ def _task_names(api: Api, parameters: Wire, _typed: str) -> list[str]:
 complete_job = _completer(_job_ids)
 complete_task = _completer(_task_names)
 complete_alloc = _completer(_alloc_ids)
+complete_deployment = _completer(
+    lambda api, _, typed: (one["ID"] for one in _by_uuid(api, "deployments", typed))
+)
 complete_node = _completer(lambda api, _, typed: (n["ID"] for n in _by_uuid(api, "nodes", typed)))
 
 

@@ -11,6 +11,7 @@ from corelet.terminal import one_line
 
 NOT_PLACED = 2  # Nomad's exit status for a job that does not fit.
 STEADY_S = 1.0  # A program that dies as it starts is "running" for a moment, too.
+EVENTS_S = 1.0  # A deployment does not change with its tasks' events.
 RECHECK_S = 5.0  # No allocation changes when a later evaluation is blocked.
 
 _ON_EVERY_NODE = ("system", "sysbatch")
@@ -64,10 +65,12 @@ def report_unplaced(evaluation: Wire) -> bool:
 
 
 def follow_job(api: Api, job_id: str, eval_id: str, events: EventPrinter) -> int:
-    """Until all of the job runs, or a part of it fails or cannot be placed."""
+    """Until all of the job runs or is deployed, or a part of it fails or cannot be placed."""
     evaluation = wait_evaluated(api, eval_id)
     if report_unplaced(evaluation):
         return NOT_PLACED
+    if evaluation.get("DeploymentID"):
+        return follow_deployment(api, evaluation["DeploymentID"], events)
     path = f"job/{job_id}"
     job = api.get(path)
     index, steady_at = 0, None
@@ -102,23 +105,51 @@ def _obstacle(api: Api, job: Wire, evaluation: Wire) -> int | None:
             raise CliError(
                 f"cannot run all of job {job['ID']!r}: it is dead. See `corelet job status`."
             )
-    for later in api.get(f"job/{job['ID']}/evaluations"):
-        is_new = later["CreateIndex"] > evaluation["CreateIndex"]
-        if is_new and later["Status"] == "blocked" and report_unplaced(later):
-            return NOT_PLACED
-    if evaluation.get("DeploymentID"):
-        deployment = api.get(f"deployment/{evaluation['DeploymentID']}")
-        if deployment["Status"] in ("failed", "cancelled"):
-            raise CliError(f"cannot deploy job {job['ID']!r}: {deployment['StatusDescription']}.")
-        groups = deployment["TaskGroups"].values()
-        if any(
-            0 < group["DesiredCanaries"] <= group["HealthyAllocs"]
-            and not (group["Promoted"] or group["AutoPromote"])
-            for group in groups
-        ):
-            say("The canaries are healthy, and wait to be promoted.")
+    return NOT_PLACED if _is_blocked(api, job["ID"], evaluation["CreateIndex"]) else None
+
+
+def _is_blocked(api: Api, job_id: str, since_index: int) -> bool:
+    """Says why, if it is."""
+    return any(
+        one["CreateIndex"] >= since_index and one["Status"] == "blocked" and report_unplaced(one)
+        for one in api.get(f"job/{job_id}/evaluations")
+    )
+
+
+def follow_deployment(api: Api, deployment_id: str, events: EventPrinter) -> int:
+    """Until it ends, or waits for an operator or for room."""
+    index, shown = 0, ""
+    while True:
+        deployment, index = api.get_after(f"deployment/{deployment_id}", index, EVENTS_S)
+        job_id, status = deployment["JobID"], deployment["Status"]
+        events.show(api.get(f"job/{job_id}/allocations"))
+        groups = sorted(deployment["TaskGroups"].items())
+        line = ", ".join(
+            f'"{name}" has {one["HealthyAllocs"]} of {one["DesiredTotal"]} healthy'
+            for name, one in groups
+        )
+        if line != shown:
+            say(one_line(f"Deployment {short(deployment_id)}: group {line}"))
+            shown = line
+        if status == "successful":
+            say(one_line(f'Job "{job_id}" is running, as version {deployment["JobVersion"]}.'))
             return 0
-    return None
+        if status in ("failed", "cancelled"):
+            raise CliError(
+                f"cannot deploy job {job_id!r}: {deployment['StatusDescription']}. "
+                "See `corelet job status`."
+            )
+        if _awaits_operator([one for _, one in groups]):
+            say("The canaries are healthy. Go on with `corelet job promote`.")
+            return 0
+        if _is_blocked(api, job_id, deployment["CreateIndex"]):
+            return NOT_PLACED
+
+
+def _awaits_operator(groups: list[Wire]) -> bool:
+    waiting = [one for one in groups if one["DesiredCanaries"] and not one["Promoted"]]
+    are_healthy = all(one["HealthyAllocs"] >= one["DesiredCanaries"] for one in waiting)
+    return are_healthy and not all(one["AutoPromote"] for one in waiting)
 
 
 def progress(job: Wire, allocs: list[Wire], *, since_index: int) -> Progress:

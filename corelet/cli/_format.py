@@ -13,6 +13,15 @@ import click
 from corelet.terminal import one_line, printable
 
 _AGES = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+_PROGRESS = {
+    "Auto Revert": "AutoRevert",
+    "Promoted": "Promoted",
+    "Desired": "DesiredTotal",
+    "Canaries": "DesiredCanaries",
+    "Placed": "PlacedAllocs",
+    "Healthy": "HealthyAllocs",
+    "Unhealthy": "UnhealthyAllocs",
+}
 
 
 def say(text: str) -> None:
@@ -145,6 +154,30 @@ def alloc_table(allocs: Iterable[Mapping[str, Any]], verbose: bool) -> str:
     ]
     headings = ("ID", "Job ID", "Task Group", "Version", "Desired", "Status", "Created", "Modified")
     return table(headings, rows) if rows else "No allocations placed"
+
+
+def _deployment_fields(deployment: Mapping[str, Any], verbose: bool) -> dict[str, object]:
+    return {
+        "ID": short(deployment["ID"], verbose),
+        "Job ID": deployment["JobID"],
+        "Job Version": deployment["JobVersion"],
+        "Status": deployment["Status"],
+        "Description": deployment["StatusDescription"],
+    }
+
+
+def deployment_table(deployments: Iterable[Mapping[str, Any]], verbose: bool) -> str:
+    rows = [_deployment_fields(one, verbose) for one in deployments]
+    return table(list(rows[0]), (list(row.values()) for row in rows))
+
+
+def deployment_details(deployment: Mapping[str, Any], verbose: bool) -> str:
+    rows = (
+        (name, *(group[key] for key in _PROGRESS.values()), wire_time(group["RequireProgressBy"]))
+        for name, group in sorted(deployment["TaskGroups"].items())
+    )
+    groups = table(("Task Group", *_PROGRESS, "Progress Deadline"), rows)
+    return f"{fields(_deployment_fields(deployment, verbose))}\n\n{groups}"
 
 
 def placement_failures(evaluation: Mapping[str, Any]) -> str:

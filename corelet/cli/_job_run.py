@@ -12,7 +12,7 @@ import click
 from corelet.cli._api import Api, RefusedError, Wire
 from corelet.cli._command import client_command, detach_flag, flag, verbose_flag
 from corelet.cli._follow import EventPrinter, follow_job
-from corelet.cli._format import placement_failures, say, say_sections, short, warn
+from corelet.cli._format import placement_failures, say, say_sections, short, warn, wire_time
 from corelet.cli._http import CliError
 from corelet.cli._options import FILE, F, job_variables, option
 from corelet.terminal import one_line
@@ -59,7 +59,7 @@ def run(
     output: bool,
     verbose: bool,
 ) -> int:
-    """Submit a job, and follow it until it runs or fails.
+    """Submit a job, and follow it until it runs, or is deployed, or fails.
 
     FILE is - for stdin. Exits 0 once it runs, 2 if it does not fit, and 1 on any other failure.
     """
@@ -121,12 +121,13 @@ def plan(
     )
     failures = placement_failures(reply)
     victims = (reply.get("Annotations") or {}).get("PreemptedAllocs") or ()
-    index = reply["JobModifyIndex"]
+    index, launch = reply["JobModifyIndex"], wire_time(reply.get("NextPeriodicLaunch"))
     say_sections(
         "\n".join(diff_lines("Job", reply["Diff"], verbose)) if diff and reply.get("Diff") else "",
         "\n".join(outcomes),
         "\n".join(one_line(f"Would preempt {one.get('Name') or one['ID']}") for one in victims),
         failures or "All allocations can be placed.",
+        "" if launch == "N/A" else f"If submitted now, its next launch would be at {launch}.",
         f"Job Modify Index: {index}\n"
         f"To run it only if the job is still as it is now, give `job run` -check-index={index}.",
     )

@@ -4,9 +4,10 @@ import click
 
 from corelet.cli._api import Api, Wire
 from corelet.cli._command import client_command, flag, json_flag, verbose_flag
-from corelet.cli._find import complete_job, find_job
+from corelet.cli._find import complete_job, find_job, find_version
 from corelet.cli._format import (
     alloc_table,
+    deployment_details,
     fields,
     placement_failures,
     say,
@@ -16,7 +17,6 @@ from corelet.cli._format import (
     timestamp,
 )
 from corelet.cli._format import short as short_id
-from corelet.cli._http import CliError
 from corelet.cli._options import option
 
 _COUNTS = ("Queued", "Starting", "Running", "Failed", "Complete", "Lost")
@@ -46,6 +46,8 @@ def status(
         say(_job_table(jobs, api.namespace == "*") if jobs else "No running jobs")
     elif short:
         say(_job_fields(jobs[0]))
+    elif jobs[0].get("Periodic") or (jobs[0].get("ParameterizedJob") and not jobs[0]["Dispatched"]):
+        say_sections(_job_fields(jobs[0]), _children(api, jobs[0]))
     else:
         details = _details(api, jobs[0], all_allocs)
         groups = sorted((details["Summary"].get("Summary") or {}).items())
@@ -69,13 +71,7 @@ def inspect(api: Api, prefix: str, version: int | None, is_bare: bool) -> None:
     job = find_job(api, prefix)
     if version is not None:
         kept = api.beside(job).get(f"job/{job['ID']}/versions")["Versions"]
-        versions = {one["Version"]: one for one in kept}
-        if version not in versions:
-            raise CliError(
-                f"cannot find version {version} of job {job['ID']!r}. "
-                f"Name one of: {', '.join(map(str, sorted(versions)))}."
-            )
-        job = versions[version]
+        job = find_version(job, kept, version)
     say_json(job if is_bare else {"Job": job})
 
 
@@ -87,6 +83,12 @@ def _details(api: Api, job: Wire, all_allocs: bool) -> Wire:
         "LatestDeployment": api.get(f"{path}/deployment"),
         "Summary": api.get(f"{path}/summary"),
     }
+
+
+def _children(api: Api, parent: Wire) -> str:
+    found = api.beside(parent).get("jobs", prefix=f"{parent['ID']}/")
+    children = [job for job in found if job["ParentID"] == parent["ID"]]
+    return "Launched Jobs\n" + (_job_table(children, False) if children else "None yet")
 
 
 def _status_of(job: Wire) -> str:
@@ -135,11 +137,4 @@ def _why_waiting(evaluations: list[Wire]) -> str:
 
 
 def _deployment(deployment: Wire | None, verbose: bool) -> str:
-    if not deployment:
-        return ""
-    shown = {
-        "ID": short_id(deployment["ID"], verbose),
-        "Status": deployment["Status"],
-        "Description": deployment["StatusDescription"],
-    }
-    return "Latest Deployment\n" + fields(shown)
+    return "Latest Deployment\n" + deployment_details(deployment, verbose) if deployment else ""

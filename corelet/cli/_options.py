@@ -25,7 +25,7 @@ def job_variables(command: F) -> F:
         "variables",
         multiple=True,
         metavar="NAME=VALUE",
-        callback=_pairs,
+        callback=read_pairs,
         help="Set one of the job's variables.",
     )
     var_file = option(
@@ -60,7 +60,9 @@ def _fail(error: BaseException) -> None:
     raise SystemExit(1)
 
 
-def _pairs(_context: click.Context, _option: click.Parameter, texts: list[str]) -> dict[str, str]:
+def read_pairs(
+    _context: click.Context, _option: click.Parameter, texts: list[str]
+) -> dict[str, str]:
     for text in texts:
         if "=" not in text:
             raise click.BadParameter(f"{text!r} has no value. Write NAME=VALUE.")

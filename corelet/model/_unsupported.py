@@ -7,7 +7,7 @@ import attrs
 
 from corelet.model._job import Job, TaskGroup
 from corelet.model._names import quote, wire_name
-from corelet.model._policies import SECOND, JobUpdate, UpdateStrategy
+from corelet.model._policies import ScalingPolicy
 from corelet.model._problem import Problem, WirePath
 from corelet.model._resources import Network, Port, Resources, Volume, VolumeMount
 from corelet.model._services import Check, Service
@@ -18,11 +18,7 @@ from corelet.model._validate_network import unsupported_uses
 # Each field is refused unless it has its default. The text is its name in a job file.
 REFUSED: Mapping[type, Mapping[str, str]] = {
     Job: {
-        "type": "type",
         "stop": "Stop",
-        "update": "update",
-        "periodic": "periodic",
-        "parameterized_job": "parameterized",
         "dispatched": "Dispatched",
         "payload": "Payload",
         "multiregion": "multiregion",
@@ -30,8 +26,6 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "vault_namespace": "VaultNamespace",
     },
     TaskGroup: {
-        "update": "update",
-        "scaling": "scaling",
         "consul": "consul",
         "disconnect": "disconnect",
         "stop_after_client_disconnect_ns": "stop_after_client_disconnect",
@@ -39,7 +33,6 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "prevent_reschedule_on_lost": "prevent_reschedule_on_lost",
     },
     Task: {
-        "dispatch_payload": "dispatch_payload",
         "scaling_policies": "scaling",
         "identity": "identity",
         "identities": "identity",
@@ -51,6 +44,7 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "csi_plugin_config": "csi_plugin",
         "kind": "kind",
     },
+    ScalingPolicy: {"type": "type", "policy": "policy"},  # They are for an autoscaler to read.
     Resources: {"disk_mb": "disk", "iops": "iops"},
     Volume: {"mount_options": "mount_options"},
     VolumeMount: {"selinux_label": "selinux_label"},
@@ -73,11 +67,8 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
     Network: {"device": "device", "cidr": "cidr", "ip": "ip", "cni": "cni"},
     Port: {"ignore_collision": "ignore_collision"},
 }
-# Besides the default. Those of `update` are what every service job is given unasked.
+# Besides the default.
 _ALSO_ACCEPTED: Mapping[tuple[type, str], object] = {
-    (Job, "type"): "batch",
-    (Job, "update"): JobUpdate(stagger_ns=30 * SECOND, max_parallel=1),
-    (TaskGroup, "update"): UpdateStrategy(),
     (Service, "address_mode"): frozenset({"", "host"}),
     (Check, "address_mode"): "host",
     (Check, "type"): frozenset({"http", "tcp"}),
@@ -89,6 +80,10 @@ def unsupported(job: Job) -> list[Problem]:
     for index, group in enumerate(job.task_groups):
         for problem in (*unsupported_uses(group), *unsupported_artifacts(group)):
             problems.append(problem.under("TaskGroups", index))
+        # In a system job it is a share of the nodes, which means nothing on one.
+        if job.type == "system" and group.update and group.update.canary:
+            path = ("TaskGroups", index, "Update", "Canary")
+            problems.append(_refusal(path, "type = 'system' and 'canary'"))
     return problems
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import attrs
 
+from corelet.scheduler._deployments import last_stable
 from corelet.scheduler._records import JobRecord
 from corelet.scheduler._settings import DiskUsage, SchedulerSettings
 from corelet.scheduler._state import Draft
@@ -72,11 +73,11 @@ def _is_done(draft: Draft, uid: str) -> bool:
     if draft.jobs[uid].is_purged:
         return True
     job = draft.current_version(uid).job
-    return job.stop or job.type == "batch"
+    return job.stop or job.is_batch
 
 
 def _forget_job(draft: Draft, uid: str) -> None:
-    for table in (draft.allocs, draft.evals, draft.versions, draft.jobs):
+    for table in (draft.allocs, draft.evals, draft.deployments, draft.versions, draft.jobs):
         for row in table.of(uid):
             table.delete(row.key)
 
@@ -89,9 +90,13 @@ def _trim_job(draft: Draft, job: JobRecord, settings: SchedulerSettings) -> None
     versions = draft.versions.of(job.uid)
     if job.is_purged or len(versions) > settings.max_versions:
         in_use = {alloc.version for alloc in draft.allocs.of(job.uid)}
+        if not job.is_purged and (stable := last_stable(versions)):
+            in_use.add(stable.number)
         for version in versions if job.is_purged else versions[: -settings.max_versions]:
             if version.number not in in_use:
                 draft.versions.delete(version.key)
+    for deployment in draft.deployments.of(job.uid)[: -settings.max_versions]:
+        draft.deployments.delete(deployment.id)
     closed = [one for one in draft.evals.of(job.uid) if not one.is_open]
     closed.sort(key=lambda one: one.modify_index)
     for evaluation in closed[: -settings.max_evaluations]:

@@ -6,18 +6,28 @@ replaced still stop; and an `alloc-reschedule` for each failed allocation that w
 """
 
 import random
-import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
+import structlog
 
 from corelet.model import Allocation, AllocStatus, DriverInfo, Job, Node, TaskGroup
 from corelet.placement import Refusal, place
+from corelet.scheduler import _children, _deployments
 from corelet.scheduler._preemption import place_by_evicting
 from corelet.scheduler._reconcile import Step, reconcile
-from corelet.scheduler._records import AllocRecord, Evaluation, JobStatus, Trigger, Unplaced
+from corelet.scheduler._records import (
+    AllocRecord,
+    Evaluation,
+    JobStatus,
+    Trigger,
+    Unplaced,
+    new_id,
+    version_key,
+)
+from corelet.scheduler._rehearsal import Rehearsal
 from corelet.scheduler._rescheduling import next_history
 from corelet.scheduler._state import Draft
 
@@ -27,6 +37,8 @@ _WHY_STOPPED = {
     "replace": "alloc is being updated due to job update",
 }
 
+log = structlog.get_logger()
+
 
 @attrs.frozen
 class Outcome:
@@ -34,10 +46,6 @@ class Outcome:
     unplaced: Mapping[str, Unplaced]
     eval_id: str  # Of the request, if there was one.
     victims: Sequence[Allocation] = ()
-
-
-def new_id(rng: random.Random) -> str:
-    return str(uuid.UUID(int=rng.getrandbits(128), version=4))
 
 
 def evaluate(
@@ -50,24 +58,51 @@ def evaluate(
     may_place: bool = True,
 ) -> Outcome:
     """`trigger` is the request, or None when time, room or a status is all that has changed."""
+    if (job := draft.current_version(uid).job).is_parent:
+        draft.jobs.update(uid, status="dead" if job.stop else "running")
+        if child := _children.keep_schedule(draft, uid, rng):
+            evaluate(draft, child, rng, "periodic-job")
+        # The nomad CLI follows an evaluation after a stop, and expects none after a submission.
+        if not job.stop or trigger is None:
+            return Outcome((), {}, "")
     work = _Evaluator(draft, uid, rng, trigger)
     steps = list(
         reconcile(
             work.current,
             {version.number: version for version in draft.versions.of(uid)},
             draft.allocs.of(uid),
+            work.deployment,
             now_ns=draft.now_ns,
             suits_node=lambda group: _suits(work.job, group, draft.node, rng),
             force_reschedule=force_reschedule,
         )
     )
-    for step in steps:
+    # A replacement is tried for size beside everything else that is to come.
+    for step in sorted(steps, key=lambda step: step.action == "replace"):
         if step.action in ("place", "reschedule") and not may_place:
             work.queued[step.group] += 1
         else:
             work.take(step)
     work.conclude(steps)
     return Outcome(steps, work.unplaced, work.request_id, work.victims)
+
+
+def evaluate_in_turn(draft: Draft, uids: Iterable[str], rng: random.Random) -> None:
+    """By priority and age. But the room that a job has freed for a replacement is its own."""
+
+    def turn(uid: str) -> tuple[bool, int, int]:
+        is_rolling = any(e.is_open and e.trigger == "rolling-update" for e in draft.evals.of(uid))
+        has_freed = is_rolling and any(
+            one.desired_status == "stop" and not (one.is_live or one.is_retired or one.next_id)
+            for one in draft.allocs.of(uid)
+        )
+        return not has_freed, -draft.current_version(uid).job.priority, draft.jobs[uid].create_index
+
+    for uid in sorted(uids, key=turn):
+        try:
+            evaluate(draft, uid, rng)
+        except Exception:  # It must not hold up other jobs, or the request that stops it.
+            log.exception("a fault in scheduling a job", job_id=draft.jobs[uid].id)
 
 
 def _suits(job: Job, group: TaskGroup, node: Node, rng: random.Random) -> bool:
@@ -83,12 +118,16 @@ def _suits(job: Job, group: TaskGroup, node: Node, rng: random.Random) -> bool:
 class _Evaluator:
     def __init__(self, draft: Draft, uid: str, rng: random.Random, trigger: Trigger | None) -> None:
         self._draft, self._uid, self._rng = draft, uid, rng
+        self.deployment = deployment = _deployments.advance(draft, uid, rng)
+        self._deployment_id = deployment.id if deployment and deployment.is_active else ""
         self.current = draft.current_version(uid)
         self.job = self.current.job
-        self._groups = {group.name: group for group in self.job.task_groups}
+        self._refusals: dict[tuple[str, int], Refusal] = {}  # By group and version.
+        self._rehearsal = Rehearsal(draft, rng)
         self.unplaced: dict[str, Unplaced] = {}
         self.victims: list[Allocation] = []
         self.queued = Counter[str]()
+        self._is_rolling = False
         self._open = {one.id: one for one in draft.evals.of(uid) if one.is_open}
         self._still_open: set[str] = set()
         self.request_id = self._add_eval(trigger) if trigger else ""
@@ -96,17 +135,32 @@ class _Evaluator:
 
     def take(self, step: Step) -> None:
         allocs = self._draft.allocs
+        if step.action == "replace" and not step.is_canary and not self._has_room_for(step):
+            return
         if step.action in ("replace", "await"):
             self.queued[step.group] += 1
+            self._is_rolling = True
+        if step.action == "await":
+            self._rehearsal.expect(step, *self._source(step))
         if step.action in ("place", "reschedule"):
             self._place(step)
         elif step.alloc is None:
             return
         elif why := _WHY_STOPPED.get(step.action):
-            allocs.update(step.alloc.id, desired_status="stop", desired_description=why)
+            allocs.update(
+                step.alloc.id,
+                desired_status="stop",
+                desired_description=why,
+                is_retired=step.action != "replace",
+            )
         elif step.action == "update":
             eval_id = self.request_id or step.alloc.eval_id
-            allocs.update(step.alloc.id, version=self.current.number, eval_id=eval_id)
+            allocs.update(
+                step.alloc.id,
+                version=self.current.number,
+                eval_id=eval_id,
+                deployment_id=self._deployment_of(step.group),
+            )
         elif step.action == "reschedule-later":
             eval_id = step.alloc.followup_eval_id
             if eval_id not in self._open:
@@ -122,7 +176,7 @@ class _Evaluator:
         blocked_id = next_id = ""
         if self.unplaced:
             blocked_id = self._keep_open("queued-allocs", status="blocked", unplaced=self.unplaced)
-        if any(step.action in ("replace", "await") for step in steps):
+        if self._is_rolling:
             next_id = self._keep_open("rolling-update", status="pending")
         result = {"unplaced": self.unplaced, "queued": dict(self.queued), "blocked_id": blocked_id}
         for eval_id in self._open.keys() - self._still_open:
@@ -134,29 +188,48 @@ class _Evaluator:
             evals.update(self._own_id, next_id=next_id, **result)
 
         due = [step.due_at_ns for step in steps if step.action == "reschedule-later"]
-        status: JobStatus = "pending" if self.queued or due else "dead"
-        if not self.job.stop and any(one.is_live for one in self._draft.allocs.of(self._uid)):
+        if self._deployment_id:
+            counted = _deployments.tally(self._draft, self._draft.deployments[self._deployment_id])
+            due += [one.due_at_ns for one in counted.groups.values() if one.due_at_ns is not None]
+        status: JobStatus = "pending" if self.queued or due or self._deployment_id else "dead"
+        is_live = any(one.is_live for one in self._draft.allocs.of(self._uid))
+        if not self.job.stop and (is_live or self.job.type == "system"):
             status = "running"
         self._draft.jobs.update(
             self._uid, status=status, queued=dict(self.queued), wake_at_ns=min(due, default=None)
         )
 
+    def _source(self, step: Step) -> tuple[Job, TaskGroup]:
+        job = self._draft.versions[version_key(self._uid, step.version)].job
+        return job, next(group for group in job.task_groups if group.name == step.group)
+
+    def _deployment_of(self, group: str) -> str:
+        return self._deployment_id if self.deployment and group in self.deployment.groups else ""
+
+    def _has_room_for(self, step: Step) -> bool:
+        """An allocation is not stopped for a replacement that could not follow it."""
+        refusal = self._refusals.get((step.group, step.version))
+        refusal = refusal or self._rehearsal.replace(step, *self._source(step))
+        # A constraint is how a system job is taken off a node.
+        if refusal is None or (refusal.kind == "constraint" and self.job.type == "system"):
+            return True
+        self._leave_unplaced(step, refusal)
+        return False
+
     def _place(self, step: Step) -> None:
-        draft, group = self._draft, self._groups[step.group]
-        if failed := self.unplaced.get(group.name):  # The next copy would fit no better.
-            self._leave_unplaced(group, failed.refusal)
+        draft, (job, group) = self._draft, self._source(step)
+        if refusal := self._refusals.get((step.group, step.version)):  # It would fit no better.
+            self._leave_unplaced(step, refusal)
             return
         others = [*draft.state.live.values(), *draft.placed]
         alloc_id = new_id(self._rng)
-        result = place(
-            self.job, group, step.index, draft.node, others, alloc_id=alloc_id, rng=self._rng
-        )
+        result = place(job, group, step.index, draft.node, others, alloc_id=alloc_id, rng=self._rng)
         starts_after: Sequence[str] = ()
         is_full = isinstance(result, Refusal) and result.kind == "exhausted"
         if is_full and self.job.type in draft.state.preemption.types:
             evicting = place_by_evicting(
                 draft,
-                self.job,
+                job,
                 group,
                 step.index,
                 alloc_id=alloc_id,
@@ -167,12 +240,14 @@ class _Evaluator:
                 evicting if isinstance(evicting, tuple) else (evicting or result, ())
             )
         if isinstance(result, Refusal):
-            self._leave_unplaced(group, result)
+            self._leave_unplaced(step, result)
             return
         record = AllocRecord(
             uid=self._uid,
             id=alloc_id,
-            version=self.current.number,
+            version=step.version,
+            deployment_id=self._deployment_of(step.group) if job is self.job else "",
+            is_canary=step.is_canary,
             group=group.name,
             index=step.index,
             resources=result.resources,
@@ -195,10 +270,11 @@ class _Evaluator:
         draft.allocs.add(record)
         draft.placed.append(result)
 
-    def _leave_unplaced(self, group: TaskGroup, refusal: Refusal) -> None:
-        count = self.unplaced[group.name].count if group.name in self.unplaced else 0
-        self.unplaced[group.name] = Unplaced(refusal=refusal, count=count + 1)
-        self.queued[group.name] += 1
+    def _leave_unplaced(self, step: Step, refusal: Refusal) -> None:
+        self._refusals[step.group, step.version] = refusal
+        count = self.unplaced[step.group].count if step.group in self.unplaced else 0
+        self.unplaced[step.group] = Unplaced(refusal=refusal, count=count + 1)
+        self.queued[step.group] += 1
 
     def _eval_for(self, step: Step) -> str:
         """The evaluation that gets the credit for a placement."""
@@ -231,6 +307,7 @@ class _Evaluator:
             priority=self.job.priority,
             job_modify_index=self.current.create_index,
             trigger=trigger,
+            deployment_id=self._deployment_id,
             **fields,
         )
         return self._draft.evals.add(evaluation).id

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import attrs
 
-from corelet.scheduler._records import AllocRecord, Evaluation, JobRecord
+from corelet.scheduler._records import AllocRecord, Deployment, Evaluation, JobRecord
 from corelet.scheduler._state import AllocView, Draft, JobView, NodeView
 
 MAX_EVENTS = 2000
 
-Event = JobView | AllocView | Evaluation | NodeView
+Event = JobView | AllocView | Evaluation | Deployment | NodeView
 
 
 @attrs.frozen
@@ -28,7 +28,7 @@ def events_of(draft: Draft) -> list[Event]:
             events.append(JobView(new, draft.current_version(new.uid)))
         elif isinstance(new, AllocRecord):
             events.append(AllocView(new, draft.jobs[new.uid], draft.version_of(new)))
-        elif isinstance(new, Evaluation):
+        elif isinstance(new, Evaluation | Deployment):
             events.append(new)
     return events
 

@@ -7,6 +7,8 @@ Fields that end in `_time_ns` are on the wall clock, for people. Those in `_at_n
 scheduler's clock, for deadlines.
 """
 
+import random
+import uuid
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -15,16 +17,19 @@ import attrs
 from corelet.model import (
     AllocatedPort,
     Allocation,
+    AllocHealth,
     AllocStatus,
     DesiredStatus,
     Job,
     JobType,
     TaskResources,
+    UpdateStrategy,
 )
 from corelet.placement import Refusal
 
 JobStatus = Literal["pending", "running", "dead"]
 EvalStatus = Literal["pending", "blocked", "complete", "canceled"]
+DeploymentStatus = Literal["running", "paused", "successful", "failed", "cancelled"]
 Trigger = Literal[
     "job-register",
     "job-deregister",
@@ -33,7 +38,13 @@ Trigger = Literal[
     "alloc-reschedule",
     "queued-allocs",
     "rolling-update",
+    "deployment-watcher",
+    "periodic-job",
 ]
+
+
+def new_id(rng: random.Random) -> str:
+    return str(uuid.UUID(int=rng.getrandbits(128), version=4))
 
 
 @attrs.frozen(kw_only=True)
@@ -82,7 +93,10 @@ class JobRecord(Row):
     status: JobStatus = "pending"
     is_purged: bool = False
     queued: Mapping[str, int] = attrs.field(factory=dict)  # Unplaced allocations, by group.
-    wake_at_ns: int | None = None  # When its next reschedule is due.
+    wake_at_ns: int | None = None  # Its next reschedule or progress deadline.
+    launch_time_ns: int | None = None  # A periodic job's next launch.
+    parent_id: str = ""
+    idempotency_token: str = ""
     scaling_events: tuple[ScalingEvent, ...] = ()
 
     @property
@@ -111,6 +125,7 @@ class JobVersion(Row):
     generation: int
     job: Job
     submission: Submission | None = None
+    is_stable: bool = False  # Its deployment succeeded.
 
     @property
     def key(self) -> str:
@@ -149,6 +164,10 @@ class AllocRecord(Row):
     followup_eval_id: str = ""
     reschedules: tuple[Reschedule, ...] = ()
     ended_at_ns: int = 0
+    is_retired: bool = False  # It was stopped because its slot went.
+    deployment_id: str = ""
+    is_canary: bool = False
+    declared_health: AllocHealth | None = None  # An operator's word, which wins over the node's.
     has_files: bool = True  # Only then is the runtime told of it.
 
     @property
@@ -165,6 +184,25 @@ class AllocRecord(Row):
         """Whether it counts as its group's copy number `index`, running or finished."""
         return self.desired_status == "run" and not self.next_id
 
+    @property
+    def serves(self) -> bool:
+        return self.holds_slot and self.is_live
+
+    @property
+    def health(self) -> AllocHealth | None:
+        """In its deployment. To fail before any verdict is to be unhealthy."""
+        for verdict in (self.declared_health, self.status.health):
+            if verdict and verdict.deployment_id == self.deployment_id:
+                return verdict
+        if self.deployment_id and self.status.client_status == "failed":
+            return AllocHealth(self.deployment_id, False, self.ended_at_ns)
+        return None
+
+    @property
+    def is_healthy(self) -> bool | None:
+        verdict = self.health
+        return verdict.is_healthy if verdict else None
+
     def with_job(self, job: Job) -> Allocation:
         return Allocation(
             id=self.id,
@@ -178,7 +216,55 @@ class AllocRecord(Row):
             preempts=self.starts_after,
             desired_status=self.desired_status,
             skip_shutdown_delay=self.skip_shutdown_delay,
+            previous_id=self.previous_id,
+            deployment_id=self.deployment_id,
+            is_canary=self.is_canary,
         )
+
+
+@attrs.frozen(kw_only=True)
+class GroupProgress:
+    policy: UpdateStrategy
+    total: int
+    canaries: int  # None are wanted if nothing is to be replaced.
+    is_promoted: bool = False
+    canary_ids: tuple[str, ...] = ()
+    placed: int = 0
+    healthy: int = 0
+    unhealthy: int = 0
+    due_at_ns: int | None = None  # By when one more must be healthy.
+
+    @property
+    def awaits_promotion(self) -> bool:
+        return self.canaries > 0 and not self.is_promoted
+
+
+@attrs.frozen(kw_only=True)
+class Deployment(Row):
+    id: str
+    namespace: str
+    job_id: str
+    version: int
+    job_modify_index: int
+    job_create_index: int
+    groups: Mapping[str, GroupProgress]
+    status: DeploymentStatus = "running"
+    ending: str = ""  # Why it is over.
+    reverted_to: int | None = None
+
+    @property
+    def key(self) -> str:
+        return self.id
+
+    @property
+    def is_active(self) -> bool:
+        return self.status in ("running", "paused")
+
+    def holds(self, group: str, *, is_canary: bool) -> bool:
+        """Whether it keeps such slots from moving to its version."""
+        if group not in self.groups or self.status == "successful":
+            return False
+        return self.status != "running" or (self.groups[group].awaits_promotion and not is_canary)
 
 
 @attrs.frozen(kw_only=True)
@@ -208,6 +294,7 @@ class Evaluation(Row):
     previous_id: str = ""
     next_id: str = ""
     blocked_id: str = ""
+    deployment_id: str = ""
     wait_until_time_ns: int = 0
 
     @property

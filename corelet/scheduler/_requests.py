@@ -7,11 +7,13 @@ from collections.abc import Mapping
 import attrs
 
 from corelet.model import MAX_COUNT, Job, quote
+from corelet.scheduler._deployments import current_deployment
 from corelet.scheduler._errors import ConflictError, NotFoundError
-from corelet.scheduler._evaluate import Outcome, evaluate, new_id
-from corelet.scheduler._records import JobRecord, JobVersion, Namespace, ScalingEvent, Submission
+from corelet.scheduler._evaluate import Outcome, evaluate
+from corelet.scheduler._records import Namespace, ScalingEvent, Submission
 from corelet.scheduler._state import Draft, JobView
 from corelet.scheduler._updates import counts_of, with_counts
+from corelet.scheduler._versions import add_job, add_version
 
 DEFAULT_NAMESPACE = Namespace(name="default", description="Default shared namespace")
 _NAMESPACE_NAME = re.compile(r"[A-Za-z0-9-]{1,128}")
@@ -25,6 +27,7 @@ class Receipt:
     job: Job  # As it now is.
     job_modify_index: int
     before: JobView | None
+    launch_time_ns: int | None  # A periodic job's next.
 
 
 def register(
@@ -44,29 +47,29 @@ def register(
     before = draft.state.find_job(job.namespace, job.id)
     _check_index(before, enforce_index)
     if before is None:
-        uid = draft.jobs.add(JobRecord(uid=new_id(rng), namespace=job.namespace, id=job.id)).uid
-        first = JobVersion(uid=uid, number=0, generation=0, job=job, submission=submission)
-        draft.versions.add(first)
+        uid = add_job(draft, rng, job, submission)
     else:
         uid, old = before.record.uid, before.version.job
-        if old.type != job.type:
+        if _kind(old) != _kind(job):
             raise ConflictError(
-                f"cannot change the job {quote(job.id)} from type {old.type} to {job.type}. "
+                f"cannot change the job {quote(job.id)} from type {_kind(old)} to {_kind(job)}. "
                 "Purge it first, or use another ID."
             )
         if preserve_counts:
             job = _counted(job, counts_of(old))
-        _add_version(draft, before, job, submission)
-    return _receipt(draft, uid, evaluate(draft, uid, rng, "job-register"), before)
+        add_version(draft, uid, job, submission)
+    # A system job has no `reschedule`. What has failed is placed again when the job is submitted.
+    outcome = evaluate(draft, uid, rng, "job-register", force_reschedule=job.type == "system")
+    return receipt_for(draft, uid, outcome, before)
 
 
 def stop_job(
     draft: Draft, rng: random.Random, namespace: str, job_id: str, *, purge: bool, no_delay: bool
 ) -> Receipt:
-    before = _find_job(draft, namespace, job_id)
+    before = draft.state.job(namespace, job_id)
     uid = before.record.uid
     stopped = attrs.evolve(before.version.job, stop=True)
-    _add_version(draft, before, stopped, before.version.submission)
+    add_version(draft, uid, stopped, before.version.submission)
     for alloc in draft.allocs.of(uid):
         if no_delay and alloc.is_live:
             draft.allocs.update(alloc.id, skip_shutdown_delay=True)
@@ -74,7 +77,8 @@ def stop_job(
         draft.jobs.update(uid, is_purged=True, scaling_events=())
         for evaluation in draft.evals.of(uid):
             draft.evals.delete(evaluation.id)
-    return _receipt(draft, uid, evaluate(draft, uid, rng, "job-deregister"), before)
+        _drop_deployments(draft, uid)
+    return receipt_for(draft, uid, evaluate(draft, uid, rng, "job-deregister"), before)
 
 
 def scale(
@@ -86,7 +90,7 @@ def scale(
     *,
     enforce_index: int | None,
 ) -> Receipt:
-    before = _find_job(draft, namespace, job_id)
+    before = draft.state.job(namespace, job_id)
     _check_index(before, enforce_index)
     uid, job = before.record.uid, before.version.job
     counts = counts_of(job)
@@ -98,7 +102,12 @@ def scale(
     if event.count is not None:
         if job.stop:
             raise ConflictError(f"cannot scale the job {quote(job_id)}: it is stopped. Run it.")
-        _add_version(draft, before, _counted(job, {event.group: event.count}), None)
+        if _is_midway(draft, uid):
+            raise ConflictError(
+                f"cannot scale the job {quote(job_id)}: a deployment is replacing its allocations. "
+                "Wait for it, or promote or fail it."
+            )
+        add_version(draft, uid, _counted(job, {event.group: event.count}), None)
         outcome = evaluate(draft, uid, rng, "job-scaling")
     event = attrs.evolve(
         event,
@@ -108,16 +117,16 @@ def scale(
     )
     events = (event, *before.record.scaling_events)[:_SCALING_EVENTS_KEPT]
     draft.jobs.update(uid, scaling_events=events)
-    return _receipt(draft, uid, outcome, before)
+    return receipt_for(draft, uid, outcome, before)
 
 
 def reevaluate(
     draft: Draft, rng: random.Random, namespace: str, job_id: str, *, force_reschedule: bool
 ) -> Receipt:
-    before = _find_job(draft, namespace, job_id)
+    before = draft.state.job(namespace, job_id)
     uid = before.record.uid
     outcome = evaluate(draft, uid, rng, "job-register", force_reschedule=force_reschedule)
-    return _receipt(draft, uid, outcome, before)
+    return receipt_for(draft, uid, outcome, before)
 
 
 def stop_alloc(draft: Draft, rng: random.Random, alloc_id: str, *, no_delay: bool) -> Receipt:
@@ -137,7 +146,7 @@ def stop_alloc(draft: Draft, rng: random.Random, alloc_id: str, *, no_delay: boo
     )
     # A stop goes ahead on a full disk, where nothing may be placed.
     outcome = evaluate(draft, alloc.uid, rng, "alloc-stop", may_place=False)
-    return _receipt(draft, alloc.uid, outcome, draft.state.view_job(draft.state.jobs[alloc.uid]))
+    return receipt_for(draft, alloc.uid, outcome, draft.state.view_job(draft.state.jobs[alloc.uid]))
 
 
 def put_namespace(draft: Draft, name: str, description: str, meta: Mapping[str, str]) -> None:
@@ -166,13 +175,26 @@ def delete_namespace(draft: Draft, name: str) -> None:
                 f"{job.record.status}. Stop its jobs first."
             )
         draft.jobs.update(job.record.uid, is_purged=True)
+        _drop_deployments(draft, job.record.uid)
     draft.namespaces.delete(name)
 
 
-def _find_job(draft: Draft, namespace: str, job_id: str) -> JobView:
-    if (found := draft.state.find_job(namespace, job_id)) is None:
-        raise NotFoundError(f"job not found: no {quote(job_id)} in namespace {quote(namespace)}")
-    return found
+def _kind(job: Job) -> str:
+    words = (job.periodic and "periodic", job.parameterized_job and "parameterized", job.type)
+    return " ".join(filter(None, words))
+
+
+def _drop_deployments(draft: Draft, uid: str) -> None:
+    for deployment in draft.deployments.of(uid):
+        draft.deployments.delete(deployment.id)
+
+
+def _is_midway(draft: Draft, uid: str) -> bool:
+    """Whether a new version would start a deployment's work afresh."""
+    deployment = current_deployment(draft, uid)
+    if deployment is None or not deployment.is_active:
+        return False
+    return any(one.serves and one.version != deployment.version for one in draft.allocs.of(uid))
 
 
 def _check_index(before: JobView | None, wanted: int | None) -> None:
@@ -190,24 +212,21 @@ def _counted(job: Job, counts: dict[str, int]) -> Job:
     total = sum(counts_of(job).values())
     if total > MAX_COUNT:
         raise ConflictError(f"cannot run {total} allocations of one job: the most is {MAX_COUNT}")
+    for group in job.task_groups:
+        least, most, why = 0, MAX_COUNT, ""
+        if group.scaling:
+            least, most, why = group.scaling.min, group.scaling.max, "its scaling block allows"
+        if job.type in ("system", "sysbatch") and most > 1:
+            most, why = 1, f"a {job.type} job allows"
+        if not least <= group.count <= most:
+            raise ConflictError(
+                f"cannot give the group {quote(group.name)} a count of {group.count}: "
+                f"{why} from {least} to {most}"
+            )
     return job
 
 
-def _add_version(draft: Draft, before: JobView, job: Job, submission: Submission | None) -> None:
-    old = before.version
-    if job == old.job:
-        return
-    number = old.number + 1
-    generation = old.generation if with_counts(job, counts_of(old.job)) == old.job else number
-    draft.versions.add(
-        JobVersion(
-            uid=old.uid, number=number, generation=generation, job=job, submission=submission
-        )
-    )
-    draft.jobs.update(old.uid, version=number)
-
-
-def _receipt(draft: Draft, uid: str, outcome: Outcome, before: JobView | None) -> Receipt:
+def receipt_for(draft: Draft, uid: str, outcome: Outcome, before: JobView | None) -> Receipt:
     current = draft.current_version(uid)
     return Receipt(
         outcome=outcome,
@@ -215,4 +234,5 @@ def _receipt(draft: Draft, uid: str, outcome: Outcome, before: JobView | None) -
         job=current.job,
         job_modify_index=current.create_index,
         before=before,
+        launch_time_ns=draft.jobs[uid].launch_time_ns,
     )

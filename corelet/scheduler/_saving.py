@@ -40,10 +40,10 @@ def unstage(store: Store, draft: Draft) -> None:
 async def restore(store: Store, state: State) -> None:
     """Fill an empty state. What a damaged record said is made up from the others, if it can be."""
     tables: list[Table[Any]] = [state.namespaces, state.versions, state.jobs]
-    tables += [state.allocs, state.evals]
+    tables += [state.allocs, state.evals, state.deployments]
     saved = [await store.load(table.kind, table.cls) for table in tables]
     mended = [dict(rows) for rows in saved]
-    namespaces, versions, jobs, allocs, evals = mended
+    namespaces, versions, jobs, allocs, evals, deployments = mended
 
     if any(version_key(one.uid, one.version) not in versions for one in allocs.values()):
         _recover_versions(versions, allocs, await store.load("alloc", Allocation))
@@ -56,6 +56,9 @@ async def restore(store: Store, state: State) -> None:
             del allocs[key]
     for key in [key for key, evaluation in evals.items() if evaluation.uid not in jobs]:
         del evals[key]
+    for key, deployment in list(deployments.items()):
+        if deployment.uid not in jobs or jobs[deployment.uid].is_purged:
+            del deployments[key]
 
     indexes = [one.index for one in (await store.load(_INDEX_KIND, _LastIndex)).values()]
     indexes += [row.modify_index for rows in saved for row in rows.values()]
@@ -108,6 +111,7 @@ def _recover_jobs(jobs: dict[str, JobRecord], versions: Mapping[str, JobVersion]
                 uid=version.uid,
                 namespace=version.job.namespace,
                 id=version.job.id,
+                parent_id=version.job.parent_id,
                 version=version.number,
                 status="dead" if name in taken else "pending",
                 is_purged=name in taken,

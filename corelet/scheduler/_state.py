@@ -6,9 +6,11 @@ from typing import Any
 
 import attrs
 
-from corelet.model import PREEMPT_BY_DEFAULT, Allocation, AllocStatus, ClientStatus, Node
+from corelet.model import PREEMPT_BY_DEFAULT, Allocation, AllocStatus, ClientStatus, Node, quote
+from corelet.scheduler._errors import NotFoundError
 from corelet.scheduler._records import (
     AllocRecord,
+    Deployment,
     Evaluation,
     JobRecord,
     JobVersion,
@@ -51,6 +53,7 @@ class State:
         self.versions = Table("job-version", JobVersion)
         self.allocs = Table("placement", AllocRecord)
         self.evals = Table("evaluation", Evaluation)
+        self.deployments = Table("deployment", Deployment)
 
         # The rest is derived, and kept in step so that no change has to look at every record.
         self.desired: dict[str, Allocation] = {}
@@ -60,18 +63,42 @@ class State:
         self.dead: dict[str, None] = {}  # Jobs, in the order in which they died.
         self.waiting: set[str] = set()  # Jobs with allocations to place.
         self.alarms: dict[str, int] = {}  # Each job's `wake_at_ns`.
+        self.launches: dict[str, int] = {}  # Each job's `launch_time_ns`.
         self._uids: dict[tuple[str, str], str] = {}
+        self._children: dict[tuple[str, str], set[str]] = {}
         self._counts: dict[str, Counter[tuple[str, ClientStatus]]] = {}
 
     def find_job(self, namespace: str, job_id: str) -> JobView | None:
         uid = self._uids.get((namespace, job_id))
         return None if uid is None else self.view_job(self.jobs[uid])
 
+    def job(self, namespace: str, job_id: str) -> JobView:
+        if (found := self.find_job(namespace, job_id)) is None:
+            raise NotFoundError(
+                f"job not found: no {quote(job_id)} in namespace {quote(namespace)}"
+            )
+        return found
+
     def list_jobs(self) -> list[JobView]:
         return [self.view_job(self.jobs[uid]) for uid in self._uids.values()]
 
     def view_job(self, record: JobRecord) -> JobView:
         return JobView(record, self.versions[version_key(record.uid, record.version)])
+
+    def children_of(self, namespace: str, job_id: str) -> list[JobRecord]:
+        """Purged ones too."""
+        return [self.jobs[uid] for uid in self._children.get((namespace, job_id), ())]
+
+    def version(self, job: JobRecord, number: int) -> JobVersion:
+        if (found := self.versions.get(version_key(job.uid, number))) is None:
+            kept = sorted(one.number for one in self.versions.of(job.uid))
+            raise NotFoundError(f"version {number} not found: the job {quote(job.id)} has {kept}")
+        return found
+
+    def deployment(self, deployment_id: str) -> Deployment:
+        if (found := self.deployments.get(deployment_id)) is None:
+            raise NotFoundError(f"deployment not found: there is none of ID {quote(deployment_id)}")
+        return found
 
     def find_alloc(self, alloc_id: str) -> AllocView | None:
         record = self.allocs.get(alloc_id)
@@ -114,6 +141,11 @@ class State:
             self.dead.pop(old.uid, None)
             self.waiting.discard(old.uid)
             self.alarms.pop(old.uid, None)
+            self.launches.pop(old.uid, None)
+            if old.parent_id:
+                self._children[old.namespace, old.parent_id].remove(old.uid)
+                if not self._children[old.namespace, old.parent_id]:
+                    del self._children[old.namespace, old.parent_id]
         if new is not None:
             if not new.is_purged:
                 self._uids[new.namespace, new.id] = new.uid
@@ -123,6 +155,10 @@ class State:
                 self.waiting.add(new.uid)
             if new.wake_at_ns is not None:
                 self.alarms[new.uid] = new.wake_at_ns
+            if new.launch_time_ns is not None and not new.is_purged:
+                self.launches[new.uid] = new.launch_time_ns
+            if new.parent_id:
+                self._children.setdefault((new.namespace, new.parent_id), set()).add(new.uid)
 
     def _follow_alloc(self, old: AllocRecord | None, new: AllocRecord | None) -> None:
         for record, step in ((old, -1), (new, 1)):
@@ -164,7 +200,7 @@ def _as_granted(alloc: Allocation, status: AllocStatus) -> Allocation:
 
 def _orders(alloc: AllocRecord) -> object:
     """What can change in an allocation, of all that the runtime is told."""
-    return alloc.version, alloc.desired_status, alloc.skip_shutdown_delay
+    return alloc.version, alloc.desired_status, alloc.skip_shutdown_delay, alloc.is_canary
 
 
 class Draft:
@@ -179,6 +215,7 @@ class Draft:
         self.versions = TableDraft(state.versions, self.index, time_ns)
         self.allocs = TableDraft(state.allocs, self.index, time_ns)
         self.evals = TableDraft(state.evals, self.index, time_ns)
+        self.deployments = TableDraft(state.deployments, self.index, time_ns)
         self.placed: list[Allocation] = []
 
     @property
@@ -202,7 +239,7 @@ class Draft:
     def changes(self) -> Iterator[tuple[Table[Any], Any, Any]]:
         """Each table with a row before and after, and None for no row. Versions come first."""
         parts: list[TableDraft[Any]] = [self.namespaces, self.versions, self.jobs]
-        for part in (*parts, self.allocs, self.evals):
+        for part in (*parts, self.allocs, self.evals, self.deployments):
             for key, new in part.changes.items():
                 if (old := part.base.get(key)) is not new:
                     yield part.base, old, new

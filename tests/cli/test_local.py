@@ -125,3 +125,17 @@ def test_text_from_a_job_cannot_drive_the_terminal(corelet):
 @pytest.mark.parametrize("path", sorted(REPOSITORY.glob("examples/*.nomad.hcl")), ids=str)
 def test_every_example_is_valid(path):
     assert CliRunner().invoke(main, ["validate", str(path)]).exit_code == 0
+
+
+@pytest.mark.parametrize("block", ['periodic { cron = "@daily" }', "parameterized {}"])
+def test_run_sends_a_parent_job_to_the_agent(corelet, block):
+    result = corelet("run", text=JOB.replace('"j" {', f'"j" {{\n  type = "batch"\n  {block}'))
+    assert result.exit_code == 1
+    assert "j.hcl:4:" in result.output and "start `corelet agent`" in result.output
+    assert f"cannot start a {block.split()[0]} job" in result.output
+
+
+def test_a_wrong_schedule_is_shown_at_its_line(corelet):
+    block = 'type = "batch"\nperiodic {\ncrons = ["0 25 * * *"]\n}'
+    result = corelet("validate", text=JOB.replace('"j" {', f'"j" {{\n{block}'))
+    assert "j.hcl:5:" in result.output and "its hour is wrong" in result.output

@@ -36,6 +36,10 @@ def ports(static=(), dynamic=()):
     ]
 
 
+def _periodic(**fields):
+    return job(Type="batch", Periodic={"SpecType": "cron", **fields})
+
+
 def _constrained(operand, right, left="${meta.a}"):
     return job(Constraints=[constraint(left, operand, right)])
 
@@ -177,6 +181,20 @@ INVALID = {
     "exponential overflows": (_rescheduled("exponential", 5, 159), _ATTEMPTS, "160s"),
     "batch update": (job(Type="batch", Update={"Canary": 1}), (*G, "Update"), "remove"),
     "batch migrate": (job(group(Migrate={}), Type="batch"), (*G, "Migrate"), "remove"),
+    "cron": (_periodic(Specs=["@daily", "61 * * * *"]), ("Periodic", "Specs", 1), "its minute"),
+    "no cron": (_periodic(), ("Periodic",), "set crons"),
+    "cron and crons": (_periodic(Spec="@daily", Specs=["@daily"]), ("Periodic", "Spec"), "both"),
+    "time zone": (_periodic(Spec="@daily", TimeZone="../x"), ("Periodic", "TimeZone"), "Paris"),
+    "meta in both lists": (
+        job(Type="batch", ParameterizedJob={"MetaRequired": ["a"], "MetaOptional": ["a"]}),
+        ("ParameterizedJob", "MetaOptional"),
+        "both required and optional",
+    ),
+    "payload outside": (
+        with_task(DispatchPayload={"File": "../../../x"}),
+        (*T, "DispatchPayload", "File"),
+        "stays in the allocation",
+    ),
     "periodic service": (job(Periodic={"Spec": "@daily"}), ("Periodic",), "batch"),
     "operator": (_constrained("regex", "a"), ("Constraints", 0, "Operand"), "mean 'regexp'"),
     "regexp": (_constrained("regexp", "("), _RIGHT, "RE2"),

@@ -11,12 +11,20 @@ from tests.model.jobs import VALID, G, T, job, with_group, with_task
 # The fields that corelet acts on, or that have no effect on one host in Nomad either.
 SUPPORTED = {
     model.Job: "id name namespace region priority parent_id datacenters node_pool all_at_once meta "
-    "constraints affinities spreads task_groups ui",
+    "constraints affinities spreads task_groups ui type update periodic parameterized_job",
     model.TaskGroup: "name count meta services tasks networks shutdown_delay_ns ephemeral_disk "
-    "restart_policy reschedule_policy migrate constraints affinities spreads volumes",
+    "restart_policy reschedule_policy migrate constraints affinities spreads volumes "
+    "update scaling",
     model.Task: "name driver user config env meta leader lifecycle kill_signal kill_timeout_ns "
     "shutdown_delay_ns restart_policy log_config resources constraints affinities "
-    "services templates artifacts volume_mounts literals",
+    "services templates artifacts volume_mounts dispatch_payload literals",
+    model.JobUpdate: "stagger_ns max_parallel",
+    model.UpdateStrategy: "stagger_ns max_parallel health_check min_healthy_time_ns canary "
+    "healthy_deadline_ns progress_deadline_ns auto_revert auto_promote",
+    model.ScalingPolicy: "min max enabled",
+    model.Periodic: "enabled spec specs spec_type prohibit_overlap time_zone",
+    model.ParameterizedJob: "payload meta_required meta_optional",
+    model.DispatchPayload: "file",
     model.Service: "name task_name port_label address tags canary_tags checks meta canary_meta "
     "on_update provider namespace",
     model.Check: "name path protocol port_label interval_ns timeout_ns notes tls_server_name "
@@ -74,10 +82,9 @@ def test_a_supported_job_passes(name):
 @pytest.mark.parametrize(
     ("data", "path", "name"),
     [
-        (VALID["sysbatch"], ("Type",), "type = 'sysbatch'"),
-        (VALID["periodic"], ("Periodic",), "periodic"),
+        (with_group(Scaling={"Max": 2, "Policy": {"a": 1}}), (*G, "Scaling", "Policy"), "policy"),
         (job(Stop=True), ("Stop",), "Stop"),
-        (with_group(Update={"Canary": 1}), (*G, "Update"), "update"),
+        (with_group(Update={"Canary": 1}) | {"Type": "system"}, (*G, "Update", "Canary"), "canary"),
         (with_group(Networks=[{"Mode": "cni/x"}]), (*G, "Networks", 0, "Mode"), "'cni/x'"),
         (with_task(Services=[{"Connect": {}}]), (*T, "Services", 0, "Connect"), "connect"),
         (with_task(Identity={"Env": True}), (*T, "Identity"), "identity"),

@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import attrs
 import trio
 import trio.testing
 
@@ -14,6 +15,7 @@ from tests.placement.placing import NODE
 from tests.runtime.harness import MemoryStore
 
 S = 10**9
+START_S = 1_800_000_000  # 2027-01-15T08:00:00Z.
 
 
 def wire_job(id="j", *, count=1, memory=100, cores=0, env=None, in_group=None, **fields):
@@ -21,12 +23,23 @@ def wire_job(id="j", *, count=1, memory=100, cores=0, env=None, in_group=None, *
     return job(group(one, Count=count, **in_group or {}), ID=id, **fields)
 
 
+@attrs.frozen
+class MockedClock(Clock):
+    """Its wall clock runs with trio's, and can be set."""
+
+    shift_s: list[float] = attrs.Factory(lambda: [0])
+
+    def now(self):
+        now = super().now()
+        return attrs.evolve(now, wall_ns=int((now.steady_s + self.shift_s[0]) * S))
+
+
 class Site:
     """It outlives its schedulers."""
 
     def __init__(self):
         self.store, self.node, self.problems = MemoryStore(), NODE, []
-        self._rng = random.Random(1)
+        self.clock = MockedClock(offset_s=START_S, rng=random.Random(1))
 
     @contextlib.asynccontextmanager
     async def running(self, **settings):
@@ -37,7 +50,7 @@ class Site:
             node=self.node,
             settings=SchedulerSettings(**settings),
             check_job=self._check,
-            clock=Clock(offset_s=1_800_000_000, rng=self._rng),
+            clock=self.clock,
         )
         self.state = self.scheduler.state
         async with trio.open_nursery() as nursery:
@@ -66,6 +79,11 @@ class Site:
     async def stop(self, id="j", **options):
         await self.scheduler.stop_job("default", id, **options)
         await self.settle()
+
+    async def order(self, order):
+        receipt = await self.scheduler.carry_out(order)
+        await self.settle()
+        return receipt
 
     async def report(self, status, *allocs, **fields):
         for alloc in allocs:

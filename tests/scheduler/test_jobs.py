@@ -22,8 +22,8 @@ async def test_the_same_job_again_makes_no_version(site):
 
 async def test_a_refused_job_changes_nothing(site):
     site.problems = [Problem((), "no consent")]
-    with pytest.raises(InvalidError, match=r"type = 'system'.*no consent"):
-        await site.run(Type="system")
+    with pytest.raises(InvalidError, match=r"'Stop'.*no consent"):
+        await site.run(Stop=True)
     assert site.store.durable == {} and not site.state.jobs
 
 
@@ -47,11 +47,14 @@ async def test_a_replacement_waits_until_the_old_one_is_over(site, change):
     assert site.job().record.queued == {}
 
 
-async def test_a_constraint_that_no_longer_holds_stops_the_allocation(site):
-    await site.run()
-    await site.run(Constraints=[constraint("${node.datacenter}", "=", "elsewhere")])
-    await site.end()
-    assert site.states() == ["stop/complete"]
+@pytest.mark.parametrize(
+    ("kind", "state"), [("service", "run/pending"), ("system", "stop/pending")]
+)
+async def test_a_constraint_that_no_longer_holds_stops_only_a_system_job(site, kind, state):
+    await site.run(Type=kind)
+    await site.run(Type=kind, Constraints=[constraint("${node.datacenter}", "=", "elsewhere")])
+    assert site.states() == [state]
+    await site.report("complete", *[one for one in site.allocs() if not one.holds_slot])
     assert ("queued-allocs", "blocked") in site.evals()
 
 
@@ -153,8 +156,10 @@ async def test_a_fault_in_placing_one_job_holds_up_no_other(site, monkeypatch):
 async def test_a_plan_changes_nothing(site):
     await site.run(count=2)
     index, saved = site.state.index, dict(site.store.durable)
-    receipt = await site.scheduler.plan(job_from_wire(wire_job(count=3, env={"A": "b"})))
-    assert [step.action for step in receipt.outcome.steps] == ["replace", "replace", "place"]
+    receipt = await site.scheduler.plan(
+        job_from_wire(wire_job(count=3, env={"A": "b"}, Update={"MaxParallel": 2}))
+    )
+    assert [step.action for step in receipt.outcome.steps] == ["replace", "ignore", "place"]
     assert (site.state.index, site.store.durable, site.store.staged) == (index, saved, {})
 
 

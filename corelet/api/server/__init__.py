@@ -5,6 +5,7 @@ from starlette.routing import BaseRoute
 from corelet.api.server import (
     _allocations,
     _cluster,
+    _deployments,
     _event_stream,
     _job_reads,
     _job_writes,
@@ -17,5 +18,14 @@ __all__ = ["server_routes"]
 
 
 def server_routes(scheduler: Scheduler) -> list[BaseRoute]:
-    parts = (_services, _variables, _job_reads, _job_writes, _allocations, _cluster, _event_stream)
+    parts = (
+        _services,
+        _variables,
+        _job_reads,
+        _job_writes,
+        _deployments,
+        _allocations,
+        _cluster,
+        _event_stream,
+    )
     return [endpoint.bind(scheduler) for part in parts for endpoint in part.ENDPOINTS]

@@ -4,14 +4,10 @@ from starlette.responses import Response
 
 from corelet.api._http import ApiError, flag, json_response
 from corelet.api.server import _wire
-from corelet.api.server._listing import LISTING, page
+from corelet.api.server._listing import LISTING, oldest_first, page
 from corelet.api.server._routing import READ, WRITE, Call, Endpoint, render
 from corelet.model import quote
-from corelet.scheduler import Evaluation, Row, State
-
-
-def _oldest_first(row: Row) -> str:
-    return f"{row.create_index:020}.{row.key}"
+from corelet.scheduler import Evaluation, State
 
 
 async def _list_allocs(call: Call) -> Response:
@@ -22,7 +18,7 @@ async def _list_allocs(call: Call) -> Response:
     return await page(
         call,
         (one for one in state.list_allocs(prefix) if call.sees(one.job.namespace)),
-        token=lambda one: _oldest_first(one.record),
+        token=lambda one: oldest_first(one.record),
         to_wire=lambda one: _wire.alloc_stub(
             one, node, with_resources=with_resources, with_states=with_states
         ),
@@ -67,7 +63,7 @@ async def _list_evals(call: Call) -> Response:
     return await page(
         call,
         found,
-        token=_oldest_first,
+        token=oldest_first,
         to_wire=lambda one: _wire.related_evaluation(one) | _wire.evaluation(one, node),
         index=index,
     )

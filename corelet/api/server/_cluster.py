@@ -25,7 +25,7 @@ from corelet.api.server._scheduler_configuration import read_configuration, writ
 from corelet.model import quote
 
 MAX_MATCHES = 20
-_NOT_HERE = ("deployment", "host_volumes", "plugins", "scaling_policy", "volumes")
+_NOT_HERE = ("host_volumes", "plugins", "scaling_policy", "volumes")
 
 
 class _Namespace(msgspec.Struct, rename="pascal", forbid_unknown_fields=True):
@@ -125,6 +125,7 @@ async def _search(call: Call) -> Response:
         "jobs": [one.record.id for one in state.list_jobs() if call.sees(one.record.namespace)],
         "allocs": [one.record.id for one in state.list_allocs() if call.sees(one.job.namespace)],
         "evals": [one.id for one in state.evals.values() if call.sees(one.namespace)],
+        "deployment": [one.id for one in state.deployments.values() if call.sees(one.namespace)],
         "nodes": [state.node.node.id],
         "node_pools": [state.node.node.node_pool],
         "namespaces": list(state.namespaces),
@@ -151,10 +152,6 @@ async def _collect_garbage(call: Call) -> Response:
     return json_response(None, index=call.state.index)
 
 
-async def _deployment(call: Call) -> Response:
-    raise ApiError(404, "deployment not found: corelet makes no deployments yet")
-
-
 def _unchanging(reply: Callable[[Call], object]) -> Handler:
     async def handler(call: Call) -> Response:
         return json_response(reply(call), index=await call.block(lambda: 1))
@@ -175,8 +172,6 @@ ENDPOINTS = (
     Endpoint("/namespace/{id}", READ, _namespace),
     Endpoint("/namespace/{id}", WRITE, _put_namespace),
     Endpoint("/namespace/{id}", DELETE, _delete_namespace),
-    Endpoint("/deployments", READ, _unchanging(lambda call: []), LISTING),
-    Endpoint("/deployment/{id}", READ, _deployment),
     Endpoint("/search", WRITE, _search),
     Endpoint("/system/gc", WRITE, _collect_garbage),
     Endpoint("/status/leader", READ, _unchanging(_address)),

@@ -2,6 +2,7 @@
 
 import itertools
 import urllib.parse
+from collections import Counter
 from collections.abc import Callable
 
 from starlette.responses import Response
@@ -18,7 +19,7 @@ async def _list(call: Call) -> Response:
     state, with_meta = call.state, flag(call.request, "meta")
     index = await call.block(lambda: max(state.jobs.index, state.allocs.index))
     found = [
-        (view, state.counts(view.record.uid), _summary_index(state, view))
+        (view, _tally(state, view))
         for view in state.list_jobs()
         if call.sees(view.record.namespace) and view.record.id.startswith(call.text("prefix"))
     ]
@@ -35,8 +36,16 @@ async def _list(call: Call) -> Response:
 def _summary_index(state: State, view: JobView) -> int:
     has_allocs = state.allocs.of(view.record.uid)
     return max(
-        view.record.modify_index, state.allocs.index_of(view.record.uid) if has_allocs else 0
+        # A parent's counts move with its children, even those that are collected.
+        state.jobs.index if view.version.job.is_parent else view.record.modify_index,
+        state.allocs.index_of(view.record.uid) if has_allocs else 0,
     )
+
+
+def _tally(state: State, view: JobView) -> _wire.Tally:
+    children = state.children_of(view.record.namespace, view.record.id)
+    statuses = Counter[str](one.status for one in children if not one.is_purged)
+    return _wire.Tally(state.counts(view.record.uid), statuses, _summary_index(state, view))
 
 
 async def _watch(call: Call, index_of: Callable[[JobView], int]) -> tuple[JobView | None, int]:
@@ -49,9 +58,12 @@ async def _watch(call: Call, index_of: Callable[[JobView], int]) -> tuple[JobVie
 
 
 async def _watch_known(
-    call: Call, index_of: Callable[[JobView], int] = lambda view: view.record.modify_index
+    call: Call, index_of: Callable[[JobView], int] | None = None
 ) -> tuple[JobView, int]:
-    view, index = await _watch(call, index_of)
+    def own_index(view: JobView) -> int:
+        return max(view.record.modify_index, call.state.versions.index_of(view.record.uid))
+
+    view, index = await _watch(call, index_of or own_index)
     if view is None:
         raise ApiError(
             404, f"job not found: no {quote(call.id)} in namespace {quote(call.namespace)}"
@@ -66,13 +78,13 @@ async def _job(call: Call) -> Response:
 
 async def _summary(call: Call) -> Response:
     view, index = await _watch_known(call, lambda view: _summary_index(call.state, view))
-    counts = call.state.counts(view.record.uid)
-    return json_response(_wire.job_summary(view, counts, index), index=index)
+    return json_response(_wire.job_summary(view, _tally(call.state, view)), index=index)
 
 
 async def _scale(call: Call) -> Response:
     view, index = await _watch_known(call, lambda view: _summary_index(call.state, view))
-    return json_response(_wire.scale_status(view, call.state.counts(view.record.uid)), index=index)
+    tally, allocs = _tally(call.state, view), call.state.allocs.of(view.record.uid)
+    return json_response(_wire.scale_status(view, tally, allocs), index=index)
 
 
 async def _versions(call: Call) -> Response:
@@ -115,6 +127,24 @@ async def _evaluations(call: Call) -> Response:
     return await render(lambda: [_wire.evaluation(one, node) for one in reversed(found)], index)
 
 
+async def _watch_deployments(call: Call) -> tuple[list[object], int]:
+    """Newest first."""
+    table = call.state.deployments
+    view, index = await _watch(call, lambda view: table.index_of(view.record.uid))
+    found = list(table.of(view.record.uid)) if view else []
+    return [_wire.deployment(one) for one in reversed(found)], index
+
+
+async def _deployments(call: Call) -> Response:
+    found, index = await _watch_deployments(call)
+    return json_response(found, index=index)
+
+
+async def _latest_deployment(call: Call) -> Response:
+    found, index = await _watch_deployments(call)
+    return json_response(found[0] if found else None, index=index)
+
+
 def _always(reply: object) -> Handler:
     """For what no job has yet."""
 
@@ -134,8 +164,8 @@ ENDPOINTS = (
     # `all` adds what a purged job of the same ID left, and that is never anything.
     Endpoint("/job/{id:path}/allocations", READ, _allocations, ("all",)),
     Endpoint("/job/{id:path}/evaluations", READ, _evaluations),
-    Endpoint("/job/{id:path}/deployments", READ, _always([]), ("all",)),
-    Endpoint("/job/{id:path}/deployment", READ, _always(None)),
+    Endpoint("/job/{id:path}/deployments", READ, _deployments, ("all",)),
+    Endpoint("/job/{id:path}/deployment", READ, _latest_deployment),
     Endpoint("/job/{id:path}/actions", READ, _always([])),
     Endpoint("/job/{id:path}", READ, _job),
 )

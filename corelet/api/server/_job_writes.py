@@ -21,10 +21,19 @@ from corelet.api.server._routing import (
 )
 from corelet.jobspec import JobFileError, parse_job
 from corelet.model import InvalidError, Job, job_from_wire, job_to_wire, quote
-from corelet.scheduler import NotFoundError, Receipt, ScalingEvent, Submission
+from corelet.scheduler import (
+    Dispatch,
+    Force,
+    NotFoundError,
+    Receipt,
+    ScalingEvent,
+    SetStable,
+    Submission,
+)
 
 MAX_SOURCE_CHARACTERS = 1 << 20
 MAX_SCALING_NOTE_BYTES = 16 << 10
+MAX_NAME_CHARACTERS = 256  # Of an idempotency token, and of the prefix for a dispatched job's ID.
 
 
 class _JobBody(Body):
@@ -71,8 +80,30 @@ class _EvalOptions(msgspec.Struct, rename="pascal", forbid_unknown_fields=True):
     force_reschedule: bool = False
 
 
-class _Evaluate(Body):
+class _AboutJob(Body, kw_only=True):
     job_id: str = msgspec.field(default="", name="JobID")
+
+
+class _Revert(_AboutJob):
+    job_version: int
+    enforce_prior_version: int | None = None
+    consul_token: str = ""  # Older CLIs send whatever their environment has. No job here uses one.
+    vault_token: str = ""
+
+
+class _Stable(_AboutJob):
+    job_version: int
+    stable: bool = False
+
+
+class _Dispatch(_AboutJob):
+    payload: bytes = b""
+    meta: dict[str, str] = {}  # noqa: RUF012 - msgspec copies it.
+    id_prefix_template: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARACTERS)] = ""
+    priority: int = 0
+
+
+class _Evaluate(_AboutJob):
     eval_options: _EvalOptions = msgspec.field(default_factory=_EvalOptions)
 
 
@@ -203,9 +234,62 @@ async def _stop(call: Call) -> Response:
     return _done(receipt)
 
 
-async def _not_yet(call: Call) -> Response:
-    route = call.request.url.path.rpartition("/")[2]
-    raise ApiError(400, f"cannot use a job's {quote(route)} route: corelet does not support it yet")
+async def _revert(call: Call) -> Response:
+    body = await call.body(_Revert)
+    _check_same_job(call, body.job_id or call.id)
+    current = call.state.job(call.namespace, call.id)
+    wanted, number = call.state.version(current.record, body.job_version), current.version.number
+    for is_so, why in (
+        (wanted.number == number, "it is the current one"),
+        (wanted.job.stop, "it is the job being stopped; stop the job instead"),
+        (body.enforce_prior_version not in (None, number), f"the job is now at version {number}"),
+    ):
+        if is_so:
+            raise ApiError(400, f"cannot revert to version {wanted.number}: {why}")
+    receipt = await call.scheduler.register(
+        wanted.job, submission=wanted.submission, enforce_index=current.version.create_index
+    )
+    return _done(receipt)
+
+
+async def _set_stable(call: Call) -> Response:
+    body = await call.body(_Stable)
+    _check_same_job(call, body.job_id or call.id)
+    order = SetStable(call.namespace, call.id, body.job_version, body.stable)
+    return _done(await call.scheduler.carry_out(order))
+
+
+async def _dispatch(call: Call) -> Response:
+    body, token = await call.body(_Dispatch), call.text("idempotency_token")
+    _check_same_job(call, body.job_id or call.id)
+    if len(token) > MAX_NAME_CHARACTERS:
+        raise ApiError(
+            400, f"cannot keep an idempotency_token of over {MAX_NAME_CHARACTERS} characters"
+        )
+    order = Dispatch(
+        call.namespace,
+        call.id,
+        payload=body.payload,
+        meta=body.meta,
+        id_prefix=body.id_prefix_template,
+        priority=body.priority,
+        idempotency_token=token,
+    )
+    receipt = await call.scheduler.carry_out(order)
+    eval_id, index = receipt.outcome.eval_id, call.state.index
+    reply = {
+        "DispatchedJobID": receipt.job.id,
+        "JobCreateIndex": receipt.job_modify_index,
+        "EvalID": eval_id,
+        "EvalCreateIndex": receipt.index if eval_id else 0,
+        "Index": index,
+    }
+    return json_response(reply, index=index)
+
+
+async def _force(call: Call) -> Response:
+    await call.body(Body)
+    return _done(await call.scheduler.carry_out(Force(call.namespace, call.id)))
 
 
 ENDPOINTS = (
@@ -215,10 +299,10 @@ ENDPOINTS = (
     Endpoint("/job/{id:path}/plan", WRITE, _plan),
     Endpoint("/job/{id:path}/scale", WRITE, _scale),
     Endpoint("/job/{id:path}/evaluate", WRITE, _evaluate),
-    *(
-        Endpoint(f"/job/{{id:path}}/{name}", WRITE, _not_yet)
-        for name in ("dispatch", "periodic/force", "revert", "stable")
-    ),
+    Endpoint("/job/{id:path}/revert", WRITE, _revert),
+    Endpoint("/job/{id:path}/stable", WRITE, _set_stable),
+    Endpoint("/job/{id:path}/dispatch", WRITE, _dispatch, ("idempotency_token",)),
+    Endpoint("/job/{id:path}/periodic/force", WRITE, _force),
     Endpoint("/job/{id:path}", WRITE, _register),
     # `global` asks for every region, and there is only this one.
     Endpoint(

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from corelet.api._http import flag, json_response
 from corelet.api.server._routing import Call, bad_parameter
 from corelet.model import quote
+from corelet.scheduler import Row
 
 T = TypeVar("T")
 
@@ -19,6 +20,10 @@ _CLAUSE = r'(\w+) *(?:([=!]=) *"([^"\\]*)"|is (not )?nil)'
 _MAX_CLAUSES = 20
 
 Test = Callable[[dict[str, Any]], bool]
+
+
+def oldest_first(row: Row) -> str:
+    return f"{row.create_index:020}.{row.key}"
 
 
 async def page(

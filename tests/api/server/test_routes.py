@@ -21,13 +21,13 @@ MISTAKES = [
     ("PUT jobs", {"Job": wire_job(memory=1)}, 400, "Job.TaskGroups[0].Tasks[0].Resources"),
     ("PUT jobs", {"Job": wire_job(count=10**6)}, 400, "lower count"),
     ("PUT jobs", {"Job": wire_job(Type="batch")}, 400, "from type service to batch"),
-    ("PUT jobs", {"Job": wire_job("s", Type="system")}, 400, "does not support"),
+    ("PUT jobs", {"Job": wire_job("s", Stop=True)}, 400, "does not support"),
     ("PUT jobs", J | {"EnforceIndex": True}, 400, "index 0: job already exists"),
     ("PUT jobs", J | {"EnforceIndex": True, "JobModifyIndex": 99}, 400, "conflicting"),
     ("PUT jobs", J | {"PreserveResources": True}, 400, "PreserveResources"),
     ("PUT jobs?namespace=nope", J, 400, "'nope': it does not exist"),
     ("PUT job/other", J, 400, "the path names 'other'"),
-    ("PUT job/j/dispatch", {}, 400, "'dispatch' route"),
+    ("PUT job/j/dispatch", {}, 400, "not a parameterized job"),
     ("PUT jobs/parse", {"JobHCL": "job {"}, 400, "input.hcl:1"),
     ("PUT jobs/parse", {"JobHCL": HCL % 1, "Canonicalize": True}, 400, "input.hcl:5"),
     ("PUT job/j/scale", {"Count": -1, "Target": {"Group": "g"}}, 400, "Count"),
@@ -135,7 +135,7 @@ async def test_a_plan_says_what_would_change_and_what_that_forces(site, api):
     await site.run(env={"A": "old"})
     plan = await api.put("job/j/plan", {"Job": wire_job(count=2, env={"A": "new"}), "Diff": True})
     (group,) = plan["Diff"]["TaskGroups"]
-    assert group["Updates"] == {"create": 1, "create/destroy update": 1}
+    assert group["Updates"] == {"create": 1, "ignore": 1}  # The new one uses up max_parallel.
     (task,) = group["Tasks"]
     assert task["Annotations"] == ["forces create/destroy update"]
     assert [(one["Name"], one["Old"], one["New"]) for one in task["Fields"]] == [

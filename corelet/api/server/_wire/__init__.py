@@ -1,10 +1,12 @@
 """Our values in Nomad's JSON shapes. Nothing here knows of requests, or changes anything."""
 
 from corelet.api.server._wire.allocs import alloc_stub, allocation, allocations
+from corelet.api.server._wire.deployments import deployment
 from corelet.api.server._wire.diffs import job_diff
 from corelet.api.server._wire.evals import evaluation, related_evaluation
 from corelet.api.server._wire.events import TOPICS, event, event_keys
 from corelet.api.server._wire.jobs import (
+    Tally,
     job,
     job_stub,
     job_summary,
@@ -17,9 +19,11 @@ from corelet.api.server._wire.nodes import node, node_stub
 
 __all__ = [
     "TOPICS",
+    "Tally",
     "alloc_stub",
     "allocation",
     "allocations",
+    "deployment",
     "evaluation",
     "event",
     "event_keys",

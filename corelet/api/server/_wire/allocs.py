@@ -66,7 +66,7 @@ def allocation(view: AllocView, node: Node, job: Wire | None) -> Wire:
         "Job": job,
         "AllocModifyIndex": record.modify_index,
         "PreviousAllocation": record.previous_id,
-        "DeploymentID": "",
+        "DeploymentID": record.deployment_id,
         "Metrics": metrics(node),
         "NetworkStatus": {
             "Address": record.status.bridge_address,
@@ -112,12 +112,23 @@ def _common(view: AllocView, node: Node, with_states: bool) -> Wire:
         "ClientStatus": record.status.client_status,
         "ClientDescription": _DESCRIPTIONS[record.status.client_status],
         "TaskStates": {name: _task_state(state) for name, state in states.items()} or None,
-        "DeploymentStatus": None,
+        "DeploymentStatus": _deployment_status(record),
         "FollowupEvalID": record.followup_eval_id,
         "NextAllocation": record.next_id,
         "PreemptedAllocations": list(record.victims) or None,
         "PreemptedByAllocation": record.preempted_by,
         "RescheduleTracker": _tracker(record, node),
+    }
+
+
+def _deployment_status(record: AllocRecord) -> Wire | None:
+    if not (record.health or record.is_canary):
+        return None
+    return {
+        "Healthy": record.is_healthy,
+        "Canary": record.is_canary,
+        "Timestamp": timestamp(record.health.time_ns if record.health else 0),
+        "ModifyIndex": record.modify_index,
     }
 
 

@@ -32,7 +32,7 @@ def related_evaluation(one: Evaluation) -> Wire:
         "BlockedEval": one.blocked_id,
         "WaitUntil": timestamp(one.wait_until_time_ns),
         "NodeID": "",
-        "DeploymentID": "",
+        "DeploymentID": one.deployment_id,
     }
 
 

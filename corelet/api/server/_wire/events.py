@@ -2,10 +2,18 @@
 
 import attrs
 
-from corelet.api.server._wire import allocs, evals, jobs, nodes
+from corelet.api.server._wire import allocs, deployments, evals, jobs, nodes
 from corelet.api.server._wire.common import Wire
 from corelet.model import Node
-from corelet.scheduler import AllocView, Evaluation, Event, JobView, NodeView, SchedulerSettings
+from corelet.scheduler import (
+    AllocView,
+    Deployment,
+    Evaluation,
+    Event,
+    JobView,
+    NodeView,
+    SchedulerSettings,
+)
 
 TOPICS = ("Allocation", "Deployment", "Evaluation", "Job", "Node")
 
@@ -28,6 +36,8 @@ def event_keys(one: Event) -> EventKeys:
             return EventKeys("Allocation", alloc.id, job.namespace, (job.id,))
         case Evaluation():
             return EventKeys("Evaluation", one.id, one.namespace, (one.job_id,))
+        case Deployment():
+            return EventKeys("Deployment", one.id, one.namespace, (one.job_id,))
         case NodeView():
             return EventKeys("Node", one.node.id)
 
@@ -42,6 +52,8 @@ def event(one: Event, index: int, node: Node, settings: SchedulerSettings) -> Wi
             payload = allocs.allocation(one, node, None)
         case Evaluation():
             type_, payload = "EvaluationUpdated", evals.evaluation(one, node)
+        case Deployment():
+            type_, payload = "DeploymentStatusUpdate", deployments.deployment(one)
         case NodeView():
             type_, payload = "NodeRegistration", nodes.node(one, settings)
     keys = event_keys(one)

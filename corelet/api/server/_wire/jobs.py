@@ -1,15 +1,33 @@
 """Jobs, their summaries and plans, and namespaces."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from corelet.api.server._wire.common import Wire, indexes
+import attrs
+
+from corelet.api.server._wire.common import Wire, indexes, timestamp
 from corelet.api.server._wire.diffs import job_diff
 from corelet.api.server._wire.evals import failed_groups
 from corelet.model import ClientStatus, Node, job_to_wire
-from corelet.scheduler import JobVersion, JobView, Namespace, Receipt, ScalingEvent, Submission
+from corelet.scheduler import (
+    AllocRecord,
+    JobVersion,
+    JobView,
+    Namespace,
+    Receipt,
+    ScalingEvent,
+    Submission,
+)
 
-Counts = Mapping[tuple[str, ClientStatus], int]
+
+@attrs.frozen
+class Tally:
+    """What a job's summary counts."""
+
+    allocs: Mapping[tuple[str, ClientStatus], int]  # By group and status.
+    children: Mapping[str, int]  # By status.
+    index: int
+
 
 # Each action's counters in `Annotations`, and its name in a diff's `Updates`.
 _PLANNED = {
@@ -29,7 +47,7 @@ _ANNOTATIONS = (
 
 
 def job(view: JobView) -> Wire:
-    return job_to_wire(view.version.job) | _records(view) | _version_records(view.version)
+    return job_to_wire(view.version.job) | _records(view) | _version_records(view)
 
 
 def _records(view: JobView) -> Wire:
@@ -41,17 +59,17 @@ def _records(view: JobView) -> Wire:
     }
 
 
-def _version_records(version: JobVersion) -> Wire:
+def _version_records(view: JobView) -> Wire:
     return {
-        "Version": version.number,
-        "Stable": False,
+        "Version": view.version.number,
+        "Stable": view.version.is_stable,
         "VersionTag": None,
         "NomadTokenID": "",
-        "DispatchIdempotencyToken": "",
+        "DispatchIdempotencyToken": view.record.idempotency_token,
     }
 
 
-def job_stub(view: JobView, counts: Counts, index: int, *, with_meta: bool) -> Wire:
+def job_stub(view: JobView, tally: Tally, *, with_meta: bool) -> Wire:
     one = view.version.job
     stub = _records(view) | {
         "ID": one.id,
@@ -64,14 +82,16 @@ def job_stub(view: JobView, counts: Counts, index: int, *, with_meta: bool) -> W
         "Type": one.type,
         "Priority": one.priority,
         "Periodic": one.periodic is not None,
-        "ParameterizedJob": one.parameterized_job is not None,
+        "ParameterizedJob": one.awaits_dispatch,
         "Stop": one.stop,
-        "JobSummary": job_summary(view, counts, index),
+        "JobSummary": job_summary(view, tally),
     }
     return stub | {"Meta": one.meta} if with_meta and one.meta else stub
 
 
-def job_summary(view: JobView, counts: Counts, index: int) -> Wire:
+def job_summary(view: JobView, tally: Tally) -> Wire:
+    counts = tally.allocs
+
     def of(group: str) -> Wire:
         return {
             "Queued": view.record.queued.get(group, 0),
@@ -87,14 +107,17 @@ def job_summary(view: JobView, counts: Counts, index: int) -> Wire:
         "JobID": view.record.id,
         "Namespace": view.record.namespace,
         "Summary": {group.name: of(group.name) for group in view.version.job.task_groups},
-        "Children": {"Pending": 0, "Running": 0, "Dead": 0},
+        "Children": {
+            one.title(): tally.children.get(one, 0) for one in ("pending", "running", "dead")
+        },
         "CreateIndex": view.record.create_index,
-        "ModifyIndex": index,
+        "ModifyIndex": tally.index,
     }
 
 
-def scale_status(view: JobView, counts: Counts) -> Wire:
-    groups = {}
+def scale_status(view: JobView, tally: Tally, allocs: Iterable[AllocRecord]) -> Wire:
+    groups, counts = {}, tally.allocs
+    verdicts = Counter((one.group, one.is_healthy) for one in allocs if one.is_live)
     for group in view.version.job.task_groups:
         running = counts.get((group.name, "running"), 0)
         events = [one for one in view.record.scaling_events if one.group == group.name]
@@ -102,8 +125,8 @@ def scale_status(view: JobView, counts: Counts) -> Wire:
             "Desired": group.count,
             "Placed": running + counts.get((group.name, "pending"), 0),
             "Running": running,
-            "Healthy": 0,
-            "Unhealthy": 0,
+            "Healthy": verdicts[group.name, True],
+            "Unhealthy": verdicts[group.name, False],
             "Events": [_scaling_event(one) for one in events] or None,
         }
     return {
@@ -147,6 +170,8 @@ def plan(receipt: Receipt, node: Node, *, with_diff: bool) -> Wire:
     for step in receipt.outcome.steps:
         if step.action in _PLANNED:
             counters, name = _PLANNED[step.action]
+            if step.is_canary and step.action in ("place", "await", "replace"):
+                counters, name = ("Canary",), "canary"
             for counter in counters:
                 annotations.setdefault(step.group, dict.fromkeys(_ANNOTATIONS, 0))[counter] += 1
             updates.setdefault(step.group, Counter())[name] += 1
@@ -169,7 +194,7 @@ def plan(receipt: Receipt, node: Node, *, with_diff: bool) -> Wire:
         "Diff": job_diff(old_job, receipt.job, updates) if with_diff else None,
         "FailedTGAllocs": failed_groups(receipt.outcome.unplaced, node),
         "CreatedEvals": None,
-        "NextPeriodicLaunch": None,
+        "NextPeriodicLaunch": timestamp(receipt.launch_time_ns or 0),
         "JobModifyIndex": old_index,
         "Index": old_index,
         "Warnings": "",

@@ -208,18 +208,19 @@ def test_what_an_allocation_reaches_and_what_it_does_not(agent, world):
             assert server.accept()[1][0] == HOST
 
     # The host's loopback stays closed, even to a namespace that routes 127.0.0.1 over the bridge.
-    with socket.create_server(("127.0.0.1", 0)) as private:
-        with entered(namespace_of(first, "a")):
-            sh(f"""
+    with socket.create_server(("127.0.0.1", 0)) as private, entered(namespace_of(first, "a")):
+        sh(f"""
                 echo 1 > /proc/sys/net/ipv4/conf/eth0/route_localnet
                 ip address flush dev lo; ip route add 127.0.0.1 via {GATEWAY}
             """)
-            with pytest.raises(TimeoutError):
-                socket.create_connection(private.getsockname(), 0.5)
-            with pytest.raises(ConnectionRefusedError):
-                socket.create_connection((GATEWAY, agent.port), 5)
-            sh(f"nsenter -t {agent.process.pid} -n nft flush chain ip corelet_corelet guard")
-            socket.create_connection(private.getsockname(), 5).close()  # So it was the guard.
+        with pytest.raises(TimeoutError):
+            socket.create_connection(private.getsockname(), 0.5)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection((GATEWAY, agent.port), 5)
+        sh(f"nsenter -t {agent.process.pid} -n nft flush chain ip corelet_corelet guard")
+        socket.create_connection(private.getsockname(), 5).close()  # So it was the guard.
+        with pytest.raises(ApiError, match="cannot tell who is calling"):
+            agent.get("/v1/jobs")
 
     agent.call("DELETE", f"/v1/job/{first['JobID']}")
     agent.wait_alloc(first["JobID"], "complete")

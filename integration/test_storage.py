@@ -43,7 +43,8 @@ def test_volumes_and_dns_on_the_hosts_network(agent):
     mounts = block("volume_mount", volume="d", destination="/srv/${NOMAD_TASK_NAME}")
     mounts += block("volume_mount", volume="c", destination="${NOMAD_TASK_DIR}/certs")
     script = """
-        cd /srv/$NOMAD_TASK_NAME && /bin/busybox cat /local/certs/ca /etc/resolv.conf > $NOMAD_TASK_NAME
+        cd /srv/$NOMAD_TASK_NAME
+        /bin/busybox cat /local/certs/ca /etc/resolv.conf > $NOMAD_TASK_NAME
         ! echo changed > /local/certs/ca
     """
     tasks = [task(driver, script, driver=driver, body=mounts) for driver in ("exec", "docker")]

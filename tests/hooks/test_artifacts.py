@@ -266,7 +266,8 @@ def repository(tmp_path, server):
         echo 2 > app/version; git commit -qam 2
         git checkout -qb link main; ln -s /etc/passwd out; git add .; git commit -qm link
         git checkout -qb module main
-        git -c protocol.file.allow=always submodule -q add "file://$PWD" inner; git commit -qm module
+        git -c protocol.file.allow=always submodule -q add "file://$PWD" inner
+        git commit -qm module
         git checkout -q main; git clone -q --bare . ../bare; git -C ../bare update-server-info
     """
     (folder := tmp_path / "repository").mkdir()

@@ -72,13 +72,14 @@ def test_a_ready_sidecar_a_script_and_a_prestop_through_a_crash(agent):
         timeout = "30s"
       }"""
     ports = '{{ range nomadService "back" }}{{ eq (print .Port) (env "NOMAD_PORT_www") }}{{ end }}'
+    prestop = ["/bin/busybox", "sh", "-c", "sleep 1; echo prestop >> ${NOMAD_ALLOC_DIR}/trace"]
     front = task(
         "front",
         "cat /local/conf >> /alloc/trace; trap 'echo stops >> /alloc/trace; exit 0' INT; "
         "while :; do sleep 5 & wait; done",
         driver="exec",
         body=template(f"{word('all')} {ports}\n", "local/conf", script)
-        + 'meta { corelet_prestop = "sleep 1; echo prestop >> $NOMAD_ALLOC_DIR/trace" }\n'
+        + f"meta {{ corelet_prestop = jsonencode({json.dumps(prestop)}) }}\n"
         + 'kill_timeout = "30s"',
     )
     cli(agent, "var", "put", "nomad/jobs/all", "word=-", stdin="one")
@@ -111,7 +112,7 @@ def test_a_ready_sidecar_a_script_and_a_prestop_through_a_crash(agent):
 
 
 def test_a_prestop_that_hangs_still_leaves_time_for_the_signal(agent):
-    body = 'kill_timeout = "5s"\nmeta { corelet_prestop = jsonencode(["/bin/sleep", "600"]) }'
+    body = 'kill_timeout = "5s"\nmeta { corelet_prestop = "true && sleep 600" }'
     alloc = agent.run(job("hangs", task("t", f"echo up; {IDLE}", body=body), type="service"))
     wait_until(lambda: agent.logs(alloc["ID"], "t"))
     agent.call("DELETE", "/v1/job/hangs")

@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 TOOLS := $(CURDIR)/.tools
+# Most tests wait more than they work. The virtual machine does not, so it runs alone.
+SIDE_BY_SIDE := --numprocesses 3 --dist loadfile
 
 export PATH := $(PATH):$(TOOLS)/nomad/bin:/usr/sbin:/sbin
 
@@ -12,10 +14,12 @@ run: $(VENV)/has-corelet
 	$(BIN)/corelet run examples/lifecycle.nomad.hcl
 
 test: lint test-tools
-	$(BIN)/pytest -m "not full"
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not vm and not full"
+	$(BIN)/pytest -m "vm and not full" integration
 
 test-full: lint test-tools
-	$(BIN)/pytest
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not vm"
+	$(BIN)/pytest -m vm integration
 
 lint: $(VENV)/has-dev-tools
 	$(BIN)/ruff check

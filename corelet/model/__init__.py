@@ -1,5 +1,6 @@
 """Frozen values, and their conversion to and from Nomad's wire names."""
 
+from corelet.durations import format_duration
 from corelet.model._alignment import (
     Alignment,
     CpuOption,
@@ -21,7 +22,6 @@ from corelet.model._artifact_source import (
 )
 from corelet.model._cron import next_launch_ns
 from corelet.model._discovery import Registration, Variable, choose_instances, tags_by_service
-from corelet.model._duration import format_duration
 from corelet.model._isolation import NO_CGROUP_ATTRIBUTE, task_level, why_too_weak
 from corelet.model._job import PREEMPT_BY_DEFAULT, Job, JobType, TaskGroup, Ui, UiLink
 from corelet.model._names import quote

@@ -1,10 +1,11 @@
 """A task's `config` block and the agent's `plugin "docker"` block, under Nomad's names."""
 
-import re
 from collections.abc import Mapping
 from typing import Literal
 
 import attrs
+
+from corelet.durations import parse_duration
 
 # Docker's defaults, less net_raw.
 DEFAULT_CAPABILITIES = (
@@ -23,14 +24,9 @@ DEFAULT_CAPABILITIES = (
     "sys_chroot",
 )
 
-_UNIT_S = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_TERM = rf"([0-9]{{1,18}}(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNIT_S)})"
-
 
 def seconds(duration: str) -> float:
-    if duration != "0" and not re.fullmatch(f"(?:{_TERM})+", duration):
-        raise ValueError(f'cannot read {duration!r} as a duration: write it like "90s" or "5m"')
-    return sum(float(number) * _UNIT_S[unit] for number, unit in re.findall(_TERM, duration))
+    return parse_duration(duration) / 1e9
 
 
 def _duration(_instance: object, _field: object, value: str | None) -> None:

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from corelet.api._http import ApiError, json_response, read_json, until_disconnect
+from corelet.durations import parse_duration
 from corelet.model import InvalidError, Problem, quote
 from corelet.runtime import StoreError
 from corelet.scheduler import ConflictError, NotFoundError, Scheduler, State
@@ -26,8 +27,6 @@ DELETE = ("DELETE",)
 DEFAULT_WAIT_S = 300
 MAX_WAIT_S = 600
 _ALWAYS = ("namespace", "region", "stale", "pretty")
-_UNITS_S = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_DURATION_PART = rf"([0-9]{{1,20}}(?:\.[0-9]{{1,9}})?)({'|'.join(_UNITS_S)})"
 
 
 @attrs.frozen
@@ -79,10 +78,10 @@ class Call:
 
     def _wait_s(self) -> float:
         text = self.text("wait")
-        if text not in ("", "0") and not re.fullmatch(f"(?:{_DURATION_PART}){{1,6}}", text):
-            raise bad_parameter("wait", text, "write a duration such as 30s or 5m")
-        parts = re.findall(_DURATION_PART, text)
-        total_s = sum(float(amount) * _UNITS_S[unit] for amount, unit in parts)
+        try:
+            total_s = parse_duration(text or "0") / 1e9
+        except ValueError:
+            raise bad_parameter("wait", text, "write a duration such as 30s or 5m") from None
         return min(total_s or DEFAULT_WAIT_S, MAX_WAIT_S)
 
 

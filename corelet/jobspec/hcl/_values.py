@@ -4,6 +4,7 @@ null is None; a number is an int when whole and a Fraction otherwise; lists and 
 maps and objects are `dict`; a set is `Set`. No value is changed once it is made.
 """
 
+import contextlib
 import decimal
 import re
 import unicodedata
@@ -11,6 +12,7 @@ from collections.abc import Hashable, Iterable
 from fractions import Fraction
 from typing import Any, TypeAlias
 
+from corelet.durations import parse_duration
 from corelet.jobspec.hcl._source import (
     MAX_NESTING,
     HclError,
@@ -184,21 +186,15 @@ def to_strings(value: Value) -> list[str]:
     return [to_string(each) for each in to_list(value)]
 
 
-_NANOSECONDS = {"ns": 1, "us": 10**3, "\u00b5s": 10**3, "\u03bcs": 10**3, "ms": 10**6}
-_NANOSECONDS |= {"s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
-_DURATION_PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_NANOSECONDS)})")
-_DURATION = re.compile(rf"[+-]?(?:0|(?:{_DURATION_PART.pattern})+)")
-
-
 def to_duration(value: Value) -> int:
     """Nanoseconds, from a number of them or from text such as "1h30m"."""
     if kind(value) == "a number":
         return to_int(value)
-    if not isinstance(value, str) or len(value) > MAX_DIGITS or not _DURATION.fullmatch(value):
-        raise mismatch('a duration such as "30s" or "1h30m" (units: ns, us, ms, s, m, h)', value)
-    parts = _DURATION_PART.findall(value)
-    total = sum(int(Fraction(amount) * _NANOSECONDS[unit]) for amount, unit in parts)
-    return -total if value.startswith("-") else total
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            size = parse_duration(value[1:] if value.startswith(("+", "-")) else value)
+            return -size if value.startswith("-") else size
+    raise mismatch('a duration such as "30s" or "1h30m" (units: ns, us, ms, s, m, h)', value)
 
 
 def identity(value: Value) -> Hashable:

@@ -62,6 +62,8 @@ class Cli:
         name = f"cli{uuid.uuid4().hex[:8]}"
         path = self.folder / f"{name}.hcl"
         main = task("main", script, body=body, config=config)
+        if type == "service":  # `job run` waits for its health.
+            group += '\nupdate { min_healthy_time = "200ms" }'
         path.write_text(job(name, main, type=type, group=group))
         self.jobs.append(name)
         return name, path

@@ -2,11 +2,12 @@
 
 import re
 import shutil
+import subprocess
 
 import pytest
 
 from integration.agent import CORELET, open_agent, wait_until
-from integration.running import LOOP, job, task
+from integration.running import LOOP, PATIENCE_S, job, task
 from integration.test_cli import SMALL, Cli
 from tests.support import require
 
@@ -129,3 +130,11 @@ def test_a_deployment_and_a_schedule_outlive_the_agent(agent):
     # A launch that was repeated would have taken the next, odd, second for its name.
     assert {int(one["ID"][-1]) % 2 for one in agent.get("/v1/jobs?prefix=tick/")} == {0}
     agent.purge()
+
+
+def test_corelet_run_takes_a_sysbatch_job(tmp_path):
+    (tmp_path / "job.hcl").write_text(job("once", task("main", "echo did-it"), type="sysbatch"))
+    done = subprocess.run(
+        [*CORELET, "run", tmp_path / "job.hcl"], capture_output=True, text=True, timeout=PATIENCE_S
+    )
+    assert (done.returncode, done.stdout.count("did-it")) == (0, 1), done

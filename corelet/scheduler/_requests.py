@@ -180,8 +180,8 @@ def delete_namespace(draft: Draft, name: str) -> None:
 
 
 def _kind(job: Job) -> str:
-    words = (job.periodic and "periodic", job.parameterized_job and "parameterized", job.type)
-    return " ".join(filter(None, words))
+    blocks = {"periodic": job.periodic, "parameterized": job.parameterized_job}
+    return " ".join([*(name for name, block in blocks.items() if block), job.type])
 
 
 def _drop_deployments(draft: Draft, uid: str) -> None:

@@ -78,8 +78,8 @@ def test_a_mistake_is_shown_at_its_line(corelet, command, right, wrong, where, a
 @pytest.mark.parametrize(
     ("right", "instead", "name"),
     [
-        ("      config {", 'template {\ndata = "x"\ndestination = "x"\n}\nconfig {', "template"),
-        ('  group "g" {', 'type = "sysbatch"\ngroup "g" {', "sysbatch"),
+        ("      config {", 'action "a" { command = "x" }\nconfig {', "action"),
+        ('  group "g" {', 'type = "system"\ngroup "g" {\nupdate { canary = 1 }', "canary"),
         (
             '"raw_exec"\n      config {',
             '"docker"\nconfig {\nimage = "x"\nprivileged = true',

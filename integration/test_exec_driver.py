@@ -3,6 +3,7 @@
 import os
 import pwd
 import subprocess
+import tempfile
 from pathlib import Path
 from signal import SIGINT
 
@@ -152,6 +153,18 @@ async def test_chroot_env_takes_files_folders_and_links(bench, keeper, tmp_path)
     }
     run = bench.run(config=sh("/bin/cat /linked/one /deep/down/file && test ! -e /missing"))
     assert await output_of(make_driver(keeper, binds), run) == "1\n2\n"
+
+
+async def test_an_entry_below_a_linked_entry_comes_with_it(bench, keeper):
+    """As `/bin/sh` does with `/bin`, where that is a link into `/usr`."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as home:  # The task has its own /tmp.
+        usr, link = Path(home, "usr"), Path(home, "bin")
+        (usr / "bin").mkdir(parents=True)
+        (usr / "bin/file").write_text("1\n")
+        link.symlink_to("usr/bin")
+        binds = DEFAULT_BINDS | {str(path): str(path) for path in (usr, link, link / "file")}
+        run = bench.run(config=sh(f"/bin/cat {link}/file"))
+        assert await output_of(make_driver(keeper, binds), run) == "1\n"
 
 
 async def test_a_resolv_conf_that_links_out_of_the_root_still_works(bench, keeper, tmp_path):

@@ -137,7 +137,8 @@ def _clone_binds(binds: dict[str, str], taken: set[str]) -> tuple[dict[str, str]
             if any(f"{real}/".startswith(f"{other}/") for other in mirrored):
                 continue  # It comes with its parent.
         elif inside == host != real and any(real.startswith(f"{other}/") for other in mirrored):
-            links[inside] = real  # As on the host, so that `/bin/../share` is found.
+            if not any(inside.startswith(f"{link}/") for link in links):  # Else it comes with that.
+                links[inside] = real  # As on the host, so that `/bin/../share` is found.
             continue
         with attempting(f"mount {host} in the task", "The exec driver needs Linux 5.12 or later"):
             trees[inside] = _clone_read_only(host)

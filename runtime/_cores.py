@@ -40,6 +40,7 @@ from corelet.runtime._seats import Seat, account_for
 from corelet.runtime._store import Store, StoreError
 
 WAIT_FOR_CPUS_S = 300.0
+WAIT_FOR_ADOPTION_S = 30.0  # A run that takes longer had not started.
 AUDIT_EVERY_S = 15.0
 KILL_TIMEOUT_S = 10.0
 
@@ -114,6 +115,10 @@ class Cores:
 
     async def grant(self, ask: Ask, on_wait: Callable[[str], None]) -> Holding:
         """The caller releases afterwards, even if it was refused or cancelled."""
+        # Not for a restored grant: the runs of its own allocation are adopted after this.
+        if ask.cores and ask.alloc_id not in self._ledger.holdings:
+            with trio.move_on_after(WAIT_FOR_ADOPTION_S):
+                await self._followers.wait_none_expected()
         waiter = Waiter(ask, on_wait)
         self._calls.post(self._enqueue, waiter)
         with trio.move_on_after(WAIT_FOR_CPUS_S):
@@ -211,6 +216,9 @@ class Cores:
         for cgroup in await self.blocking(self.partitions.existing):
             self._seats.setdefault(cgroup.name, Seat.stray(cgroup))
         self._ledger = account_for(Ledger(self.partitions.usable, holdings), self._seats.values())
+        for run_id, seat in self._seats.items():
+            if not (seat.cgroup.path or seat.cgroup.reserved):
+                self._followers.expect(run_id)
         self._unclaimed = {seat.alloc_id for seat in self._seats.values() if seat.is_stray}
         self._reports.check_isolation(self.partitions, self._ledger)
         await self._refit(self.partitions.usable)

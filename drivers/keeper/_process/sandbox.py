@@ -119,7 +119,8 @@ def _clone_given(sandbox: Message) -> list[tuple[str, int]]:
 
 def _clone_binds(binds: dict[str, str], taken: set[str]) -> tuple[dict[str, str], dict[str, int]]:
     """Links to make and trees to attach, by their paths inside, parents first."""
-    links, trees = {}, {}
+    links: dict[str, str] = {}
+    trees: dict[str, int] = {}
     sources = {os.path.normpath("/" + inside.lstrip("/")): host for host, inside in binds.items()}
     mirrored = [
         inside for inside, host in sources.items() if os.path.realpath(host) == host == inside

@@ -27,6 +27,8 @@ DELETE = ("DELETE",)
 DEFAULT_WAIT_S = 300
 MAX_WAIT_S = 600
 _ALWAYS = ("namespace", "region", "stale", "pretty")
+# Routes of Nomad's that would read as a job's or a node's ID. Escaped slashes do not match.
+_NOT_SERVED = re.compile(rb"/v1/(job/.+/(action|versions/[^/]+/tag)|node/pools)")
 
 
 @attrs.frozen
@@ -108,6 +110,9 @@ class Endpoint:
         known = {*_ALWAYS, *self.parameters, *(("index", "wait") if self.methods == READ else ())}
 
         async def answer(request: Request) -> Response:
+            if _NOT_SERVED.fullmatch(request.scope["raw_path"]):
+                path = quote(request.scope["path"])
+                raise ApiError(404, f"cannot serve {path}: corelet has no such route")
             call = Call(request, scheduler)
             _check_parameters(call, known)
             try:

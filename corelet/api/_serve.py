@@ -77,12 +77,18 @@ async def serve_api(
             task_status.started(handle)
 
 
+class _Http(TCPServer):
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        # Or a caller that left between requests would keep its seat until the idle timeout.
+        await self.context.terminated.set()
+
+
 class _Server:
     def __init__(self, gate: Gate, settings: ApiSettings, handle: ApiHandle) -> None:
         app: Any = gate  # starlette and hypercorn each have their own types for ASGI.
         self._app = ASGIWrapper(app)
         self._limits, self._handle = settings.limits, handle
-        self._context = WorkerContext(None)
         self._config = hypercorn.Config.from_mapping(
             include_server_header=False,
             keep_alive_timeout=settings.limits.idle_s,
@@ -107,7 +113,7 @@ class _Server:
         state: Any = {"connection": connection}
         try:
             await connection.run(
-                TCPServer(self._app, self._config, self._context, state, transport).run
+                _Http(self._app, self._config, WorkerContext(None), state, transport).run
             )
         except Exception:
             log.exception("a fault in a connection to the API")

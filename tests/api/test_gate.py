@@ -221,6 +221,17 @@ async def test_a_crowd_on_tcp_leaves_the_unix_socket_open(app, tmp_path):
         assert (await api.get("/echo")).status == 200
 
 
+async def test_a_caller_that_leaves_between_requests_frees_its_connection(app, tmp_path):
+    limits = ApiLimits(connections=1)
+    async with open_api(app.routes, limits=limits, socket_path=tmp_path / "s") as api:
+        for _ in range(2):
+            async with await api.connect(unix=True) as stream:
+                await stream.send_all(api.head("GET", "/echo"))
+                assert (await read_reply(stream)).status == 200
+                await trio.testing.wait_all_tasks_blocked()
+            await trio.testing.wait_all_tasks_blocked()
+
+
 @pytest.mark.parametrize(("is_first", "seconds"), [(True, 11), (False, 121)])
 async def test_slow_headers_lose_the_connection(api, mock_clock, is_first, seconds):
     async with await api.connect() as stream:

@@ -12,7 +12,15 @@ import trio
 
 from corelet.cgroupslib import CpuSet
 from corelet.hooks import AllocSetup, TaskControl
-from corelet.model import Allocation, AllocHealth, AllocStatus, ClientStatus, EventType, Task
+from corelet.model import (
+    Allocation,
+    AllocHealth,
+    AllocStatus,
+    ClientStatus,
+    EventType,
+    Task,
+    TaskState,
+)
 from corelet.runtime._context import Context
 from corelet.runtime._control import describe_fault
 from corelet.runtime._core_reports import Notice
@@ -163,6 +171,11 @@ class AllocRunner:
         await self._run_final_hooks("postrun")
         self._save(is_over=True)
         self._publish()
+        for name, state in self.status.tasks.items():
+            if state.failed:
+                log.warning(
+                    "a task failed", alloc=self.setup.alloc.name, task=name, why=_why(state)
+                )
 
     def _advance(self) -> None:
         views = self._views()
@@ -372,3 +385,10 @@ def _view(task: Task, record: TaskRecord) -> TaskView:
         has_started=record.has_started,
         failed=record.state.failed,
     )
+
+
+def _why(state: TaskState) -> str:
+    """The event that failed the task or, if that only declines a restart, the one before."""
+    events = state.events
+    fatal = next((at for at, event in enumerate(events) if event.fails_task), len(events) - 1)
+    return events[fatal - (events[fatal].type == EventType.NOT_RESTARTING)].message

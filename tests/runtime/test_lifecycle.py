@@ -1,6 +1,7 @@
 """The order of tasks and their events, through the real actors on the mock clock."""
 
 import pytest
+import structlog.testing
 import trio
 
 from corelet.hooks import AllocHook, HookError, TaskHook
@@ -251,6 +252,12 @@ async def test_only_a_recoverable_start_error_is_retried(
     await host.run(alloc(main), seconds=99)
     assert host.events("main").count("Driver Failure") == failures
     assert (host.events("main")[-1], host.status()) == ("Not Restarting", "failed")
+
+
+async def test_the_log_says_why_a_task_failed(host, autojump_clock):
+    with structlog.testing.capture_logs() as lines:
+        await host.run(alloc(task("main", start_error="no such program"), task("other")), seconds=9)
+    assert [(line["task"], line["why"]) for line in lines] == [("main", "no such program")]
 
 
 async def test_a_bad_config_fails_validation(host, autojump_clock):

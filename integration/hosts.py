@@ -119,13 +119,14 @@ def after_the_doctors_fix():
 def delegated_without_memory():
     """Root has left its own `corelet` and `corelet.agent` there."""
     outer, own = CGROUPS / "outer", CGROUPS / "outer/own"
+    # No process of root's may stay in it: the user could not give that one a cpuset.
+    script = f"{OPEN_PARTITIONS}; {CORELET} run raw_exec.hcl"
     return shell(f"""
         mkdir -p {own}/corelet/share {own}/corelet.agent
         echo +cpuset +cpu | tee {CGROUPS}/cgroup.subtree_control > {outer}/cgroup.subtree_control
         chown {NOBODY} {own} {own}/cgroup.procs {own}/cgroup.subtree_control
         echo $$ > {own}/cgroup.procs
-        {as_user()} {OPEN_PARTITIONS}
-        {as_user()} {CORELET} run raw_exec.hcl""")
+        exec {as_user()} sh -ec {shlex.quote(script)}""")
 
 
 def doctor_under_systemd():

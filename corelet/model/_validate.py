@@ -52,6 +52,8 @@ def _each(check: Callable[[T], Problems], items: Iterable[T], key: str) -> Probl
 def _check_job(job: Job) -> Problems:
     if " " in job.id:
         yield Problem(("ID",), f"cannot use the job ID {quote(job.id)}: remove its spaces")
+    if "\n" in job.id:  # No route could name the job, not even to stop it.
+        yield Problem(("ID",), f"cannot use the job ID {quote(job.id)}: remove its line breaks")
     yield from _check_text(job, "id", "name", "parent_id", "region")
     for field in ("namespace", "node_pool"):
         if not _SIMPLE_NAME.fullmatch(name := getattr(job, field)):

@@ -7,7 +7,7 @@ import trio
 from starlette.responses import Response
 
 from corelet.api._http import ApiError, flag, json_response
-from corelet.api.server import _wire
+from corelet.api.server import _job_reads, _services, _wire
 from corelet.api.server._routing import (
     DELETE,
     WRITE,
@@ -34,6 +34,11 @@ from corelet.scheduler import (
 MAX_SOURCE_CHARACTERS = 1 << 20
 MAX_SCALING_NOTE_BYTES = 16 << 10
 MAX_NAME_CHARACTERS = 256  # Of an idempotency token, and of the prefix for a dispatched job's ID.
+_ROUTE_ENDINGS = tuple(
+    endpoint.path.removeprefix("/job/{id:path}")
+    for endpoint in (*_job_reads.ENDPOINTS, *_services.ENDPOINTS)
+    if endpoint.path.startswith("/job/{id:path}/")
+)
 
 
 class _JobBody(Body):
@@ -113,6 +118,12 @@ async def _read_job(call: Call, body: _JobBody) -> Job:
     key = next((key for key in data if key.lower() == "namespace"), "Namespace")
     data[key] = call.text("namespace") or data.get(key) or body.namespace
     job = await trio.to_thread.run_sync(job_from_wire, data)
+    if job.id.endswith(_ROUTE_ENDINGS):
+        raise ApiError(
+            400,
+            f"cannot use the job ID {quote(job.id)}: the API would take its last part for the "
+            "name of a route. Rename the job.",
+        )
     if "id" in call.request.path_params:
         _check_same_job(call, job.id)
     return job

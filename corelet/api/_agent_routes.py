@@ -69,7 +69,8 @@ def _member(node: Node, request: Request) -> dict[str, Any]:
         "Addr": address,
         "Port": port,
         "Status": "alive",
-        "Tags": tags | {"build": _nomad_version(node)},
+        # The nomad CLI knows the leader by its address and this port.
+        "Tags": tags | {"build": _nomad_version(node), "port": str(port)},
     }
 
 

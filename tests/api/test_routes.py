@@ -146,7 +146,8 @@ async def test_statistics(api):
 
 async def test_the_agent_describes_itself(api, node):
     assert (await api.get("/v1/agent/self")).json()["stats"]["client"]["node_id"] == "n"
-    assert (await api.get("/v1/agent/members")).json()["Members"][0]["Name"] == "n.global"
+    [member] = (await api.get("/v1/agent/members")).json()["Members"]
+    assert (member["Name"], member["Tags"]["port"]) == ("n.global", str(api.handle.port))
     assert (await api.get("/v1/agent/health")).json()["client"]["ok"]
     node.trouble = "the disk is full"
     reply = await api.get("/v1/agent/health")

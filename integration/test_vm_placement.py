@@ -14,6 +14,7 @@ import pytest
 
 from corelet.cgroupslib import CpuSet
 from integration.agent import CORELET, open_agent, wait_until
+from integration.guest import ENV
 from integration.vm import TIMEOUT_S, run_in_vm
 
 pytestmark = [pytest.mark.vm, pytest.mark.full, pytest.mark.timeout(TIMEOUT_S + 300)]
@@ -32,7 +33,7 @@ def test_placement_in_the_guest(backend):
         systemd=backend == "systemd",
         docker=True,
         cores=2,
-        env={"CI": "1"},
+        env=ENV | {"CI": "1"},
     )
     print(done.stdout, done.stderr)
     assert done.returncode == 0

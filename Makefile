@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# Every command starts faster for it, above all in the virtual machine.
+COMPILE := $(BIN)/python -m compileall -q corelet runtime hooks drivers cgroupslib
 TOOLS := $(CURDIR)/.tools
 # Most tests wait more than they work. The virtual machine does not, so it runs alone.
 SIDE_BY_SIDE := --numprocesses 3 --dist loadfile
@@ -41,8 +43,10 @@ $(BIN)/pip:
 
 $(VENV)/has-corelet: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) .
+	@$(COMPILE)
 	@touch $@
 
 $(VENV)/has-dev-tools: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
+	@$(COMPILE)
 	@touch $@ $(VENV)/has-corelet

@@ -25,7 +25,7 @@ class RefusedError(CliError):
     def __init__(self, status: int, reason: str, headers: Mapping[str, str]) -> None:
         self.status, self.reason, self.headers = status, reason, headers
         fix = ""
-        if status in (401, 403):
+        if status == 401 or reason.startswith(("Permission denied", "ACL token")):
             fix = "\nIf the agent asks for a token, set NOMAD_TOKEN or -token to a valid one."
         super().__init__(f"the agent answered {status}: {reason}{fix}")
 

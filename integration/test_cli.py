@@ -225,10 +225,17 @@ def test_exec_with_pipes_and_with_a_terminal(cli):
 
 @every_pair
 def test_a_job_that_does_not_fit_exits_2(cli):
-    name, path = cli.write_job("true", body="resources { cores = 999 }")
+    # For a service, Nomad's CLI would wait for the deployment until its deadline.
+    name, path = cli.write_job("true", body="resources { cores = 999 }", type="batch")
     assert '"cores" exhausted' in cli.text("job", "plan", path, status=1)
     assert '"cores" exhausted' in cli.text("job", "run", path, status=2)
     assert '"cores" exhausted' in cli.text("job", "status", name)
+
+
+@pairs(*OURS)
+def test_ours_does_not_wait_for_a_service_that_does_not_fit(cli):
+    _, path = cli.write_job("true", body="resources { cores = 999 }")
+    assert '"cores" exhausted' in cli.text("job", "run", path, status=2)
 
 
 @pairs(*OURS)

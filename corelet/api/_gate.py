@@ -17,6 +17,8 @@ from corelet.api._connection import Connection
 from corelet.api._http import ApiError, body_too_large, lone_errors
 from corelet.api.ui import PAGE_PATHS
 
+_CALLER_LEFT = (ClientDisconnect, WebSocketDisconnect)
+
 log = structlog.get_logger()
 
 
@@ -101,13 +103,16 @@ class Gate:
             with lone_errors():
                 await self._router(scope, receive, send_and_note)
             return True
-        except (ClientDisconnect, WebSocketDisconnect):
+        except _CALLER_LEFT:
             return False
         except HTTPException as error:
             failure = error
         except Exception:
             log.exception("a fault in the API", path=scope["path"][:200])
             failure = ApiError(500, "internal error: the agent's log has the details")
+        except BaseExceptionGroup as group:
+            # The caller's leaving both cancels a route and fails its read, at times together.
+            raise group.split(_CALLER_LEFT)[1] or group from None
         if not has_begun:
             await _reply(failure, scope)(scope, receive, send)
         return not has_begun

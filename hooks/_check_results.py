@@ -87,10 +87,6 @@ class CheckResults:
     def latest(self, alloc_id: str, check_id: str) -> CheckResult:
         return self._results.get(alloc_id, {}).get(check_id, CheckResult())
 
-    def all_pass(self, alloc: Allocation) -> bool:
-        """Of those that decide its health. True if there are none."""
-        return all(found.status == "success" for one, found in self.of(alloc) if one.decides_health)
-
     async def wait_changed(self, alloc_id: str) -> None:
         """Until the status of one of its checks next changes."""
         await self._changed.setdefault(alloc_id, trio.Event()).wait()

@@ -7,6 +7,11 @@ from tests.runtime.harness import SECOND, task
 RESTARTS = RestartPolicy(attempts=1, delay_ns=0)
 
 
+def all_pass(site, alloc):
+    results = site.results.of(alloc)
+    return all(found.status == "success" for declared, found in results if declared.decides_health)
+
+
 def serving(*checks, name="t", fields=None, **options):
     return task(name, fields={"services": (service(*checks),), **(fields or {})}, **options)
 
@@ -61,10 +66,10 @@ async def test_a_crash_changes_neither_the_catalogue_nor_a_result(offline, autoj
         await site.run(one, seconds=1)
     async with offline.agent() as site:
         index = site.catalogue.index
-        assert site.results.all_pass(one)
+        assert all_pass(site, one)
         await site.pass_time(30)
         assert (site.catalogue.index, site.offered()) == (index, ["g", "web"])
-        assert site.results.all_pass(one)
+        assert all_pass(site, one)
 
 
 async def test_an_update_in_place_and_a_promotion_change_the_tags(site, autojump_clock):
@@ -99,7 +104,7 @@ async def test_a_check_that_begins_to_fail_says_why_once(site, autojump_clock):
     site.is_healthy = False
     await site.pass_time(100)
     assert site.messages("t").count("Check 'c' is failing: connection refused") == 1
-    assert not site.results.all_pass(one)
+    assert not all_pass(site, one)
 
 
 async def test_a_ready_sidecar_holds_the_main_task_no_longer_than_it_must(site, autojump_clock):

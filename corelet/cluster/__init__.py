@@ -1,0 +1,1 @@
+"""Allocations from real Nomad servers, over the protocol that their own clients speak."""

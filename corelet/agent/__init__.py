@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from corelet.agent import _lean_start  # noqa: F401
 from corelet.agent._client_config import ClientConfig
 from corelet.agent._config import AgentConfig, ConfigError, load_config
 from corelet.agent._data_dir import DataDirError

@@ -1,8 +1,5 @@
 """The agent's settings for volumes, networks and artifacts, and a job's mistakes with them."""
 
-import subprocess
-import sys
-
 import pytest
 
 from corelet.agent import ConfigError, load_config
@@ -107,8 +104,3 @@ def test_a_job_is_refused_at_its_line(tmp_path, driver, group, task, line, why):
     with pytest.raises(JobFileError, match=f"(?s)job.hcl:{line}:.*{why}"):
         [checked] = check_job_files([path], ClientConfig(), variables={}, var_files=())
         raise JobFileError(explain(checked.file, checked.refusals))
-
-
-def test_an_agent_starts_without_the_heavy_libraries():
-    code = "import sys, corelet.agent._service; print({'httpx', 'pyroute2'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

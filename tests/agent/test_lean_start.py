@@ -1,0 +1,24 @@
+"""What an agent loads before any job needs it."""
+
+import subprocess
+import sys
+
+LOADED_ON_DEMAND = {
+    *("docker", "requests", "httpx", "pyroute2", "prometheus_client"),
+    *("gotpl", "yaml", "re2", "rich", "pygments"),
+}
+START = """
+import importlib.util, sys
+import corelet.agent._service
+from corelet.runtime import installed_drivers
+for name in ("docker", "exec", "raw_exec"):
+    installed_drivers()[name].load()
+print(*sys.modules)
+assert importlib.util.find_spec("rich"), "a plugin could not import it, or it is not installed"
+"""
+
+
+def test_an_agent_starts_without_the_heavy_libraries():
+    loaded = set(subprocess.check_output([sys.executable, "-c", START], text=True).split())
+    assert "hypercorn" in loaded
+    assert not loaded & LOADED_ON_DEMAND

@@ -10,7 +10,7 @@ SIDE_BY_SIDE := --numprocesses 3 --dist loadfile
 
 export PATH := $(PATH):$(TOOLS)/nomad/bin:/usr/sbin:/sbin
 
-.PHONY: run test test-full lint test-tools constraints
+.PHONY: run test test-full lint test-tools old-nomads constraints
 
 run: $(VENV)/has-corelet
 	$(BIN)/corelet run examples/lifecycle.nomad.hcl
@@ -19,7 +19,7 @@ test: lint test-tools
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not vm and not full"
 	$(BIN)/pytest -m "vm and not full" integration
 
-test-full: lint test-tools
+test-full: lint test-tools old-nomads
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not vm"
 	$(BIN)/pytest -m vm integration
 
@@ -32,6 +32,10 @@ lint: $(VENV)/has-dev-tools
 
 test-tools:
 	scripts/install-test-tools $(TOOLS)
+
+# The older servers that a node is tested against.
+old-nomads:
+	scripts/install-test-tools $(TOOLS) 1.9.7 1.7.7
 
 # Pins every dependency at its newest version.
 constraints:

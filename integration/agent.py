@@ -53,15 +53,91 @@ def has_ended(pid):
         return bool(select.select([process], [], [], 0)[0])
 
 
-class Agent:
+class Api:
+    """Nomad's HTTP API on a loopback port, whoever serves it."""
+
+    def __init__(self):
+        self.port = free_port()
+        self.address = f"http://127.0.0.1:{self.port}"
+        self.ssl_context = None  # For an https `address`.
+        self.headers = {}  # Sent with every request.
+
+    def open(self, method, path, body=None, headers=None):
+        """The raw reply, for streams and headers. Raises `ApiError` unless it is a success."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = self.headers | (headers or {})
+        request = urllib.request.Request(self.address + path, data, headers, method=method)
+        opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=self.ssl_context)
+        )
+        try:
+            return opener.open(request, timeout=PATIENCE_S)
+        except urllib.error.HTTPError as error:
+            with error:
+                raise ApiError(error.code, error.read().decode(errors="replace")) from None
+
+    def call(self, method, path, body=None, headers=None):
+        with self.open(method, path, body, headers) as reply:
+            return json.loads(reply.read() or "null")
+
+    def get(self, path):
+        return self.call("GET", path)
+
+    def submit(self, hcl):
+        """Returns the job's id."""
+        job = self.call("POST", "/v1/jobs/parse", {"JobHCL": hcl, "Canonicalize": True})
+        self.call("PUT", "/v1/jobs", {"Job": job})
+        return job["ID"]
+
+    def allocs(self, job_id):
+        """Oldest first."""
+        stubs = self.get(f"/v1/job/{job_id}/allocations")
+        return sorted(stubs, key=lambda stub: (stub["CreateIndex"], stub["Name"]))
+
+    def wait_alloc(self, job_id, status="running"):
+        """The job's first allocation with that ClientStatus, in full."""
+
+        def find():
+            return [stub for stub in self.allocs(job_id) if stub["ClientStatus"] == status]
+
+        try:
+            return self.get(f"/v1/allocation/{wait_until(find, f'{job_id} {status}')[0]['ID']}")
+        except AssertionError as error:
+            raise AssertionError(f"{error}: {self.allocs(job_id)}") from None
+
+    def run(self, hcl, status="running"):
+        return self.wait_alloc(self.submit(hcl), status)
+
+    def logs(self, alloc_id, task, stream="stdout"):
+        query = f"task={task}&type={stream}&plain=true&origin=start&offset=0"
+        with self.open("GET", f"/v1/client/fs/logs/{alloc_id}?{query}") as reply:
+            return reply.read().decode(errors="replace")
+
+    def node(self):
+        return self.get(f"/v1/node/{self.get('/v1/nodes')[0]['ID']}")
+
+    def wait_driver(self, name, *, healthy=True):
+        def find():
+            driver = (self.node()["Drivers"] or {}).get(name)
+            return driver and driver["Healthy"] == healthy and driver
+
+        return wait_until(find, f"driver {name} to have Healthy = {healthy}")
+
+    def purge_jobs(self):
+        for job in self.get("/v1/jobs?namespace=*"):
+            query = urllib.parse.urlencode({"namespace": job["Namespace"], "purge": "true"})
+            path = f"/v1/job/{urllib.parse.quote(job['ID'], safe='')}"
+            self.call("DELETE", f"{path}?{query}&no_shutdown_delay=true")
+
+
+class Agent(Api):
     """Its settings are peer/nomad.hcl, then its own port and cgroup, then the HCL in `config`."""
 
     def __init__(self, home, *, config="", docker_host=None, env=None, data_dir=None, flags=()):
+        super().__init__()
         self.home = home
         self.data_dir = data_dir or home / "data"
         self.socket = home / "api.sock"
-        self.port = free_port()
-        self.address = f"http://127.0.0.1:{self.port}"
         self.cgroup_parent = f"corelet_test_{uuid.uuid4().hex[:10]}"
         self.config, self.flags = config, flags
         self.env = {
@@ -71,7 +147,6 @@ class Agent:
             **(env or {}),
         }
         self.process = None
-        self.ssl_context = None  # For an https `address`.
         self._log = home / "agent.log"
         self._log.touch()
 
@@ -145,74 +220,9 @@ class Agent:
     def wait_log(self, text):
         wait_until(lambda: text in self.log, f"{text!r} in the agent's log")
 
-    # The API
-
-    def open(self, method, path, body=None, headers=None):
-        """The raw reply, for streams and headers. Raises `ApiError` unless it is a success."""
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(self.address + path, data, headers or {}, method=method)
-        opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=self.ssl_context)
-        )
-        try:
-            return opener.open(request, timeout=PATIENCE_S)
-        except urllib.error.HTTPError as error:
-            with error:
-                raise ApiError(error.code, error.read().decode(errors="replace")) from None
-
-    def call(self, method, path, body=None, headers=None):
-        with self.open(method, path, body, headers) as reply:
-            return json.loads(reply.read() or "null")
-
-    def get(self, path):
-        return self.call("GET", path)
-
-    def submit(self, hcl):
-        """Returns the job's id."""
-        job = self.call("POST", "/v1/jobs/parse", {"JobHCL": hcl, "Canonicalize": True})
-        self.call("PUT", "/v1/jobs", {"Job": job})
-        return job["ID"]
-
-    def allocs(self, job_id):
-        """Oldest first."""
-        stubs = self.get(f"/v1/job/{job_id}/allocations")
-        return sorted(stubs, key=lambda stub: (stub["CreateIndex"], stub["Name"]))
-
-    def wait_alloc(self, job_id, status="running"):
-        """The job's first allocation with that ClientStatus, in full."""
-
-        def find():
-            return [stub for stub in self.allocs(job_id) if stub["ClientStatus"] == status]
-
-        try:
-            return self.get(f"/v1/allocation/{wait_until(find, f'{job_id} {status}')[0]['ID']}")
-        except AssertionError as error:
-            raise AssertionError(f"{error}: {self.allocs(job_id)}") from None
-
-    def run(self, hcl, status="running"):
-        return self.wait_alloc(self.submit(hcl), status)
-
-    def logs(self, alloc_id, task, stream="stdout"):
-        query = f"task={task}&type={stream}&plain=true&origin=start&offset=0"
-        with self.open("GET", f"/v1/client/fs/logs/{alloc_id}?{query}") as reply:
-            return reply.read().decode(errors="replace")
-
-    def node(self):
-        return self.get(f"/v1/node/{self.get('/v1/nodes')[0]['ID']}")
-
-    def wait_driver(self, name, *, healthy=True):
-        def find():
-            driver = (self.node()["Drivers"] or {}).get(name)
-            return driver and driver["Healthy"] == healthy and driver
-
-        return wait_until(find, f"driver {name} to have Healthy = {healthy}")
-
     def purge(self):
         """Remove every job, and wait until the allocations' files are gone."""
-        for job in self.get("/v1/jobs?namespace=*"):
-            query = urllib.parse.urlencode({"namespace": job["Namespace"], "purge": "true"})
-            path = f"/v1/job/{urllib.parse.quote(job['ID'], safe='')}"
-            self.call("DELETE", f"{path}?{query}&no_shutdown_delay=true")
+        self.purge_jobs()
         wait_until(lambda: not any(self.data_dir.glob("alloc/*")), "the allocations to be removed")
 
     def close(self):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import attrs
 
-from tests.support import require
+from tests.support import REPOSITORY, require
 
 _HOST = "127.0.0.1"
 _START_TIMEOUT_S = 60
@@ -39,6 +40,27 @@ class Nomad:
                 raise NomadError(error.read().decode()) from None
 
 
+def nomad_binary(version=None):
+    """$NOMAD or the one on PATH; or an older `version`, from where `make test-full` puts it."""
+    if version:
+        binary = REPOSITORY / ".tools" / f"nomad-{version}" / "bin" / "nomad"
+        require(binary.exists(), f"no Nomad {version}: run `make old-nomads`")
+        return str(binary)
+    binary = shutil.which(os.environ.get("NOMAD", "nomad"))
+    require(binary, "no nomad binary: put one on PATH, or name it in $NOMAD")
+    return binary
+
+
+def safe_settings(*, server, client):
+    """The text of nomad.hcl. Nomad's merge of several files cannot switch a role off again."""
+    text = Path(__file__).with_name("nomad.hcl").read_text()
+    for role, is_wanted in (("server", server), ("client", client)):
+        if not is_wanted:
+            text, count = re.subn(rf"(?ms)^{role} {{$.*?^}}$", "", text)
+            assert count == 1, f"the {role} block of nomad.hcl has changed its shape"
+    return text
+
+
 @contextlib.contextmanager
 def nomad_agent(home, *, client=False):
     """Run `nomad` ($NOMAD, or from PATH) on free ports, with its state and log under `home`.
@@ -46,19 +68,13 @@ def nomad_agent(home, *, client=False):
     Without `client` it is only a server, so no job ever runs. With it, stop your jobs before
     leaving: tasks outlive the agent.
     """
-    binary = shutil.which(os.environ.get("NOMAD", "nomad"))
-    require(binary, "no nomad binary: put one on PATH, or name it in $NOMAD")
     ports = _free_ports("http", "rpc", "serf")
     overrides = home / "overrides.json"
     overrides.write_text(json.dumps({"ports": ports}))
-    # Nomad's merge of several files cannot switch the client off again.
-    settings = Path(__file__).with_name("nomad.hcl").read_text()
-    if not client:
-        settings = settings.replace("client {\n  enabled           = true", "client {")
     config = home / "nomad.hcl"
-    config.write_text(settings)
+    config.write_text(safe_settings(server=True, client=client))
 
-    command = [binary, "agent", f"-config={config}", f"-config={overrides}"]
+    command = [nomad_binary(), "agent", f"-config={config}", f"-config={overrides}"]
     command.append(f"-data-dir={home / 'data'}")
     # Tasks inherit the agent's environment, so give it as little as possible.
     env = {name: os.environ[name] for name in ("PATH", "DOCKER_HOST") if name in os.environ}
@@ -72,8 +88,6 @@ def nomad_agent(home, *, client=False):
             if agent.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"cannot start Nomad:\n{log.read_text()[-2000:]}")
             time.sleep(0.1)
-        has_client = nomad.call("GET", "/v1/agent/self")["config"]["Client"]["Enabled"]
-        assert has_client == client, "the client block of nomad.hcl has changed its shape"
         yield nomad
     finally:
         agent.kill()

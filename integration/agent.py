@@ -149,6 +149,7 @@ class Agent(Api):
         self.process = None
         self._log = home / "agent.log"
         self._log.touch()
+        self._starts = 0
 
     # The process
 
@@ -180,8 +181,12 @@ class Agent(Api):
 
     def start(self, *, through=()):
         """Returns once it serves. `through` is a command that executes the agent's."""
+        self.spawn(through=through)
+        self.wait_ready()
+
+    def spawn(self, *, through=()):
         assert not self.is_running
-        starts = self.log.count("agent is ready")
+        self._starts = self.log.count("agent is ready")
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
                 [*through, *self.command()],
@@ -191,8 +196,11 @@ class Agent(Api):
                 stderr=log,
                 start_new_session=True,
             )
+
+    def wait_ready(self):
         wait_until(
-            lambda: not self.is_running or self.log.count("agent is ready") > starts, "the agent"
+            lambda: not self.is_running or self.log.count("agent is ready") > self._starts,
+            "the agent",
         )
         assert self.is_running, self.log
 

@@ -20,6 +20,7 @@ from pathlib import Path
 import docker
 import requests
 
+from integration.running import PATIENCE_S
 from tests.support import require
 
 IMAGE = "busybox:local"
@@ -27,7 +28,6 @@ IMAGE = "busybox:local"
 _BUSYBOX = "/bin/busybox"
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _ENV = {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
-_PATIENCE_S = 60
 
 
 class BorrowedEngine:
@@ -40,7 +40,7 @@ class BorrowedEngine:
     def restart(self, **_options):
         require(False, "cannot restart the engine in $CORELET_TEST_DOCKER_HOST")
 
-    stop = start = restart
+    stop = start = kill = restart
 
 
 class Engine:
@@ -74,6 +74,11 @@ class Engine:
                 lambda: self.client.info()["LiveRestoreEnabled"] == live_restore,
             )
         _end(self._dockerd)
+        self._dockerd = None
+
+    def kill(self):
+        self._dockerd.kill()
+        self._dockerd.wait()
         self._dockerd = None
 
     def restart(self, *, live_restore=False, settings=None):
@@ -186,7 +191,7 @@ def free_port():
 
 
 def wait_until_ready(process, log, is_ready):
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + PATIENCE_S
     while not is_ready():
         if process.poll() is not None or time.monotonic() > deadline:
             raise RuntimeError(f"{process.args[0]} is not ready:\n{log.read_text()[-3000:]}")
@@ -209,7 +214,7 @@ def _spawn(directory, program, *arguments):
 def _end(process):
     process.terminate()
     try:
-        process.wait(_PATIENCE_S)
+        process.wait(PATIENCE_S)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()

@@ -1,3 +1,5 @@
+import sys
+
 from corelet.cli import main
 
-main(prog_name="corelet")
+sys.exit(main())

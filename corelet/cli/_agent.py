@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import click
+from corelet.cli._flags import (
+    command,
+    flag,
+    option,
+)
+from corelet.cli._options import config_paths, reported
 
-from corelet.cli._options import FILE, config_paths, option, reported
 
-
-@click.command()
+@command()
 @config_paths
-@option("data-dir", type=FILE, help="Keep state and the tasks' files here.")
-@option("dev", is_flag=True, help="Try things out: raw_exec is on, and nothing outlives the agent.")
+@option("data-dir", metavar="DIR", read=Path, help="Keep state and the tasks' files here.")
+@flag("dev", help="Try things out: raw_exec is on, and nothing outlives the agent.")
 @option("bind", metavar="ADDRESS", help="Serve the API on this address.  [default: 127.0.0.1]")
 @option("node", metavar="NAME", help="The node's name.  [default: the host's]")
 @option("dc", metavar="NAME", help="The node's datacenter.  [default: dc1]")
 @option("log-level", metavar="LEVEL", help="debug, info, warn, error or off.  [default: info]")
-@option("log-json", is_flag=True, help="Write the log as JSON.")
+@flag("log-json", help="Write the log as JSON.")
 def agent(configs: Sequence[Path], data_dir: Path | None, dev: bool, **flags: object) -> None:
     """Run jobs on this host, and serve Nomad's API.
 

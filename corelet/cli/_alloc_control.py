@@ -1,16 +1,18 @@
 """The commands that signal, restart and stop one allocation."""
 
-import click
-
 from corelet.cli._api import Api
 from corelet.cli._command import (
     client_command,
     detach_flag,
-    flag,
     no_shutdown_delay_flag,
     verbose_flag,
 )
 from corelet.cli._find import alloc_argument, find_alloc, find_task, task_argument
+from corelet.cli._flags import (
+    UsageError,
+    flag,
+    option,
+)
 from corelet.cli._follow import (
     NOT_PLACED,
     EventPrinter,
@@ -19,7 +21,6 @@ from corelet.cli._follow import (
     wait_stopped,
 )
 from corelet.cli._format import say, short
-from corelet.cli._options import option
 
 
 @client_command(refuses="verbose")
@@ -44,7 +45,7 @@ def restart(
     """Restart a task, or all of an allocation's running tasks."""
     task = task or task_word
     if task and all_tasks:
-        raise click.UsageError("-all-tasks cannot go with a task's name. Drop one.")
+        raise UsageError("-all-tasks cannot go with a task's name. Drop one.")
     alloc = find_alloc(api, allocation)
     body = {"TaskName": find_task(alloc, task) if task else "", "AllTasks": all_tasks}
     api.beside(alloc).patient().put(f"client/allocation/{alloc['ID']}/restart", body)

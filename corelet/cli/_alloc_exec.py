@@ -5,17 +5,20 @@ import json
 import os
 from collections.abc import Sequence
 
-import click
-
 from corelet.cli._api import Api
-from corelet.cli._command import client_command, flag
+from corelet.cli._command import client_command
 from corelet.cli._find import find_target, find_task, target_arguments, task_option
-from corelet.cli._options import option
+from corelet.cli._flags import (
+    UsageError,
+    argument,
+    flag,
+    option,
+)
 
 
 @client_command(flags_come_first=True)
 @target_arguments
-@click.argument("command", nargs=-1, required=True)
+@argument("command", metavar="COMMAND...", multiple=True)
 @task_option
 @flag("i", "sends_stdin", default=True, help="Send it stdin. On by default; -i=false for none.")
 @flag(
@@ -43,11 +46,11 @@ def execute(
     from corelet.cli._exec_session import run_session
 
     if escape != "none" and not (len(escape) == 1 and escape.isascii()):
-        raise click.UsageError("-e takes one ASCII character, or none.")
+        raise UsageError("-e takes one ASCII character, or none.")
     if tty is None:
         tty = sends_stdin and os.isatty(0) and os.isatty(1)
     if tty and not (sends_stdin and os.isatty(0)):
-        raise click.UsageError("-t needs -i, and a terminal as stdin. Drop -t.")
+        raise UsageError("-t needs -i, and a terminal as stdin. Drop -t.")
     if command[0] == "--" and command[1:]:
         command = command[1:]
     alloc = find_target(api, allocation, by_job, group)

@@ -7,14 +7,18 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-import click
-
 from corelet.cli._api import Api, RefusedError, Wire
-from corelet.cli._command import client_command, flag
+from corelet.cli._command import client_command
 from corelet.cli._find import find_target, find_task, target_arguments, task_argument
-from corelet.cli._format import byte_writer, say, size, table, wire_time
-from corelet.cli._http import CliError
-from corelet.cli._options import F, option
+from corelet.cli._flags import (
+    F,
+    UsageError,
+    argument,
+    flag,
+    option,
+    whole_number,
+)
+from corelet.cli._format import CliError, byte_writer, say, size, table, wire_time
 
 DEFAULT_LINES = 10
 # The API counts in bytes, so -n looks for its lines in a window at the end.
@@ -31,7 +35,7 @@ class Tail(NamedTuple):
     def of(cls, tail: bool, lines: int | None, count_bytes: int | None) -> "Tail | None":
         if count_bytes is not None:
             if lines is not None:
-                raise click.UsageError("-n cannot go with -c. Drop one.")
+                raise UsageError("-n cannot go with -c. Drop one.")
             return cls(count_bytes, None) if count_bytes else _FROM_NOW
         if lines is None and not tail:
             return None
@@ -59,11 +63,11 @@ _FROM_NOW = Tail(window_bytes=1, lines=0)
 
 
 def _tail_options(command: F) -> F:
-    count = click.IntRange(0)
+    count = whole_number(0)
     follow = flag("f", "follow", help="Wait for more at the end.")
     tail = flag("tail", help=f"Show only the end: {DEFAULT_LINES} lines, or as -n or -c say.")
-    lines = option("n", "lines", type=count, metavar="N", help="Show the last N lines.")
-    count_bytes = option("c", "count_bytes", type=count, metavar="N", help="Show the last N bytes.")
+    lines = option("n", "lines", read=count, metavar="N", help="Show the last N lines.")
+    count_bytes = option("c", "count_bytes", read=count, metavar="N", help="Show the last N bytes.")
     return follow(tail(lines(count_bytes(command))))
 
 
@@ -93,7 +97,7 @@ def logs(
     """
     end = Tail.of(tail, lines, count_bytes)
     if stdout and stderr and not follow:
-        raise click.UsageError("-stdout can go with -stderr only under -f. Drop one.")
+        raise UsageError("-stdout can go with -stderr only under -f. Drop one.")
     alloc = find_target(api, allocation, by_job, group)
     api, task = api.beside(alloc), find_task(alloc, task or task_word)
     if follow and not (stdout or stderr or end):
@@ -123,7 +127,7 @@ def _log_bytes(api: Api, alloc: Wire, task: str, kind: str) -> int:
 
 @client_command(refuses="verbose")
 @target_arguments
-@click.argument("path", default="/")
+@argument("path", default="/")
 @flag("stat", help="Describe PATH, and do not show what it holds.")
 @flag("H", "exact_sizes", help="Give sizes in bytes.")
 @_tail_options
@@ -155,7 +159,7 @@ def fs(
         ) from None
     if stat or file["IsDir"]:
         if follow or end:
-            raise click.UsageError("-f, -tail, -n and -c work only on what a file holds.")
+            raise UsageError("-f, -tail, -n and -c work only on what a file holds.")
         files = [file] if stat else api.get(f"client/fs/ls/{alloc_id}", path=path)
         say(_file_table(files or [], str if exact_sizes else size))
         return

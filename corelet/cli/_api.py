@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
-from corelet.cli._http import CliError, Reply, Tls, not_an_agent, request
+from corelet.cli._format import CliError
+from corelet.cli._http import Reply, Tls, not_an_agent, request
 
 DEFAULT_ADDRESS = "http://127.0.0.1:4646"
 BLOCKING_WAIT_S = 30

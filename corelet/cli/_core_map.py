@@ -2,11 +2,9 @@
 
 import itertools
 import math
+import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
-
-import click
 
 from corelet.cli._api import Wire
 from corelet.cli._format import plural, short, table
@@ -14,7 +12,9 @@ from corelet.terminal import one_line
 
 _BARS = "▁▂▃▄▅▆▇"  # The full block would run into the line above.
 _MARKS = {"shared": "·", "unusable": "x"}
-_COLOURS = ("cyan", "yellow", "green", "magenta", "bright_blue", "bright_red")
+_COLOURS = (36, 33, 32, 35, 94, 91)  # Cyan, yellow, green, magenta, bright blue and red.
+_BOLD, _DIM = 1, 2
+_STYLE = re.compile("\x1b\\[[0-9;]*m")
 _NAMED_SHARERS = 12
 
 _Paint = Callable[[str, str], str]  # Of a text, and the mark that it stands for.
@@ -22,14 +22,14 @@ _Paint = Callable[[str, str], str]  # Of a text, and the mark that it stands for
 
 def draw_map(snapshot: Wire, *, width: int, has_colour: bool) -> str:
     """Safe to print as it is."""
-    styles: dict[str, dict[str, Any]] = {
-        owner["Key"]: {"fg": colour, "bold": True}
+    styles = {
+        owner["Key"]: f"{colour};{_BOLD}"
         for owner, colour in zip(snapshot["Owners"], itertools.cycle(_COLOURS))
     }
-    styles[_MARKS["unusable"]] = {"dim": True}
+    styles[_MARKS["unusable"]] = str(_DIM)
 
     def paint(text: str, mark: str) -> str:
-        return click.style(text, **styles[mark]) if has_colour and mark in styles else text
+        return f"\x1b[{styles[mark]}m{text}\x1b[0m" if has_colour and mark in styles else text
 
     sections = (
         wrap(_headline(snapshot), width),
@@ -38,6 +38,10 @@ def draw_map(snapshot: Wire, *, width: int, has_colour: bool) -> str:
         "\n".join(_notes(snapshot, width)),
     )
     return "\n\n".join(filter(None, sections))
+
+
+def unstyled(text: str) -> str:
+    return _STYLE.sub("", text)
 
 
 def wrap(text: str, width: int, first: str = "") -> str:
@@ -73,7 +77,7 @@ def _machine(groups: Sequence[Wire], width: int, paint: _Paint) -> Iterator[str]
         yield heading
         for group in alike:
             cores = [f"[{' '.join(map(draw_cpu, core))}]" for core in group["Cores"]]
-            core_width = max(len(click.unstyle(core)) for core in cores) + 1
+            core_width = max(len(unstyled(core)) for core in cores) + 1
             most = max((width - label_width - 2) // core_width, 1)
             per_line = math.ceil(len(cores) / math.ceil(len(cores) / most))  # Lines of one length.
             for start in range(0, len(cores), per_line):

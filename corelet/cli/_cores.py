@@ -8,13 +8,23 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import click
-
 from corelet.cli._api import Api, RefusedError, Wire
-from corelet.cli._command import client_command, flag, json_flag
+from corelet.cli._command import client_command, json_flag
 from corelet.cli._core_map import draw_map, wrap
-from corelet.cli._format import plural, say, say_json, say_sections, short, table
-from corelet.cli._http import CliError
+from corelet.cli._flags import (
+    UsageError,
+    argument,
+    flag,
+)
+from corelet.cli._format import (
+    CliError,
+    plural,
+    say,
+    say_json,
+    say_sections,
+    short,
+    table,
+)
 
 DIFFERS, UNSEEN = 2, 3  # Exit statuses.
 WATCH_EVERY_S = 1.0  # A load is a rate, so it has no event to wait for.
@@ -24,10 +34,10 @@ _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
 @client_command()
-@click.argument("words", metavar="[why TASK_OR_CPU]", nargs=-1)
+@argument("words", metavar="[why TASK_OR_CPU]", multiple=True, required=False)
 @flag("watch", help="Draw the map again every second, until Ctrl-C.")
 @flag("verify", help="Compare the ledger with the kernel's mask of every thread of every task.")
-@flag("no-color", help="Use no colour. [$NO_COLOR]")
+@flag("no-color", help="Use no colour, as with $NO_COLOR.")
 @json_flag
 def cores(
     api: Api, words: Sequence[str], watch: bool, verify: bool, no_color: bool, as_json: bool
@@ -38,9 +48,9 @@ def cores(
     JOB/TASK or a key on the map.
     """
     if words and (words[0] != "why" or len(words) != 2):
-        raise click.UsageError(f"cannot read {' '.join(words)!r}. Write: why TASK_OR_CPU")
+        raise UsageError(f"cannot read {' '.join(words)!r}. Write: why TASK_OR_CPU")
     if bool(words) + watch + verify > 1:
-        raise click.UsageError("-watch, -verify and why cannot go together. Keep one.")
+        raise UsageError("-watch, -verify and why cannot go together. Keep one.")
     has_colour = sys.stdout.isatty() and not no_color and not os.environ.get("NO_COLOR")
     if verify:
         return _verify(_get(api, "/verify"), as_json)
@@ -51,7 +61,7 @@ def cores(
     elif words:
         say_sections(*map(_describe, _get(api, "/why", subject=words[1])))
     else:
-        click.echo(_draw(api, has_colour))
+        print(_draw(api, has_colour), flush=True)
     return None
 
 
@@ -76,19 +86,19 @@ def _draw(api: Api, has_colour: bool) -> str:
 def _watch(api: Api, as_json: bool, has_colour: bool) -> None:
     if as_json or not sys.stdout.isatty():
         while True:
-            click.echo(json.dumps(_get(api)) if as_json else _draw(api, has_colour) + "\n")
+            print(json.dumps(_get(api)) if as_json else _draw(api, has_colour) + "\n", flush=True)
             time.sleep(WATCH_EVERY_S)
     try:
-        click.echo(_ENTER_SCREEN, nl=False)
+        print(_ENTER_SCREEN, end="", flush=True)
         while True:
             lines, rows = _draw(api, has_colour).split("\n"), shutil.get_terminal_size().lines
             if len(lines) > rows:
                 lines[rows - 1 :] = [f"… {len(lines) - rows + 1} more lines need a taller window"]
             frame = "\n".join(_CLEAR_LINE + line for line in lines)
-            click.echo(_HOME + frame + _CLEAR_BELOW, nl=False)
+            print(_HOME + frame + _CLEAR_BELOW, end="", flush=True)
             time.sleep(WATCH_EVERY_S)
     finally:
-        click.echo(_LEAVE_SCREEN, nl=False)
+        print(_LEAVE_SCREEN, end="", flush=True)
 
 
 def _describe(answer: Wire) -> str:

@@ -2,21 +2,29 @@
 
 from collections.abc import Sequence
 
-import click
-
 from corelet.cli._api import Api, Wire
-from corelet.cli._command import client_command, detach_flag, flag, json_flag, verbose_flag
+from corelet.cli._command import client_command, detach_flag, json_flag, verbose_flag
 from corelet.cli._find import complete_deployment, complete_job, find_deployment, find_job
+from corelet.cli._flags import (
+    F,
+    UsageError,
+    argument,
+    flag,
+    option,
+)
 from corelet.cli._follow import EventPrinter, follow_deployment
-from corelet.cli._format import deployment_details, deployment_table, say, say_json, short
-from corelet.cli._http import CliError
-from corelet.cli._options import F, option
+from corelet.cli._format import (
+    CliError,
+    deployment_details,
+    deployment_table,
+    say,
+    say_json,
+    short,
+)
 
 
 def _deployment_argument(command: F) -> F:
-    return click.argument("prefix", metavar="DEPLOYMENT", shell_complete=complete_deployment)(
-        command
-    )
+    return argument("prefix", metavar="DEPLOYMENT", complete=complete_deployment)(command)
 
 
 def _groups_option(command: F) -> F:
@@ -44,7 +52,7 @@ def list_all(api: Api, as_json: bool, verbose: bool) -> None:
 def status(api: Api, prefix: str, monitor: bool, as_json: bool, verbose: bool) -> int:
     """Show how far a deployment has come."""
     if monitor and as_json:
-        raise click.UsageError("-monitor cannot go with -json. Drop one.")
+        raise UsageError("-monitor cannot go with -json. Drop one.")
     deployment = find_deployment(api, prefix)
     if as_json:
         say_json(deployment)
@@ -67,7 +75,7 @@ def promote(api: Api, prefix: str, groups: Sequence[str], detach: bool, verbose:
 
 
 @client_command()
-@click.argument("prefix", metavar="JOB", shell_complete=complete_job)
+@argument("prefix", metavar="JOB", complete=complete_job)
 @_groups_option
 @detach_flag
 @verbose_flag

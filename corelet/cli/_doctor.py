@@ -6,20 +6,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
-
+from corelet.cli._flags import (
+    command,
+    flag,
+)
 from corelet.cli._format import say, say_json, warn
-from corelet.cli._options import config_paths, option, reported
+from corelet.cli._options import config_paths, reported
 from corelet.terminal import one_line
 
 if TYPE_CHECKING:
     from corelet.agent import Finding
 
 
-@click.command()
+@command()
 @config_paths
-@option("json", "as_json", is_flag=True, help="Print JSON.")
-def doctor(configs: Sequence[Path], as_json: bool) -> None:
+@flag("json", "as_json", help="Print JSON.")
+def doctor(configs: Sequence[Path], as_json: bool) -> int:
     """Try what corelet needs on this host, and say how to mend what is missing.
 
     Each thing is tried as this user, with this configuration, and then undone. The exit status is
@@ -41,7 +43,7 @@ def doctor(configs: Sequence[Path], as_json: bool) -> None:
         say_json({"Level": diagnosis.level, "Findings": findings})
     else:
         say("\n".join(line for finding in diagnosis.findings for line in _lines(finding)))
-    raise SystemExit(diagnosis.exit_status)
+    return diagnosis.exit_status
 
 
 def _lines(finding: "Finding") -> Iterator[str]:

@@ -20,8 +20,8 @@ from wsproto import events
 from wsproto.connection import Connection, ConnectionType
 
 from corelet.cli._api import MAX_FRAME_BYTES, Wire
-from corelet.cli._format import byte_writer
-from corelet.cli._http import CliError, Reply, explained_faults, not_an_agent
+from corelet.cli._format import CliError, byte_writer
+from corelet.cli._http import Reply, explained_faults, not_an_agent
 
 HEARTBEAT_S = 10  # Keeps a proxy from closing a quiet session.
 STDIN_BYTES = 32 << 10

@@ -3,17 +3,25 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-import click
-
 from corelet.cli._api import Api, Wire
 from corelet.cli._command import take_api
-from corelet.cli._format import alloc_table, deployment_table, table
-from corelet.cli._http import CliError
-from corelet.cli._options import F, option
+from corelet.cli._flags import (
+    Completer,
+    F,
+    UsageError,
+    Values,
+    argument,
+    flag,
+    option,
+)
+from corelet.cli._format import (
+    CliError,
+    alloc_table,
+    deployment_table,
+    table,
+)
 
 COMPLETION_TIMEOUT_S = 2
-
-Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
 def find_job(api: Api, prefix: str, *, is_parent: bool = False) -> Wire:
@@ -67,7 +75,7 @@ def find_alloc_of_job(api: Api, prefix: str, group: str | None) -> Wire:
 def find_target(api: Api, prefix: str, by_job: bool, group: str | None) -> Wire:
     """The allocation that `target_arguments` name."""
     if group and not by_job:
-        raise click.UsageError("-group chooses among a job's allocations. Add -job.")
+        raise UsageError("-group chooses among a job's allocations. Add -job.")
     return find_alloc_of_job(api, prefix, group) if by_job else find_alloc(api, prefix)
 
 
@@ -138,17 +146,8 @@ def _by_uuid(api: Api, path: str, prefix: str) -> list[Wire]:
 
 
 def _completer(candidates: Callable[[Api, Wire, str], Iterable[str]]) -> Completer:
-    def complete(ctx: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
-        parameters = dict(ctx.params)
-        api = take_api(parameters)._replace(timeout_s=COMPLETION_TIMEOUT_S)
-        try:
-            found = set(candidates(api, parameters, typed))
-        except (CliError, click.UsageError):
-            return []
-        # A shell puts these on the command line as they are, so offer none that it would act on.
-        return sorted(
-            one for one in found if one.startswith(typed) and re.fullmatch(r"[\w./:@+-]+", one)
-        )
+    def complete(values: Values, typed: str) -> Iterable[str]:
+        return candidates(take_api(values)._replace(timeout_s=COMPLETION_TIMEOUT_S), values, typed)
 
     return complete
 
@@ -181,23 +180,21 @@ complete_node = _completer(lambda api, _, typed: (n["ID"] for n in _by_uuid(api,
 
 
 def alloc_argument(command: F) -> F:
-    return click.argument("allocation", shell_complete=complete_alloc)(command)
+    return argument("allocation", complete=complete_alloc)(command)
 
 
 def target_arguments(command: F) -> F:
     """Adds the parameters `allocation`, `by_job` and `group`."""
-    job = option("job", "by_job", is_flag=True, help="ALLOCATION is a job: use one of its own.")
+    job = flag("job", "by_job", help="ALLOCATION is a job: use one of its own.")
     group = option("group", metavar="NAME", help="With -job, use an allocation of this group.")
     return alloc_argument(job(group(command)))
 
 
 def task_option(command: F) -> F:
-    return option("task", metavar="NAME", shell_complete=complete_task, help="The task.")(command)
+    return option("task", metavar="NAME", complete=complete_task, help="The task.")(command)
 
 
 def task_argument(command: F) -> F:
     """Adds `task` and `task_word`: Nomad takes either, and the flag wins."""
-    word = click.argument(
-        "task_word", metavar="[TASK]", required=False, shell_complete=complete_task
-    )
+    word = argument("task_word", metavar="[TASK]", required=False, complete=complete_task)
     return word(task_option(command))

@@ -5,8 +5,16 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from corelet.cli._api import Api, Wire
-from corelet.cli._format import event_text, placement_failures, plural, say, short, timestamp, warn
-from corelet.cli._http import CliError
+from corelet.cli._format import (
+    CliError,
+    event_text,
+    placement_failures,
+    plural,
+    say,
+    short,
+    timestamp,
+    warn,
+)
 from corelet.terminal import one_line
 
 NOT_PLACED = 2  # Nomad's exit status for a job that does not fit.

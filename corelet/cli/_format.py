@@ -3,12 +3,11 @@
 import codecs
 import itertools
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TextIO
-
-import click
 
 from corelet.terminal import one_line, printable
 
@@ -24,16 +23,20 @@ _PROGRESS = {
 }
 
 
+class CliError(Exception):
+    """Ends a command. The text says what happened and what to do."""
+
+
 def say(text: str) -> None:
-    click.echo(printable(text))
+    print(printable(text), flush=True)
 
 
 def warn(text: str) -> None:
-    click.echo(printable(text), err=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def say_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=4))
+    print(json.dumps(value, indent=4), flush=True)
 
 
 def say_sections(*sections: str) -> None:
@@ -58,6 +61,16 @@ def byte_writer(stream: TextIO, *, is_raw: bool = False) -> Callable[[bytes], No
 
 def can_ask() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
+
+
+def confirm(question: str) -> bool:
+    print(f"{one_line(question)} [y/N]: ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def discard_output() -> None:
+    """For a stdout that has failed: Python flushes once more as it exits, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
+from corelet.cli._format import CliError
+
 if TYPE_CHECKING:
     import ssl
 
@@ -20,10 +22,6 @@ MAX_LINE_BYTES = 16 << 10
 MAX_HEADERS = 100
 MAX_BODY_BYTES = 256 << 20  # Of a reply that is read whole. A stream has no limit.
 READ_BYTES = 64 << 10
-
-
-class CliError(Exception):
-    """Ends a command. The text says what happened and what to do."""
 
 
 class Tls(NamedTuple):

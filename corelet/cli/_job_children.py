@@ -1,35 +1,41 @@
 """The commands that start a job from a parameterized or a periodic one."""
 
 import base64
+import sys
 from collections.abc import Mapping
-from typing import BinaryIO
-
-import click
 
 from corelet.cli._api import Api
 from corelet.cli._command import client_command, detach_flag, verbose_flag
 from corelet.cli._find import complete_job, find_job
+from corelet.cli._flags import (
+    PAIRS,
+    argument,
+    option,
+    whole_number,
+)
 from corelet.cli._follow import EventPrinter, follow_job
-from corelet.cli._format import fields, say, short
-from corelet.cli._http import CliError
-from corelet.cli._options import option, read_pairs
+from corelet.cli._format import CliError, fields, say, short
 
 MAX_PAYLOAD_BYTES = 16 << 10  # The agent's limit. It is here so that endless input is not read.
 
 
 @client_command(refuses="ui wait")
-@click.argument("prefix", metavar="JOB", shell_complete=complete_job)
-@click.argument("payload_file", metavar="[FILE]", required=False, type=click.File("rb"))
-@option("meta", multiple=True, metavar="NAME=VALUE", callback=read_pairs, help="May be repeated.")
+@argument("prefix", metavar="JOB", complete=complete_job)
+@argument(
+    "payload_file",
+    metavar="[FILE]",
+    required=False,
+)
+@option("meta", **PAIRS, help="May be repeated.")
 @option("idempotency-token", metavar="TEXT", help="Start nothing if a job has this one already.")
 @option("id-prefix-template", "id_prefix", metavar="TEXT", help="Put this in the new job's ID.")
-@option("priority", type=click.IntRange(1, 100), metavar="N", help="In place of the job's own.")
+@option("priority", read=whole_number(1, 100), metavar="N", help="In place of the job's own.")
 @detach_flag
 @verbose_flag
 def dispatch(
     api: Api,
     prefix: str,
-    payload_file: BinaryIO | None,
+    payload_file: str | None,
     meta: Mapping[str, str],
     idempotency_token: str | None,
     id_prefix: str | None,
@@ -38,7 +44,7 @@ def dispatch(
     verbose: bool,
 ) -> int:
     """Start a job from a parameterized one. FILE is the payload, or - for stdin."""
-    payload = payload_file.read(MAX_PAYLOAD_BYTES + 1) if payload_file else b""
+    payload = b"" if payload_file is None else _read_payload(payload_file)
     if len(payload) > MAX_PAYLOAD_BYTES:
         raise CliError(f"cannot send a payload of over {MAX_PAYLOAD_BYTES} bytes. Shorten it.")
     job = find_job(api, prefix, is_parent=True)
@@ -55,7 +61,7 @@ def dispatch(
 
 
 @client_command()
-@click.argument("prefix", metavar="JOB", shell_complete=complete_job)
+@argument("prefix", metavar="JOB", complete=complete_job)
 @detach_flag
 @verbose_flag
 def force(api: Api, prefix: str, detach: bool, verbose: bool) -> int:
@@ -72,3 +78,13 @@ def _follow(api: Api, job_id: str, eval_id: str | None, detach: bool, verbose: b
     if detach or not eval_id:
         return 0
     return follow_job(api, job_id, eval_id, EventPrinter([], verbose))
+
+
+def _read_payload(path: str) -> bytes:
+    if path == "-":
+        return sys.stdin.buffer.read(MAX_PAYLOAD_BYTES + 1)
+    try:
+        with open(path, "rb") as file:
+            return file.read(MAX_PAYLOAD_BYTES + 1)
+    except OSError as error:
+        raise CliError(f"cannot read {path}: {error.strerror}. Name the payload's file.") from None

@@ -5,17 +5,21 @@ import re
 import time
 from collections.abc import Sequence
 
-import click
-
 from corelet.cli._api import Api, Wire
 from corelet.cli._command import (
     client_command,
     detach_flag,
-    flag,
     no_shutdown_delay_flag,
     verbose_flag,
 )
 from corelet.cli._find import complete_job, complete_task, find_job
+from corelet.cli._flags import (
+    UsageError,
+    argument,
+    flag,
+    one_of,
+    option,
+)
 from corelet.cli._follow import (
     EventPrinter,
     failure_of,
@@ -25,14 +29,12 @@ from corelet.cli._follow import (
     wait_evaluated,
     wait_stopped,
 )
-from corelet.cli._format import can_ask, plural, say, short, warn
-from corelet.cli._http import CliError
-from corelet.cli._options import option
+from corelet.cli._format import CliError, can_ask, confirm, plural, say, short, warn
 from corelet.terminal import one_line
 
 
 @client_command(refuses="eval-priority global")
-@click.argument("prefixes", metavar="JOB...", nargs=-1, required=True, shell_complete=complete_job)
+@argument("prefixes", metavar="JOB...", multiple=True, complete=complete_job)
 @detach_flag
 @flag("purge", help="Forget the job and its allocations at once.")
 @no_shutdown_delay_flag
@@ -71,45 +73,45 @@ def _confirmed(job: Wire, typed: str, verb: str, yes: bool) -> Wire:
             raise CliError(
                 f"cannot {verb} job {job['ID']!r} by a part of its ID. Give all of it, or -yes."
             )
-        if not click.confirm(f"{verb.title()} job {job['ID']!r}?", err=True):
+        if not confirm(f"{verb.title()} job {job['ID']!r}?"):
             raise CliError(f"Job {job['ID']!r} is left as it is.")
     return job
 
 
-def _batch_size(_context: click.Context, _option: click.Parameter, text: str) -> str:
+def _batch_size(text: str) -> str:
     if not re.fullmatch("[1-9][0-9]{0,8}%?", text):
-        raise click.BadParameter(f"{text!r} is no size. Write a number such as 2, or 25%.")
+        raise UsageError(f"{text!r} is no size. Write a number such as 2, or 25%.")
     return text
 
 
-def _seconds(_context: click.Context, _option: click.Parameter, text: str | None) -> float:
-    if text is None:
-        return 0
+def _seconds(text: str) -> float:
     from corelet.jobspec import hcl
 
     try:
         return max(0, min(hcl.to_duration(text), 2**62)) / 1e9
     except hcl.HclError:
-        raise click.BadParameter(f"cannot use {text!r}. Write a duration such as 30s.") from None
+        raise UsageError(f"{text!r} is no duration. Write one such as 30s.") from None
 
 
 @client_command()
-@click.argument("prefix", metavar="JOB", shell_complete=complete_job)
+@argument("prefix", metavar="JOB", complete=complete_job)
 @option("group", "groups", multiple=True, metavar="NAME", help="Only this group. May be repeated.")
 @option(
     "task",
     "tasks",
     multiple=True,
     metavar="NAME",
-    shell_complete=complete_task,
+    complete=complete_task,
     help="Only this task. May be repeated.",
 )
 @flag("all-tasks", help="Run finished tasks again too, in lifecycle order.")
 @flag("reschedule", help="Replace the allocations with new ones.")
 @no_shutdown_delay_flag
-@option("batch-size", default="1", metavar="N|N%", callback=_batch_size, help="How many at once.")
-@option("batch-wait", "wait_s", metavar="DURATION", callback=_seconds, help="Pause between them.")
-@option("on-error", type=click.Choice(["ask", "fail"]), default="ask", help="After a failure.")
+@option("batch-size", default="1", metavar="N|N%", read=_batch_size, help="How many at once.")
+@option(
+    "batch-wait", "wait_s", metavar="DURATION", read=_seconds, default=0, help="Pause between them."
+)
+@option("on-error", **one_of("ask", "fail"), default="ask", help="After a failure.")
 @flag("yes", help="Ask nothing: take a part of an ID, and go on after a failure.")
 @verbose_flag
 def restart(
@@ -134,9 +136,9 @@ def restart(
     from threading import Thread
 
     if tasks and (all_tasks or reschedule):
-        raise click.UsageError("-task cannot go with -all-tasks or -reschedule. Drop one.")
+        raise UsageError("-task cannot go with -all-tasks or -reschedule. Drop one.")
     if no_shutdown_delay and not reschedule:
-        raise click.UsageError("-no-shutdown-delay works only with -reschedule.")
+        raise UsageError("-no-shutdown-delay works only with -reschedule.")
     job = _confirmed(find_job(api, prefix), prefix, "restart", yes)
     api = api.beside(job)
     allocs = chosen_allocs(job, api.get(f"job/{job['ID']}/allocations"), groups, tasks)
@@ -182,7 +184,7 @@ def restart(
 
 
 def _go_on(on_error: str, yes: bool) -> bool:
-    return on_error == "ask" and (yes or (can_ask() and click.confirm("Go on?", err=True)))
+    return on_error == "ask" and (yes or (can_ask() and confirm("Go on?")))
 
 
 def chosen_allocs(

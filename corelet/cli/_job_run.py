@@ -7,14 +7,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
-
 from corelet.cli._api import Api, RefusedError, Wire
-from corelet.cli._command import client_command, detach_flag, flag, verbose_flag
+from corelet.cli._command import client_command, detach_flag, verbose_flag
+from corelet.cli._flags import (
+    F,
+    argument,
+    flag,
+    option,
+    whole_number,
+)
 from corelet.cli._follow import EventPrinter, follow_job
-from corelet.cli._format import placement_failures, say, say_sections, short, warn, wire_time
-from corelet.cli._http import CliError
-from corelet.cli._options import FILE, F, job_variables, option
+from corelet.cli._format import (
+    CliError,
+    placement_failures,
+    say,
+    say_sections,
+    short,
+    warn,
+    wire_time,
+)
+from corelet.cli._options import job_variables
 from corelet.terminal import one_line
 
 if TYPE_CHECKING:
@@ -37,8 +49,8 @@ _UPDATES = {
 
 
 def _job_file(command: F) -> F:
-    is_json = flag("json", expose_value=False, help="FILE is JSON. It is recognised anyway.")
-    return click.argument("file", type=FILE)(job_variables(is_json(command)))
+    is_json = flag("json", "", help="FILE is JSON. It is recognised anyway.")
+    return argument("file", read=Path)(job_variables(is_json(command)))
 
 
 @client_command(
@@ -46,7 +58,7 @@ def _job_file(command: F) -> F:
 )
 @_job_file
 @detach_flag
-@option("check-index", type=click.IntRange(0), metavar="N", help="Only if the job's index is N.")
+@option("check-index", read=whole_number(0), metavar="N", help="Only if the job's index is N.")
 @flag("output", help="Print the job's JSON, and do not submit it.")
 @verbose_flag
 def run(
@@ -65,7 +77,7 @@ def run(
     """
     job_file = _load(file, variables, var_files)
     if output:
-        click.echo(job_file.to_json())
+        print(job_file.to_json(), flush=True)
         return 0
     job = job_file.runnable
     api, job_id = _api_for(api, job), job["ID"]

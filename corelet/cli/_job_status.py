@@ -1,10 +1,14 @@
 """The commands that show jobs."""
 
-import click
-
 from corelet.cli._api import Api, Wire
-from corelet.cli._command import client_command, flag, json_flag, verbose_flag
+from corelet.cli._command import client_command, json_flag, verbose_flag
 from corelet.cli._find import complete_job, find_job, find_version
+from corelet.cli._flags import (
+    argument,
+    flag,
+    option,
+    whole_number,
+)
 from corelet.cli._format import (
     alloc_table,
     deployment_details,
@@ -17,13 +21,12 @@ from corelet.cli._format import (
     timestamp,
 )
 from corelet.cli._format import short as short_id
-from corelet.cli._options import option
 
 _COUNTS = ("Queued", "Starting", "Running", "Failed", "Complete", "Lost")
 
 
 @client_command(refuses="t ui")
-@click.argument("prefix", metavar="[JOB]", required=False, shell_complete=complete_job)
+@argument("prefix", metavar="[JOB]", required=False, complete=complete_job)
 @flag("all-allocs", help="Include allocations of an earlier job with the same ID.")
 @flag("evals", help="List the job's evaluations.")
 @flag("short", help="Show only the job's own fields.")
@@ -63,8 +66,8 @@ def status(
 
 
 @client_command(refuses="t hcl with-vars")
-@click.argument("prefix", metavar="JOB", shell_complete=complete_job)
-@option("version", type=click.IntRange(0), metavar="N", help="Show this version of the job.")
+@argument("prefix", metavar="JOB", complete=complete_job)
+@option("version", read=whole_number(0), metavar="N", help="Show this version of the job.")
 @flag("json", "is_bare", help='Leave out the {"Job": ...} around it.')
 def inspect(api: Api, prefix: str, version: int | None, is_bare: bool) -> None:
     """Print a job as the agent has it, in JSON."""

@@ -1,21 +1,31 @@
 """The commands that show a job's versions, or make one from another."""
 
-import click
-
 from corelet.cli._api import Api, Wire
-from corelet.cli._command import client_command, detach_flag, flag, json_flag, verbose_flag
+from corelet.cli._command import client_command, detach_flag, json_flag, verbose_flag
 from corelet.cli._find import complete_job, find_job, find_version
+from corelet.cli._flags import (
+    UsageError,
+    argument,
+    flag,
+    option,
+    whole_number,
+)
 from corelet.cli._follow import EventPrinter, follow_job
-from corelet.cli._format import fields, say, say_json, say_sections, timestamp
-from corelet.cli._http import CliError
+from corelet.cli._format import (
+    CliError,
+    fields,
+    say,
+    say_json,
+    say_sections,
+    timestamp,
+)
 from corelet.cli._job_run import diff_lines
-from corelet.cli._options import option
 
 
 @client_command(refuses="t full diff-tag diff-version")
-@click.argument("prefix", metavar="JOB", shell_complete=complete_job)
+@argument("prefix", metavar="JOB", complete=complete_job)
 @flag("p", "with_diffs", help="Show how each version differs from the one before.")
-@option("version", type=click.IntRange(0), metavar="N", help="Show only this version.")
+@option("version", read=whole_number(0), metavar="N", help="Show only this version.")
 @json_flag
 def history(api: Api, prefix: str, with_diffs: bool, version: int | None, as_json: bool) -> None:
     """List a job's versions, newest first."""
@@ -38,8 +48,8 @@ def _described(job: Wire, diff: Wire | None) -> str:
 
 
 @client_command()
-@click.argument("prefix", metavar="JOB", shell_complete=complete_job)
-@click.argument("version", type=click.IntRange(0))
+@argument("prefix", metavar="JOB", complete=complete_job)
+@argument("version", read=whole_number(0))
 @detach_flag
 @verbose_flag
 def revert(api: Api, prefix: str, version: int, detach: bool, verbose: bool) -> int:
@@ -50,9 +60,9 @@ def revert(api: Api, prefix: str, version: int, detach: bool, verbose: bool) -> 
 
 
 @client_command()
-@click.argument("prefix", metavar="JOB", shell_complete=complete_job)
-@click.argument("words", metavar="[GROUP] COUNT", nargs=-1, required=True)
-@option("check-index", type=click.IntRange(1), metavar="N", help="Only if the job's index is N.")
+@argument("prefix", metavar="JOB", complete=complete_job)
+@argument("words", metavar="[GROUP] COUNT", multiple=True)
+@option("check-index", read=whole_number(1), metavar="N", help="Only if the job's index is N.")
 @detach_flag
 @verbose_flag
 def scale(
@@ -61,7 +71,7 @@ def scale(
     """Change the count of a job's group. A job with one group needs no GROUP."""
     *named, count = words
     if len(named) > 1 or not (count.isascii() and count.isdigit() and len(count) < 10):
-        raise click.UsageError("Give the job, at most one group, and then a count such as 3.")
+        raise UsageError("Give the job, at most one group, and then a count such as 3.")
     job = find_job(api, prefix)
     groups = named or [group["Name"] for group in job["TaskGroups"]]
     if len(groups) > 1:

@@ -1,21 +1,26 @@
 """The commands that need no agent. They import the rest of corelet only once they run."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
-
-from corelet.cli._options import FILE, config_paths, job_variables, option, reported
-from corelet.terminal import printable
+from corelet.cli._flags import (
+    UsageError,
+    argument,
+    command,
+    option,
+)
+from corelet.cli._format import byte_writer, say, warn
+from corelet.cli._options import config_paths, job_files, job_variables, reported
 
 if TYPE_CHECKING:
     from corelet.agent import ClientConfig
 
 
-@click.command()
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
+@command()
+@job_files
 @job_variables
 @config_paths
 @option("cpus", metavar="LIST", help="Use only these cpus, such as 4-7,12.")
@@ -25,7 +30,7 @@ def run(
     var_files: Sequence[Path],
     configs: Sequence[Path],
     cpus: str | None,
-) -> None:
+) -> int:
     """Run job files on this host until they end.
 
     Ctrl-C stops the tasks in order, and a second one kills them.
@@ -35,11 +40,11 @@ def run(
     with reported(*agent.EXPLAINED_ERRORS):
         config = _client_config(configs, cpus)
         checked = agent.check_job_files(files, config, variables=variables, var_files=var_files)
-        raise SystemExit(agent.run_jobs(checked, config))
+        return agent.run_jobs(checked, config)
 
 
-@click.command()
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
+@command()
+@job_files
 @job_variables
 @config_paths
 def validate(
@@ -60,12 +65,12 @@ def validate(
         for path, one in zip(files, checked, strict=True):
             if one.refusals:
                 warning = f"Warning: corelet would refuse to run {path}:\n"
-                click.echo(printable(warning + agent.explain(one.file, one.refusals)), err=True)
-            click.echo(printable(f"{path} is a valid job"))
+                warn(warning + agent.explain(one.file, one.refusals))
+            say(f"{path} is a valid job")
 
 
-@click.command()
-@click.argument("file", type=FILE)
+@command()
+@argument("file", read=Path)
 @job_variables
 def parse(file: Path, variables: Mapping[str, str], var_files: Sequence[Path]) -> None:
     """Print a job file as Nomad's JSON."""
@@ -73,7 +78,7 @@ def parse(file: Path, variables: Mapping[str, str], var_files: Sequence[Path]) -
 
     with reported(JobFileError):
         job = load_job(file, variables=variables, var_files=var_files, environ=os.environ)
-        click.echo(job.to_json().encode())
+        byte_writer(sys.stdout, is_raw=True)(f"{job.to_json()}\n".encode())
 
 
 def _client_config(configs: Sequence[Path], cpus: str | None) -> "ClientConfig":
@@ -84,9 +89,9 @@ def _client_config(configs: Sequence[Path], cpus: str | None) -> "ClientConfig":
 
     config = load_config(configs)
     for warning in config.warnings:
-        click.echo(printable(f"Warning: {warning}"), err=True)
+        warn(f"Warning: {warning}")
     try:
         reservable = config.client.reservable_cpus if cpus is None else CpuSet.parse(cpus)
     except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="-cpus") from None
+        raise UsageError(f"cannot use -cpus: {error}") from None
     return attrs.evolve(config.client, reservable_cpus=reservable).for_one_user()

@@ -1,12 +1,16 @@
 """The command that shows nodes."""
 
-import click
-
 from corelet.cli._api import Api, Wire
-from corelet.cli._command import client_command, flag, json_flag, verbose_flag
+from corelet.cli._command import client_command, json_flag, verbose_flag
 from corelet.cli._find import complete_node, find_node
+from corelet.cli._flags import (
+    UsageError,
+    argument,
+    flag,
+)
 from corelet.cli._follow import is_over
 from corelet.cli._format import (
+    CliError,
     alloc_table,
     cpu_list,
     fields,
@@ -17,11 +21,10 @@ from corelet.cli._format import (
     table,
 )
 from corelet.cli._format import short as short_id
-from corelet.cli._http import CliError
 
 
 @client_command(refuses="t ui filter os per-page page-token")
-@click.argument("prefix", metavar="[NODE]", required=False, shell_complete=complete_node)
+@argument("prefix", metavar="[NODE]", required=False, complete=complete_node)
 @flag("self", "is_self", help="Show the agent's own node.")
 @flag("allocs", "counts_allocs", help="In the list, count each node's running allocations.")
 @flag("quiet", help="List only the IDs.")
@@ -42,12 +45,12 @@ def status(
 ) -> None:
     """List the nodes, or show one with its drivers, its cpus and its allocations."""
     if is_self and prefix:
-        raise click.UsageError("-self cannot go with a node's ID. Drop one.")
+        raise UsageError("-self cannot go with a node's ID. Drop one.")
     if is_self:
         prefix = _own_node_id(api)
     if prefix is None:
         if stats:
-            raise click.UsageError("-stats is for one node. Add its ID, or -self.")
+            raise UsageError("-stats is for one node. Add its ID, or -self.")
         nodes = api.get("nodes")
         if as_json:
             say_json(nodes)

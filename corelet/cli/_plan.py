@@ -3,18 +3,21 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import click
+from corelet.cli._flags import (
+    command,
+    flag,
+    option,
+)
+from corelet.cli._format import warn
+from corelet.cli._options import config_paths, job_files, job_variables, reported
 
-from corelet.cli._options import FILE, config_paths, job_variables, option, reported
-from corelet.terminal import printable
 
-
-@click.command()
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
+@command()
+@job_files
 @job_variables
 @config_paths
-@option("sysroot", metavar="DIR", type=FILE, help="Plan for the machine whose sysfs is in DIR/sys.")
-@option("json", "as_json", is_flag=True, help="Print the plan as JSON.")
+@option("sysroot", metavar="DIR", read=Path, help="Plan for the machine whose sysfs is in DIR/sys.")
+@flag("json", "as_json", help="Print the plan as JSON.")
 def plan(
     files: Sequence[Path],
     variables: Mapping[str, str],
@@ -32,10 +35,10 @@ def plan(
     with reported(*agent.EXPLAINED_ERRORS):
         config = agent.load_config(configs)
         for warning in config.warnings:
-            click.echo(printable(f"Warning: {warning}"), err=True)
+            warn(f"Warning: {warning}")
         client = config.client.for_one_user()
         checked = agent.check_job_files(files, client, variables=variables, var_files=var_files)
         made = agent.plan_jobs(
             checked, client, preempting=config.scheduler.preempting, sysroot=sysroot
         )
-        click.echo(made.to_json() if as_json else made.to_text())
+        print(made.to_json() if as_json else made.to_text(), flush=True)

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
-
+from corelet.cli._flags import (
+    command,
+    flag,
+)
 from corelet.cli._format import table, warn
-from corelet.cli._options import config_paths, option, reported
+from corelet.cli._options import config_paths, reported
 
 if TYPE_CHECKING:
     from corelet.agent import PluginRow
@@ -18,9 +20,9 @@ if TYPE_CHECKING:
 _HEADINGS = ("Name", "Package", "Version", "Filesystem", "Capabilities", "Health")
 
 
-@click.command()
+@command()
 @config_paths
-@option("json", "as_json", is_flag=True, help="Print JSON.")
+@flag("json", "as_json", help="Print JSON.")
 def plugins(configs: Sequence[Path], as_json: bool) -> None:
     """List the installed drivers, and their health.
 
@@ -35,7 +37,9 @@ def plugins(configs: Sequence[Path], as_json: bool) -> None:
         config = agent.load_config(configs)
         for warning in config.warnings:
             warn(f"Warning: {warning}")
-        agent.report_plugins(config.client, lambda rows: click.echo(render(rows), file=stdout))
+        agent.report_plugins(
+            config.client, lambda rows: print(render(rows), file=stdout, flush=True)
+        )
 
 
 def _as_json(rows: Sequence["PluginRow"]) -> str:

@@ -1,12 +1,19 @@
 """The commands for services and their checks."""
 
-import click
-
 from corelet.cli._api import Api, Wire
 from corelet.cli._command import client_command, json_flag, verbose_flag
 from corelet.cli._find import alloc_argument, find_alloc
-from corelet.cli._format import say, say_json, short, table, timestamp
-from corelet.cli._http import CliError
+from corelet.cli._flags import (
+    argument,
+)
+from corelet.cli._format import (
+    CliError,
+    say,
+    say_json,
+    short,
+    table,
+    timestamp,
+)
 
 
 @client_command(refuses="t")
@@ -26,7 +33,7 @@ def list_(api: Api, as_json: bool) -> None:
 
 
 @client_command(refuses="t per-page page-token filter")
-@click.argument("name")
+@argument("name")
 @json_flag
 @verbose_flag
 def info(api: Api, name: str, as_json: bool, verbose: bool) -> None:
@@ -45,8 +52,8 @@ def info(api: Api, name: str, as_json: bool, verbose: bool) -> None:
 
 
 @client_command()
-@click.argument("name")
-@click.argument("instance", metavar="ID")
+@argument("name")
+@argument("instance", metavar="ID")
 def delete(api: Api, name: str, instance: str) -> None:
     """Withdraw one instance of a service, by the ID that `service info -verbose` shows."""
     api.delete(f"service/{name}/{instance}")

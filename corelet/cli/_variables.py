@@ -4,25 +4,39 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import click
-
 from corelet.cli._api import Api, RefusedError, Wire
-from corelet.cli._command import client_command, flag
-from corelet.cli._format import byte_writer, fields, say, say_json, say_sections, table, timestamp
-from corelet.cli._http import CliError
-from corelet.cli._options import F, option
+from corelet.cli._command import client_command
+from corelet.cli._flags import (
+    F,
+    UsageError,
+    argument,
+    flag,
+    one_of,
+    option,
+    whole_number,
+)
+from corelet.cli._format import (
+    CliError,
+    byte_writer,
+    fields,
+    say,
+    say_json,
+    say_sections,
+    table,
+    timestamp,
+)
 
 MAX_VALUE_BYTES = 64 << 10
 
 
 def _out_option(*forms: str) -> Callable[[F], F]:
     text = "The default is table on a terminal, and json elsewhere."
-    return option("out", type=click.Choice(["table", "json", *forms]), help=text)
+    return option("out", **one_of("table", "json", *forms), help=text)
 
 
 def _check_index_option(command: F) -> F:
     text = "Act only if this is its ModifyIndex."
-    return option("check-index", type=click.IntRange(0), metavar="INDEX", help=text)(command)
+    return option("check-index", read=whole_number(0), metavar="INDEX", help=text)(command)
 
 
 def _wants_json(out: str | None) -> bool:
@@ -30,18 +44,18 @@ def _wants_json(out: str | None) -> bool:
 
 
 @client_command(refuses="in out template verbose ui")
-@click.argument("path")
-@click.argument("pairs", nargs=-1, required=True, metavar="KEY=VALUE...")
+@argument("path")
+@argument("pairs", multiple=True, metavar="KEY=VALUE...")
 @flag("force", help="Replace the variable if there is one.")
 @_check_index_option
 def put(api: Api, path: str, pairs: tuple[str, ...], force: bool, check_index: int | None) -> None:
     """Save a variable with just these items. A VALUE of @FILE is that file, and - is stdin."""
     if path == "-" or path.startswith("@"):
-        raise click.UsageError("corelet reads no variable file. Write PATH KEY=VALUE.")
+        raise UsageError("corelet reads no variable file. Write PATH KEY=VALUE.")
     if force and check_index is not None:
-        raise click.UsageError("-force cannot go with -check-index. Drop one.")
+        raise UsageError("-force cannot go with -check-index. Drop one.")
     if sum(pair.partition("=")[2] == "-" for pair in pairs) > 1:
-        raise click.UsageError("only one item can come from stdin. Use KEY=@FILE for the others.")
+        raise UsageError("only one item can come from stdin. Use KEY=@FILE for the others.")
     items = dict(_item(number, pair) for number, pair in enumerate(pairs, 1))
     cas = None if force else check_index or 0
     try:
@@ -54,7 +68,7 @@ def put(api: Api, path: str, pairs: tuple[str, ...], force: bool, check_index: i
 
 
 @client_command(refuses="template ui")
-@click.argument("path")
+@argument("path")
 @option("item", metavar="KEY", help="Print only this item's value, as it is.")
 @_out_option()
 def get(api: Api, path: str, item: str | None, out: str | None) -> None:
@@ -74,7 +88,7 @@ def get(api: Api, path: str, item: str | None, out: str | None) -> None:
 
 
 @client_command(refuses="per-page page-token filter template ui")
-@click.argument("prefix", required=False)
+@argument("prefix", metavar="[PREFIX]", required=False)
 @_out_option("terse")
 def list_(api: Api, prefix: str | None, out: str | None) -> None:
     """List variables, without their values."""
@@ -91,7 +105,7 @@ def list_(api: Api, prefix: str | None, out: str | None) -> None:
 
 
 @client_command()
-@click.argument("path")
+@argument("path")
 @_check_index_option
 def purge(api: Api, path: str, check_index: int | None) -> None:
     """Delete a variable for good."""
@@ -105,7 +119,7 @@ def purge(api: Api, path: str, check_index: int | None) -> None:
 def _item(number: int, pair: str) -> tuple[str, str]:
     key, equals, value = pair.partition("=")
     if not (key and equals):
-        raise click.UsageError(f"cannot read item {number}. Write KEY=VALUE.")
+        raise UsageError(f"cannot read item {number}. Write KEY=VALUE.")
     try:
         if value == "-":
             data = sys.stdin.buffer.read(MAX_VALUE_BYTES + 1)

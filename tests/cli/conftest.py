@@ -8,9 +8,8 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-from click.testing import CliRunner
 
-from corelet.cli import main
+from tests.cli.running import run_main
 
 
 class Request(NamedTuple):
@@ -57,8 +56,4 @@ def cli(canned, monkeypatch):
     for name in [name for name in os.environ if name.startswith("NOMAD_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("NOMAD_ADDR", canned.address)
-
-    def run(*words, env=None):
-        return CliRunner().invoke(main, words, "", env, False, prog_name="corelet")
-
-    return run
+    return run_main

@@ -2,14 +2,15 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from corelet.cli import _COMMANDS
+from corelet.cli._index import COMMANDS
 from tests.cli.wire import ALLOC_ID, alloc, job, routes_of
 from tests.support import REPOSITORY
 
-CLIENT_COMMANDS = [name for name in _COMMANDS if " " in name]
+CLIENT_COMMANDS = [name for name in COMMANDS if " " in name]
 RESTART = f"/v1/client/allocation/{ALLOC_ID}/restart"
 
 
@@ -42,8 +43,16 @@ def test_flags_are_read_as_nomad_reads_them(cli, canned, words, body):
         ("alloc logs x -task", 1, "requires an argument"),
         ("alloc exec x", 1, "Missing argument"),
         ("alloc exec -t -i=false x sh", 1, "-t needs -i"),
-        ("job restart -batch-wait=ask x", 1, "cannot use 'ask'"),
+        ("job restart -batch-wait=ask x", 1, "cannot use -batch-wait: 'ask' is no duration"),
         ("job restart -batch-size=0 x", 1, "'0' is no size"),
+        ("job restart -on-error=maybe x", 1, "'maybe' is not one of ask, fail"),
+        ("job revert x two", 1, "cannot use VERSION: 'two' is no whole number"),
+        ("job dispatch -priority 101 x", 1, "101 is not between 1 and 100"),
+        ("job dispatch x missing", 1, "cannot read missing: No such file"),
+        ("job inspect x y", 1, "cannot use the extra argument 'y'"),
+        ("job stat", 2, "there is no command 'stat'. Did you mean status?"),
+        ("job", 2, "Usage: corelet job COMMAND"),
+        ("agent -dve", 2, "Did you mean -dev?"),
         ("job run missing.hcl", 1, "cannot read missing.hcl"),
     ],
 )
@@ -101,7 +110,9 @@ def test_one_of_several_tasks_must_be_named(cli, canned):
         ("alloc status a", [ALLOC_ID]),
         ("alloc logs abc ", ["one", "two"]),
         ("alloc exec -task t", ["two"]),
-        ("alloc logs -std", ["-stdout", "-stderr"]),
+        ("alloc logs -std", ["-stderr", "-stdout"]),
+        ("job restart -on-error f", ["fail"]),
+        ("job stop 'w", []),
         ("job st", ["status", "stop"]),
         ("node status ", []),  # The agent answers with an error.
     ],
@@ -109,9 +120,20 @@ def test_one_of_several_tasks_must_be_named(cli, canned):
 def test_completion(cli, canned, line, expected):
     canned.routes |= routes_of(alloc(tasks=("one", "two")))
     canned.routes["/v1/jobs"] = [job(), job(ID="w$(reboot)")]
-    env = {"COMP_WORDS": f"corelet {line}", "COMP_CWORD": str(1 + line.count(" "))}
-    result = cli(env={"_CORELET_COMPLETE": "bash_complete", **env})
-    assert result.output.split() == [f"plain,{word}" for word in expected]
+    env = {"COMP_LINE": f"corelet {line} later", "COMP_POINT": str(len(f"corelet {line}"))}
+    assert cli(env={"_CORELET_COMPLETE": "line", **env}).output.split() == expected
+
+
+def test_bash_completes_at_a_tab(canned):
+    canned.routes["/v1/jobs"] = [job()]
+    env = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "NOMAD_ADDR": canned.address}
+    # After the tab, the keys go to the start of the line and put `echo` there.
+    keys = 'eval "$(_CORELET_COMPLETE=bash_source corelet)"\ncorelet job sto\tw\t\x01echo \n'
+    command = ["bash", "--norc", "-i"]
+    done = subprocess.run(
+        command, input=keys, env=env, capture_output=True, text=True, start_new_session=True
+    )
+    assert done.stdout == "corelet job stop web\n"
 
 
 def run_process(canned, *arguments, **options):
@@ -126,7 +148,7 @@ def test_a_command_imports_nothing_slow(canned, words):
     canned.routes |= routes_of(alloc()) | {"/v1/jobs": [job()], "/v1/job/web": job()}
     canned.routes |= {"/v1/job/web/allocations": [], f"/v1/client/fs/logs/{ALLOC_ID}": {}}
     # Those of the other commands too, though they are not run.
-    others = "".join(f"import corelet.cli.{_COMMANDS[name][0]};" for name in CLIENT_COMMANDS)
+    others = "".join(f"import corelet.cli.{COMMANDS[name][0]};" for name in CLIENT_COMMANDS)
     code = f"""if True:
         import atexit, sys; {others}
         atexit.register(lambda: print(*sys.modules, file=sys.stderr))
@@ -135,7 +157,7 @@ def test_a_command_imports_nothing_slow(canned, words):
     modules = set(done.stderr.decode().split())
     ours = {name.split(".")[1] for name in modules if name.startswith("corelet.")}
     assert ours == {"cli", "terminal"}
-    slow = "trio attrs cattrs rich http.client email ssl wsproto h11 logging dataclasses"
+    slow = "trio attrs cattrs rich http.client email ssl wsproto h11 logging dataclasses inspect"
     assert modules.isdisjoint(slow.split())
 
 
@@ -151,7 +173,7 @@ def test_a_closed_pipe_is_quiet_and_a_full_disk_is_named(canned):
     assert done.stderr.startswith(b"cannot use stdin or stdout: No space left")
 
 
-@pytest.mark.parametrize("name", _COMMANDS)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help_and_is_in_the_manual(cli, name):
     assert cli(*name.split(), "-h").output.startswith(f"Usage: corelet {name} ")
     assert f"`{name}" in (REPOSITORY / "docs/cli.md").read_text()

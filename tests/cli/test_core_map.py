@@ -1,11 +1,10 @@
 import re
 
-import click
 import pytest
 
 from corelet.api.cores._map import map_to_wire
 from corelet.cgroupslib import CpuSet
-from corelet.cli._core_map import draw_map
+from corelet.cli._core_map import draw_map, unstyled
 from tests.api.cores.machines import busy_server, filled, laptop, server
 from tests.placement.machines import asking
 
@@ -34,7 +33,7 @@ def test_every_cpu_is_drawn_once_within_80_columns_and_colour_adds_nothing(shape
     snapshot = busy_server(shape)
     plain, coloured = (draw_map(snapshot, width=80, has_colour=one) for one in (False, True))
     assert max(map(len, plain.splitlines())) <= 80
-    assert click.unstyle(coloured) == plain != coloured
+    assert unstyled(coloured) == plain != coloured
     drawn = re.findall(r"(\d+) +([A-Z]+|·|x)[▁-█]", plain)
     assert sorted(int(cpu) for cpu, _ in drawn) == list(shape.cpus)
     for owner in snapshot["Owners"]:

@@ -5,7 +5,8 @@ import pytest
 
 from corelet.cli import _api, _http
 from corelet.cli._api import Api, RefusedError
-from corelet.cli._http import CliError, Tls
+from corelet.cli._format import CliError
+from corelet.cli._http import Tls
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"

@@ -3,9 +3,8 @@
 import json
 
 import pytest
-from click.testing import CliRunner
 
-from corelet.cli import main
+from tests.cli.running import run_main
 from tests.support import REPOSITORY
 
 JOB = """\
@@ -30,7 +29,7 @@ def corelet(tmp_path, monkeypatch):
 
     def call(*arguments, text=JOB, env=None):
         (tmp_path / "j.hcl").write_text(text)
-        return CliRunner().invoke(main, [*arguments, "j.hcl"], env=env, catch_exceptions=False)
+        return run_main(*arguments, "j.hcl", env=env)
 
     return call
 
@@ -107,7 +106,7 @@ def test_run_refuses_two_jobs_of_one_name(corelet):
 
 @pytest.mark.parametrize("command", ["parse", "validate", "run"])
 def test_a_missing_file_is_named(command):
-    result = CliRunner().invoke(main, [command, "/no/such.hcl"], catch_exceptions=False)
+    result = run_main(command, "/no/such.hcl")
     assert result.exit_code == 1 and "/no/such.hcl" in result.stderr
 
 
@@ -124,7 +123,7 @@ def test_text_from_a_job_cannot_drive_the_terminal(corelet):
 
 @pytest.mark.parametrize("path", sorted(REPOSITORY.glob("examples/*.nomad.hcl")), ids=str)
 def test_every_example_is_valid(path):
-    assert CliRunner().invoke(main, ["validate", str(path)]).exit_code == 0
+    assert run_main("validate", str(path)).exit_code == 0
 
 
 @pytest.mark.parametrize("block", ['periodic { cron = "@daily" }', "parameterized {}"])

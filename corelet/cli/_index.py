@@ -1,0 +1,80 @@
+"""Every command by its name. A command's module is imported only when it is used."""
+
+import importlib
+from collections.abc import Sequence
+
+from corelet.cli._flags import Command
+
+GROUPS = {
+    "": "Run Nomad jobs on cores that are really reserved.",
+    "alloc": "Look at and into a job's allocations.",
+    "deployment": "Follow, promote and fail the updates of jobs.",
+    "job periodic": "Launch periodic jobs.",
+    "job": "Run, watch and stop jobs on an agent.",
+    "node": "Look at the hosts that run jobs.",
+    "service": "Look at the services that jobs offer.",
+    "var": "Keep variables for jobs' templates.",
+}
+# Each command's module, and its name there.
+COMMANDS = {
+    "agent": ("_agent", "agent"),
+    "alloc checks": ("_services", "checks"),
+    "alloc exec": ("_alloc_exec", "execute"),
+    "alloc fs": ("_alloc_files", "fs"),
+    "alloc logs": ("_alloc_files", "logs"),
+    "alloc restart": ("_alloc_control", "restart"),
+    "alloc signal": ("_alloc_control", "signal"),
+    "alloc status": ("_alloc_status", "status"),
+    "alloc stop": ("_alloc_control", "stop"),
+    "cores": ("_cores", "cores"),
+    "deployment fail": ("_deployment", "fail"),
+    "deployment list": ("_deployment", "list_all"),
+    "deployment promote": ("_deployment", "promote"),
+    "deployment status": ("_deployment", "status"),
+    "doctor": ("_doctor", "doctor"),
+    "job dispatch": ("_job_children", "dispatch"),
+    "job history": ("_job_versions", "history"),
+    "job inspect": ("_job_status", "inspect"),
+    "job periodic force": ("_job_children", "force"),
+    "job plan": ("_job_run", "plan"),
+    "job promote": ("_deployment", "promote_job"),
+    "job restart": ("_job_control", "restart"),
+    "job revert": ("_job_versions", "revert"),
+    "job run": ("_job_run", "run"),
+    "job scale": ("_job_versions", "scale"),
+    "job status": ("_job_status", "status"),
+    "job stop": ("_job_control", "stop"),
+    "node status": ("_node_status", "status"),
+    "parse": ("_local", "parse"),
+    "plugins": ("_plugins", "plugins"),
+    "plan": ("_plan", "plan"),
+    "run": ("_local", "run"),
+    "service delete": ("_services", "delete"),
+    "service info": ("_services", "info"),
+    "service list": ("_services", "list_"),
+    "validate": ("_local", "validate"),
+    "var get": ("_variables", "get"),
+    "var list": ("_variables", "list_"),
+    "var purge": ("_variables", "purge"),
+    "var put": ("_variables", "put"),
+}
+
+
+def split_name(words: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """The command or the group that the words begin with, and the words after it."""
+    name = ""
+    while words and name in GROUPS and words[0] in members_of(name):
+        name, words = f"{name} {words[0]}".strip(), words[1:]
+    return name, words
+
+
+def members_of(group: str) -> list[str]:
+    prefix = f"{group} ".lstrip()
+    inside = (name.removeprefix(prefix) for name in COMMANDS if name.startswith(prefix))
+    return sorted({name.split()[0] for name in inside})
+
+
+def load_command(name: str) -> Command:
+    module, attribute = COMMANDS[name]
+    command: Command = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
+    return command

@@ -1,0 +1,25 @@
+"""The connection to Nomad's servers: msgpack calls, over yamux, over TLS."""
+
+from corelet.cluster.link._channel import CALL, STREAMING_CALL, Channel
+from corelet.cluster.link._errors import CertificateError, JoinError, LinkError, RpcError
+from corelet.cluster.link._go import bytes_from_wire, time_from_wire, time_to_wire
+from corelet.cluster.link._link import Link, LinkStatistics
+from corelet.cluster.link._settings import LinkSettings, LinkTls, parse_address
+
+__all__ = [
+    "CALL",
+    "STREAMING_CALL",
+    "CertificateError",
+    "Channel",
+    "JoinError",
+    "Link",
+    "LinkError",
+    "LinkSettings",
+    "LinkStatistics",
+    "LinkTls",
+    "RpcError",
+    "bytes_from_wire",
+    "parse_address",
+    "time_from_wire",
+    "time_to_wire",
+]

@@ -1,0 +1,281 @@
+"""The link: one connection at a time, to whichever server will have us."""
+
+import contextlib
+import functools
+import random
+import ssl
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+import attrs
+import structlog
+import trio
+
+from corelet.cluster.link._channel import CALL, Channel
+from corelet.cluster.link._dial import DialError, dial, resolve
+from corelet.cluster.link._errors import CertificateError, JoinError, LinkError, RpcError
+from corelet.cluster.link._session import Session, Stream
+from corelet.cluster.link._settings import Address, LinkSettings, parse_address
+from corelet.cluster.link._tls import load_certificates
+
+Handler = Callable[[Channel], Awaitable[None]]
+
+MAX_REQUEST_BYTES = 4 * 1024 * 1024  # In one message of a call from a server.
+MAX_LEARNED_SERVERS = 64
+FIRST_PAUSE_S = 0.25
+LONGEST_PAUSE_ONCE_JOINED_S = 5.0  # A node that stays away for longer misses a heartbeat.
+STEADY_AFTER_S = 10.0  # A connection that ends sooner counts as a failure to connect.
+# The call had no effect, and another server may do better.
+_LEADERLESS = ("No cluster leader", "Not ready to serve consistent reads")
+# Here it may have had one, so the caller decides whether to make it again.
+_LEADER_LOST = (
+    "node is not the leader",
+    "leadership lost",
+    "leadership transfer in progress",
+    "raft is already shutdown",
+    "failed to get conn",
+    "rpc error: EOF",
+)
+
+log = structlog.get_logger()
+
+
+@attrs.frozen
+class LinkStatistics:
+    server: str | None  # The one that we are connected to.
+    known_servers: tuple[str, ...]
+    connections: int  # How many have been made in all.
+    last_trouble: str | None
+
+
+@attrs.define(eq=False)
+class _Connection:
+    address: Address  # As configured or learned.
+    peer: Address  # What that resolved to.
+    session: Session
+    since: float
+    needs_replacing: trio.Event = attrs.Factory(trio.Event)
+
+
+class Link:
+    def __init__(self, settings: LinkSettings) -> None:
+        self._settings = settings
+        self._configured = [parse_address(text) for text in settings.servers]
+        self._learned: list[Address] = []
+        self._last_failure: dict[Address, float] = {}
+        self._tls: ssl.SSLContext | None = None
+        self._current: _Connection | None = None
+        self._connections = 0
+        self._connected = trio.lowlevel.ParkingLot()
+        # By subject, the kinds of trouble that have been logged since it last went well.
+        self._told: dict[Address | str, set[str]] = {}
+        self._last_trouble: str | None = None
+
+    def statistics(self) -> LinkStatistics:
+        current = self._usable()
+        return LinkStatistics(
+            server=str(current.address) if current else None,
+            known_servers=tuple(map(str, self._known())),
+            connections=self._connections,
+            last_trouble=self._last_trouble,
+        )
+
+    def learn_servers(self, addresses: Iterable[str]) -> None:
+        """Replaces those learned before, unless there are none. The configured ones stay."""
+        learned = []
+        for text in addresses:
+            with contextlib.suppress(ValueError):
+                learned.append(parse_address(text))
+        self._learned = learned[:MAX_LEARNED_SERVERS] or self._learned
+        for gone in self._last_failure.keys() - self._known():
+            del self._last_failure[gone]
+            self._told.pop(gone, None)
+
+    async def reload_certificates(self) -> None:
+        """For new connections. After a `CertificateError` the old certificates stay in use."""
+        if tls := self._settings.tls:
+            self._tls = await trio.to_thread.run_sync(
+                load_certificates, tls, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+            )
+
+    async def wait_connection(self, *, after: int = 0) -> int:
+        """Waits for a connection whose number is above `after`, and returns its number."""
+        await trio.lowlevel.checkpoint()
+        while self._connections <= after or not self._usable():
+            await self._connected.park()
+        return self._connections
+
+    async def call(
+        self, method: str, arguments: Mapping[str, Any], *, token: str = "", timeout_s: float = 30
+    ) -> dict[str, Any]:
+        """For a blocking query, `timeout_s` must be well above `MaxQueryTime`."""
+        request = {"Region": self._settings.region, "AuthToken": token, **arguments}
+        asked, why = None, None
+        with trio.move_on_after(timeout_s):
+            while True:
+                while (asked := self._usable()) is None:
+                    await self._connected.park()
+                asked_at = trio.current_time()
+                try:
+                    return await self._ask(asked, method, request)
+                except LinkError as error:
+                    raise LinkError(f"cannot call {method}: {error}") from None
+                except RpcError as error:
+                    if not any(text in error.text for text in _LEADERLESS + _LEADER_LOST):
+                        raise
+                    why = f"the server answered: {error.text}"
+                    asked.needs_replacing.set()
+                    if not any(text in error.text for text in _LEADERLESS):
+                        raise LinkError(f"cannot call {method}: {why}") from None
+                asked = None
+                await trio.sleep(_jittered(1))
+        if asked and trio.current_time() - asked_at >= timeout_s / 2:
+            asked.needs_replacing.set()  # It answers pings, but may be cut off from the leader.
+        if why is None:
+            why = f"{asked.address} did not answer" if asked else "no server is in reach"
+        raise LinkError(f"cannot call {method} within {timeout_s:g} seconds: {why}")
+
+    async def serve(self, handler: Handler) -> NoReturn:
+        """Keeps a connection until it is cancelled, or raises `JoinError`."""
+        async with trio.open_nursery() as nursery:
+            if connection := await self._join():
+                await self._stay_connected(connection, nursery, handler)
+        raise JoinError(
+            f"cannot join the cluster, and server_join's retry_max of {self._settings.retry_max} "
+            f"is used up: {self._last_trouble}"
+        )
+
+    def _usable(self) -> _Connection | None:
+        return self._current if self._current and self._current.session.is_usable else None
+
+    def _known(self) -> list[Address]:
+        return list(dict.fromkeys(self._learned + self._configured))
+
+    async def _ask(
+        self, connection: _Connection, method: str, request: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        with contextlib.closing(await connection.session.open(CALL)) as stream:
+            channel = Channel(stream)
+            await channel.send({"ServiceMethod": method, "Seq": 1}, request)
+            text = str((await channel.receive()).get("Error") or "")
+            if not text:
+                reply = await channel.receive()
+                self._told.pop("region", None)
+                return reply
+        if "No path to region" in text and request["Region"] == self._settings.region:
+            self._tell(
+                "region",
+                "unknown",
+                f"cannot join the region {self._settings.region!r}: the server at "
+                f"{connection.address} does not know it. Set region to the servers' region, "
+                "which `nomad server members` shows.",
+            )
+        raise RpcError(method, text)
+
+    async def _join(self) -> _Connection | None:
+        settings = self._settings
+        give_up_at = trio.current_time() + settings.retry_max * settings.retry_interval_s
+        pause_s = FIRST_PAUSE_S
+        while (connection := await self._dial_any()) is None:
+            if settings.retry_max and trio.current_time() >= give_up_at:
+                break
+            pause_s = min(pause_s * 2, settings.retry_interval_s)
+            await trio.sleep(_jittered(pause_s))
+        return connection
+
+    async def _stay_connected(
+        self, current: _Connection, nursery: trio.Nursery, handler: Handler
+    ) -> NoReturn:
+        longest_s = min(LONGEST_PAUSE_ONCE_JOINED_S, self._settings.retry_interval_s)
+        pause_s = FIRST_PAUSE_S
+        self._adopt(current, nursery, handler)
+        while True:
+            if current.session.is_usable:
+                await current.needs_replacing.wait()
+                self._last_failure[current.address] = trio.current_time()
+                if trio.current_time() - current.since >= STEADY_AFTER_S:
+                    pause_s = FIRST_PAUSE_S
+            await trio.sleep(_jittered(pause_s))
+            pause_s = min(pause_s * 2, longest_s)
+            # The old connection is kept until there is a new one: it may be the only server.
+            found = await self._dial_any(but=current.peer if current.session.is_usable else None)
+            current.needs_replacing = trio.Event()
+            if found:
+                current.session.retire()
+                self._adopt(current := found, nursery, handler)
+
+    def _adopt(self, connection: _Connection, nursery: trio.Nursery, handler: Handler) -> None:
+        self._current = connection
+        self._connections += 1
+        self._connected.unpark_all()
+        nursery.start_soon(self._run, connection, handler)
+
+    async def _dial_any(self, *, but: Address | None = None) -> _Connection | None:
+        """One round: first those that have never failed, then those that failed longest ago."""
+        if self._settings.tls and not await self._has_fresh_certificates():
+            return None
+        order = self._known()
+        random.shuffle(order)
+        order.sort(key=lambda one: (self._last_failure.get(one, -1), one not in self._learned))
+        for address in order:
+            try:
+                if connection := await self._dial(address, but):
+                    return connection
+            except DialError as error:
+                self._last_failure[address] = trio.current_time()
+                self._tell(address, error.kind, f"cannot join the server at {address}: {error}")
+        return None
+
+    async def _dial(self, address: Address, but: Address | None) -> _Connection | None:
+        failures = []
+        for peer in await resolve(address):
+            if peer != but:
+                try:
+                    session = await dial(peer, self._tls, self._settings.region)
+                    return _Connection(address, peer, session, trio.current_time())
+                except DialError as error:
+                    failures.append(error)
+        if failures:  # One that got past connecting says the most.
+            raise min(failures, key=lambda error: error.kind == "connect")
+        return None
+
+    async def _has_fresh_certificates(self) -> bool:
+        """They are read for each round, so that mending the files is all that it takes."""
+        try:
+            await self.reload_certificates()
+            self._told.pop("certificates", None)
+        except CertificateError as error:
+            self._tell("certificates", str(error), str(error))
+        return self._tls is not None
+
+    async def _run(self, connection: _Connection, handler: Handler) -> None:
+        address = connection.address
+        log.info("connected to a server", server=str(address))
+        why = await connection.session.run(functools.partial(_handle, handler))
+        if trio.current_time() - connection.since >= STEADY_AFTER_S:
+            self._told.pop(address, None)
+        if connection is self._current:
+            connection.needs_replacing.set()
+            self._tell(address, "lost", f"lost the server at {address}: {why}. Dialling again.")
+
+    def _tell(self, subject: Address | str, kind: str, message: str) -> None:
+        self._last_trouble = message
+        told = self._told.setdefault(subject, set())
+        if kind not in told:
+            told.add(kind)
+            log.warning(message)
+
+
+async def _handle(handler: Handler, stream: Stream) -> None:
+    with contextlib.closing(stream):
+        try:
+            await handler(Channel(stream, max_message_bytes=MAX_REQUEST_BYTES))
+        except* LinkError as errors:
+            log.debug("a call from a server ended early", why=str(errors.exceptions[0]))
+        except* Exception:
+            log.exception("a fault in a call from a server")
+
+
+def _jittered(pause_s: float) -> float:
+    """Nodes that lose a server together must not all come back together."""
+    return pause_s * random.uniform(0.5, 1)

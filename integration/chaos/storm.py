@@ -1,0 +1,230 @@
+"""Kills the agent, the keeper and the Docker Engine while jobs come and go.
+
+    python -m integration.chaos.storm KILLS SEED
+
+The seed fixes the jobs, the victims and the pauses. Where each kill lands is up to the kernel too.
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import json
+import math
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+
+from integration.agent import has_ended, open_agent, wait_until
+from integration.chaos.churn import Churn
+from integration.chaos.jobs import DRIVERS, Kill, Plan
+from integration.chaos.leftovers import count_descriptors, find_leftovers
+from integration.chaos.observer import observing
+from integration.counter import shells_of
+from integration.engine import open_engine
+from integration.overlap import CONSENT_TO_HOST_PIDS
+from integration.running import PATIENCE_S
+from tests.support import require
+
+# Each act has its part of the kills, and its victims. A leak dies with its process, so the keeper
+# lives through the first act and the agent through the second.
+ACTS = (
+    (0.2, ("agent", "agent", "engine")),
+    (0.2, ("keeper", "keeper", "engine")),
+    (0.6, ("agent", "keeper", "both", "both", "engine")),
+)
+_SHARED_LANES = 2
+_TICK_S = 0.05
+_LONGEST_CALM_S = 2.0
+_LONGEST_OUTAGE_S = 0.7
+_HASTE = 0.2  # How often a kill does not wait for the last victim to be back.
+
+
+def uptime_s():
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class Killer:
+    def __init__(self, agent, engine, rng, slowness):
+        self.kills = []
+        self.strikes = collections.Counter()
+        self._agent, self._engine, self._rng, self._slowness = agent, engine, rng, slowness
+        self._engine_starter = ThreadPoolExecutor(1)
+        self._engine_is_back = self._engine_starter.submit(lambda: None)
+
+    def strike(self, victim):
+        rng = self._rng
+        if rng.random() > _HASTE:
+            self._agent.wait_ready()
+        time.sleep(rng.uniform(0, _LONGEST_CALM_S) * self._slowness)
+        outage_s = rng.uniform(0, _LONGEST_OUTAGE_S) * self._slowness
+        if victim == "engine":
+            self._engine_is_back.result()
+            at_s = uptime_s()
+            self._engine.kill()
+            self._engine_is_back = self._engine_starter.submit(self._revive_engine, at_s, outage_s)
+        else:
+            self._kill_ours(["agent", "keeper"] if victim == "both" else [victim], outage_s)
+        self.strikes[victim] += 1
+
+    def wait_calm(self):
+        self._engine_is_back.result()
+        self._agent.wait_ready()
+
+    def _kill_ours(self, victims, outage_s):
+        agent = self._agent
+        assert agent.is_running, "the agent ended by itself"
+        pids = {"agent": agent.process.pid}
+        if "keeper" in victims:
+            pids["keeper"] = wait_until(self._live_keeper, "a keeper")
+        self._rng.shuffle(victims)
+        at_s = uptime_s()
+        for victim in victims:
+            os.kill(pids[victim], signal.SIGKILL)
+        if "agent" in victims:
+            agent.process.wait()
+            time.sleep(outage_s)
+            agent.spawn()
+        self.kills += [Kill(victim, at_s, uptime_s()) for victim in victims]
+
+    def _live_keeper(self):
+        return next((pid for pid in self._agent.helpers("keeper") if not has_ended(pid)), None)
+
+    def _revive_engine(self, at_s, outage_s):
+        time.sleep(outage_s)
+        self._engine.start(live_restore=True)
+        self.kills.append(Kill("engine", at_s, uptime_s()))
+
+
+@attrs.define
+class Storm:
+    seed: int
+    churn: Churn
+    killer: Killer
+
+    def play(self, act, victims):
+        churn = self.churn
+        residents = [
+            Plan(
+                name=f"{churn.mark}-{act}-{driver}-resident",
+                driver=driver,
+                cores=0,
+                ending="is stopped",
+                ticks=0,
+                exit_code=3,
+            )
+            for driver in DRIVERS
+        ]
+        for driver in DRIVERS:
+            churn.agent.wait_driver(driver)
+        for step in churn.submit, churn.wait_begun:
+            for plan in residents:
+                step(plan)
+        neighbours = tuple(shells_of(plan.name)[0] for plan in residents)
+        # One owner more than there is room for, so that cpus pass straight from one to the next.
+        owners = min(len(os.sched_getaffinity(0)), 4)
+        is_over = threading.Event()
+
+        def lane(number, cores):
+            rng = random.Random(f"{self.seed} {act} {number}")
+            for count in itertools.count():
+                name = f"{churn.mark}-{act}-{number}-{count:04}"
+                churn.see_through(Plan.draw(rng, name, cores=cores, neighbours=neighbours))
+                if is_over.is_set():
+                    return
+
+        with ThreadPoolExecutor(owners + _SHARED_LANES) as pool:
+            wants = [1] * owners + [0] * _SHARED_LANES
+            lanes = [pool.submit(lane, *numbered) for numbered in enumerate(wants)]
+            try:
+                for victim in victims:
+                    self.killer.strike(victim)
+            finally:
+                is_over.set()
+                self.killer.wait_calm()
+            for one in lanes:
+                one.result()
+        for plan in residents:
+            churn.finish(plan)
+
+
+def draw_victims(rng, kills):
+    """For each act. They are dealt like cards, so that even a short storm has every kind."""
+    ends = [round(kills * part) for part in itertools.accumulate(part for part, _ in ACTS)]
+    for (start, end), (_, victims) in zip(itertools.pairwise([0, *ends]), ACTS, strict=True):
+        decks = math.ceil((end - start) / len(victims))
+        yield rng.sample(victims * decks, end - start)
+
+
+def run_storm(kills, seed, *, slowness=1.0):
+    """The report. `slowness` stretches every pause, for an emulated machine."""
+    require(len(os.sched_getaffinity(0)) > 1, "an owner and its neighbours need two cpus")
+    require("CORELET_TEST_DOCKER_HOST" not in os.environ, "cannot kill a borrowed engine")
+    mark, rng, findings = f"chaos{uuid.uuid4().hex[:6]}", random.Random(seed), []
+    with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(open_engine())
+        engine.restart(live_restore=True)
+        agent = stack.enter_context(
+            open_agent(docker_host=engine.host, config=CONSENT_TO_HOST_PIDS)
+        )
+        when_new = count_descriptors(agent)
+        churn = Churn(agent, mark, _TICK_S * slowness)
+        killer = Killer(agent, engine, rng, slowness)
+        with observing(mark, 0.01 * slowness) as seen:
+            for act, victims in enumerate(list(draw_victims(rng, kills))):
+                Storm(seed, churn, killer).play(act, victims)
+                findings += _settle(lambda: find_leftovers(agent, engine, mark, when_new))
+        verdicts, excused = churn.verdicts(killer.kills)
+        findings += verdicts + seen["findings"] + _doubles(seen["tasks"]) + _crashes(agent)
+        report = {
+            "seed": seed,
+            "findings": findings,
+            "excused": excused,
+            "kills": killer.strikes,
+            "jobs": collections.Counter(
+                f"{plan.driver} {'pinned' if plan.cores else 'shared'}"
+                for plan, _ in churn.finished
+            ),
+            "lines": sum(len(outcome.witness) for _, outcome in churn.finished),
+            "sweeps": seen["sweeps"],
+            "comparisons": seen["comparisons"],
+            "backend": agent.log.partition("backend=")[2].split()[0],
+        }
+        # Here, since closing the agent has checks of its own that may raise.
+        print(json.dumps(report, indent=2), *killer.kills * bool(findings), sep="\n")
+    return report
+
+
+def _settle(find):
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: time.sleep(0.2) or not find(), timeout_s=PATIENCE_S / 2)
+    return find()
+
+
+def _doubles(tasks):
+    jobs = collections.Counter(task.partition("/")[0] for task in tasks)
+    return [f"doubled task: {job} ran in {n} allocations" for job, n in jobs.items() if n > 1]
+
+
+def _crashes(agent):
+    keepers = (agent.data_dir / "corelet/keeper/keeper.log").read_text()
+    agents = "".join(agent.log.partition("Traceback")[1:])
+    return [f"crash: {text[:3000]}" for text in (keepers, agents) if text]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("kills", type=int)
+    parser.add_argument("seed", type=int)
+    parser.add_argument("--slowness", type=float, default=1)
+    with contextlib.redirect_stdout(sys.stderr):
+        result = run_storm(**vars(parser.parse_args()))
+    print(json.dumps(result))
+    sys.exit(bool(result["findings"]))

@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, TypeVar
 
-import attrs
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
@@ -17,19 +15,18 @@ from corelet.api._exec_route import serve_exec
 from corelet.api._http import ApiError, flag, json_response, read_json, until_disconnect
 from corelet.model import quote
 from corelet.runtime.operations import (
-    Frame,
     Frames,
     OperationError,
     Operations,
     Position,
     alloc_usage_to_wire,
     file_to_wire,
+    frame_to_json,
     host_usage_to_wire,
 )
 
 T = TypeVar("T", bound=str)
 
-_STATUSES = {"invalid": 400, "forbidden": 403, "missing": 404, "conflict": 409, "unavailable": 503}
 _STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
 _ORIGINS: tuple[Literal["start", "end"], ...] = ("start", "end")
 _WRITES = ["PUT", "POST"]
@@ -149,14 +146,9 @@ class _Streamed(Response):
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 if scope["method"] != "HEAD":
                     async for frame in frames:
-                        data = frame.data if self._is_plain else _encode(frame)
+                        data = frame.data if self._is_plain else frame_to_json(frame)
                         await send({"type": "http.response.body", "body": data, "more_body": True})
         await send({"type": "http.response.body"})
-
-
-def _encode(frame: Frame) -> bytes:
-    fields = zip(("Data", "File", "Offset", "FileEvent"), attrs.astuple(frame), strict=True)
-    return msgspec.json.encode({name: value for name, value in fields if value})
 
 
 @contextlib.contextmanager
@@ -164,7 +156,7 @@ def _refusals() -> Iterator[None]:
     try:
         yield
     except OperationError as error:
-        raise ApiError(_STATUSES[error.kind], str(error)) from None
+        raise ApiError(error.http_status, str(error)) from None
 
 
 def _id(request: Request) -> str:

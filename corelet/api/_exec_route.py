@@ -9,7 +9,15 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from corelet.api._http import ApiError, flag, lone_errors
 from corelet.drivers import DriverError, ExecSession
-from corelet.runtime.operations import ExecInput, ExecOutput, Operations, Resize, relay
+from corelet.runtime.operations import (
+    ExecInput,
+    ExecOutput,
+    Operations,
+    Resize,
+    exec_output_to_json,
+    exit_to_json,
+    relay,
+)
 
 _BAD_MESSAGE, _FAILED = 1007, 1011
 _MAX_REASON_BYTES = 123
@@ -56,11 +64,8 @@ async def serve_exec(operations: Operations, websocket: WebSocket) -> None:
 
 
 async def _converse(session: ExecSession, websocket: WebSocket) -> tuple[int, str]:
-    async def send(message: object) -> None:
-        await websocket.send_text(msgspec.json.encode(message).decode())
-
     async def send_output(output: ExecOutput) -> None:
-        await send({output.stream: {"data": output.data} if output.data else {"close": True}})
+        await websocket.send_text(exec_output_to_json(output).decode())
 
     try:
         with lone_errors():
@@ -69,7 +74,7 @@ async def _converse(session: ExecSession, websocket: WebSocket) -> tuple[int, st
         return _BAD_MESSAGE, f"cannot read the message: {error}"
     except DriverError as error:
         return _FAILED, str(error)
-    await send({"exited": True, "result": {"exit_code": exit_code}})
+    await websocket.send_text(exit_to_json(exit_code).decode())
     return 1000, ""
 
 

@@ -6,7 +6,14 @@ from corelet.runtime.operations._files import FileInfo
 from corelet.runtime.operations._operations import Operations
 from corelet.runtime.operations._sampler import HostUsage, TaskUsage
 from corelet.runtime.operations._streams import Frame, Frames, Position
-from corelet.runtime.operations._wire import alloc_usage_to_wire, file_to_wire, host_usage_to_wire
+from corelet.runtime.operations._wire import (
+    alloc_usage_to_wire,
+    exec_output_to_json,
+    exit_to_json,
+    file_to_wire,
+    frame_to_json,
+    host_usage_to_wire,
+)
 
 __all__ = [
     "ExecInput",
@@ -21,7 +28,10 @@ __all__ = [
     "Resize",
     "TaskUsage",
     "alloc_usage_to_wire",
+    "exec_output_to_json",
+    "exit_to_json",
     "file_to_wire",
+    "frame_to_json",
     "host_usage_to_wire",
     "relay",
 ]

@@ -41,9 +41,15 @@ class Operations:
     """Every method raises `OperationError` for a call that cannot be carried out."""
 
     def __init__(
-        self, client: Client, context: Context, watcher: Watcher, check_results: CheckResults
+        self,
+        client: Client,
+        context: Context,
+        watcher: Watcher,
+        check_results: CheckResults,
+        *,
+        disable_remote_exec: bool = False,
     ) -> None:
-        self._check_results = check_results
+        self._check_results, self._disable_remote_exec = check_results, disable_remote_exec
         self._client, self._context, self._watcher = client, context, watcher
         self._threads = trio.CapacityLimiter(8)  # Readers must not hold up the start of a task.
         self._sampler = Sampler(
@@ -61,8 +67,16 @@ class Operations:
     def allocations(self) -> list[tuple[Allocation, AllocStatus]]:
         return [(runner.setup.alloc, runner.status) for runner in self._client.runners.values()]
 
+    def allocation(self, alloc_id: str) -> Allocation:
+        return self._runner(alloc_id).setup.alloc
+
+    def sees_host_files(self, alloc_id: str, task: str) -> bool:
+        """Whether a command in that running task would have no filesystem isolation."""
+        driver, _ = _live_run(_task(self._runner(alloc_id), task), "run a command in")
+        return driver.capabilities.filesystem == "none"
+
     def checks(self, alloc_id: str) -> dict[str, object]:
-        alloc = self._runner(alloc_id).setup.alloc
+        alloc = self.allocation(alloc_id)
         return checks_to_wire(alloc, self.node, self._check_results.of(alloc))
 
     @contextlib.asynccontextmanager
@@ -123,6 +137,10 @@ class Operations:
     async def exec(
         self, alloc_id: str, task: str, argv: Sequence[str], *, tty: bool
     ) -> AsyncIterator[ExecSession]:
+        if self._disable_remote_exec:
+            raise OperationError(
+                "forbidden", "Permission denied: this node has set client.disable_remote_exec"
+            )
         if not argv or not argv[0] or any("\0" in word for word in argv):
             raise OperationError("invalid", "cannot run the command: it is empty or has a NUL")
         driver, run = _live_run(_task(self._runner(alloc_id), task), "run a command in")

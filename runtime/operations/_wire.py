@@ -5,11 +5,16 @@ import stat
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import attrs
+import msgspec
+
 from corelet.hooks import CheckResult, DeclaredCheck
 from corelet.model import Allocation, Node
+from corelet.runtime.operations._exec import ExecOutput
 from corelet.runtime.operations._files import FileInfo
 from corelet.runtime.operations._host import Disk
 from corelet.runtime.operations._sampler import HostUsage, TaskUsage
+from corelet.runtime.operations._streams import Frame
 
 _LAST_SECOND = 253402300799  # Of the year 9999. A task can give a file any time.
 # Go's letters for the kinds of file.
@@ -29,6 +34,20 @@ def file_to_wire(info: FileInfo) -> dict[str, Any]:
         "FileMode": (letters or "-") + stat.filemode(info.mode & 0o777)[1:],
         "ModTime": datetime.datetime.fromtimestamp(seconds, datetime.UTC),
     }
+
+
+def frame_to_json(frame: Frame) -> bytes:
+    fields = zip(("Data", "File", "Offset", "FileEvent"), attrs.astuple(frame), strict=True)
+    return msgspec.json.encode({name: value for name, value in fields if value})
+
+
+def exec_output_to_json(output: ExecOutput) -> bytes:
+    news = {"data": output.data} if output.data else {"close": True}
+    return msgspec.json.encode({output.stream: news})
+
+
+def exit_to_json(exit_code: int) -> bytes:
+    return msgspec.json.encode({"exited": True, "result": {"exit_code": exit_code}})
 
 
 def alloc_usage_to_wire(tasks: Mapping[str, TaskUsage]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from corelet.model import (
     NO_CGROUP_ATTRIBUTE,
@@ -12,6 +12,7 @@ from corelet.model import (
     Job,
     Node,
     TaskGroup,
+    node_variables,
     quote,
     value_test,
     why_too_weak,
@@ -19,7 +20,6 @@ from corelet.model import (
 from corelet.placement._refusal import Refusal
 
 _FALSE = ("false", "False", "FALSE", "f", "F", "0")
-_VARIABLE = re.compile(r"\$\{(attr|meta|node)\.(.*)\}", re.DOTALL)
 
 
 def unmet_constraints(
@@ -31,6 +31,7 @@ def unmet_constraints(
     scoped: list[tuple[Constraint, TaskGroup | None]] = [(one, None) for one in job.constraints]
     scoped += [(one, group) for one in group.constraints]
     scoped += [(one, group) for task in group.tasks for one in task.constraints]
+    known = node_variables(node) if scoped else {}
     for constraint, scope in scoped:
         if constraint.operand.startswith("distinct_"):
             peers = [
@@ -39,9 +40,9 @@ def unmet_constraints(
                 if (other.job.id, other.job.namespace) == (job.id, job.namespace)
                 and (scope is None or other.group_name == scope.name)
             ]
-            yield from _check_distinct(constraint, node, peers)
-        elif not _holds(constraint, node):
-            value = _resolve(constraint.l_target, node)
+            yield from _check_distinct(constraint, known, peers)
+        elif not _holds(constraint, known):
+            value = _resolve(constraint.l_target, known)
             yield _refusal(
                 str(constraint),
                 f"cannot meet the constraint {str(constraint).strip()[:200]!r}: on this node the "
@@ -104,7 +105,7 @@ def _check_isolation(job: Job, group: TaskGroup, node: Node) -> Iterator[Refusal
 
 
 def _check_distinct(
-    constraint: Constraint, node: Node, peers: Sequence[Allocation]
+    constraint: Constraint, known: Mapping[str, str], peers: Sequence[Allocation]
 ) -> Iterator[Refusal]:
     """Every peer is on this node, so all of them share its value of any property."""
     target = constraint.l_target
@@ -115,7 +116,7 @@ def _check_distinct(
                 f"cannot meet distinct_hosts: {quote(peers[0].name)} is already on this node. "
                 "Lower count, or remove the constraint.",
             )
-    elif (value := _resolve(target, node)) is None:
+    elif (value := _resolve(target, known)) is None:
         yield _refusal(
             f'missing property "{target}"',
             f"cannot meet distinct_property: this node has no {quote(target)}. "
@@ -129,8 +130,8 @@ def _check_distinct(
         )
 
 
-def _holds(constraint: Constraint, node: Node) -> bool:
-    left, right = _resolve(constraint.l_target, node), _resolve(constraint.r_target, node)
+def _holds(constraint: Constraint, known: Mapping[str, str]) -> bool:
+    left, right = _resolve(constraint.l_target, known), _resolve(constraint.r_target, known)
     return compare(constraint.operand, left, right)
 
 
@@ -146,22 +147,7 @@ def compare(operand: str, left: str | None, right: str | None) -> bool:
         return False
 
 
-def _resolve(target: str, node: Node) -> str | None:
+def _resolve(target: str, known: Mapping[str, str]) -> str | None:
     if not target.startswith("${"):
         return target
-    if not (match := _VARIABLE.fullmatch(target)):
-        return None
-    scope, key = match.groups()
-    if scope == "meta":
-        return node.meta.get(key)
-    if scope == "attr":
-        sources = (node.attributes, *(driver.attributes for driver in node.drivers.values()))
-        return next((source[key] for source in sources if key in source), None)
-    return {
-        "unique.id": node.id,
-        "unique.name": node.name,
-        "datacenter": node.datacenter,
-        "region": node.region,
-        "class": node.node_class,
-        "pool": node.node_pool,
-    }.get(key)
+    return known.get(target[2:-1]) if target.endswith("}") else None

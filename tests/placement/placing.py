@@ -15,9 +15,10 @@ NODE = Node(
     cpu_mhz=8000,
     memory_mb=10_000,
     disk_mb=10_000,
+    attributes={"driver.exec": "1", "driver.exec.version": "9"},
     drivers={
         "exec": DriverInfo(
-            detected=True, healthy=True, description="", attributes={"driver.exec": "1"}
+            detected=True, healthy=True, description="", attributes={"version": "9"}
         ),
         "docker": DriverInfo(detected=True, healthy=False, description="start Docker"),
     },

@@ -70,6 +70,12 @@ def test_node_variables_resolve_on_either_side(target, value):
     assert labels(job(Constraints=both), node_class="big") == [None]
 
 
+def test_a_drivers_attribute_is_known_only_under_the_drivers_name():
+    own = constraint("${attr.driver.exec.version}", "=", "9")
+    bare = constraint("${attr.version}", "is_not_set")
+    assert labels(job(Constraints=[own, bare])) == [None]
+
+
 @pytest.mark.parametrize(
     ("fields", "label"),
     [

@@ -18,11 +18,16 @@ def parse_duration(text: str) -> int:
 
 def format_duration(duration_ns: int) -> str:
     """Like Go's: `500ms`, `1.5s`, `30m0s`, `24h0m0s`."""
+    if duration_ns < 0:
+        return f"-{format_duration(-duration_ns)}"
     if 0 < duration_ns < 10**9:
-        return f"{duration_ns / 1e6:g}ms"
+        unit = "ms" if duration_ns >= 10**6 else "\u00b5s" if duration_ns >= 10**3 else "ns"
+        return _in_unit(duration_ns, unit)
     minutes, rest_ns = divmod(duration_ns, 60 * 10**9)
     hours, minutes = divmod(minutes, 60)
-    seconds = f"{rest_ns / 1e9:.9f}".rstrip("0").rstrip(".")
-    return (
-        (f"{hours}h" if hours else "") + (f"{minutes}m" if hours or minutes else "") + f"{seconds}s"
-    )
+    start = (f"{hours}h" if hours else "") + (f"{minutes}m" if hours or minutes else "")
+    return start + _in_unit(rest_ns, "s")
+
+
+def _in_unit(duration_ns: int, unit: str) -> str:
+    return f"{duration_ns / _NANOSECONDS[unit]:.9f}".rstrip("0").rstrip(".") + unit

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from corelet.durations import format_duration
 from corelet.model._job import Job, TaskGroup
 from corelet.model._names import quote, suggest, wire_name
 from corelet.model._problem import Problem, WirePath
@@ -24,7 +25,6 @@ from corelet.model._validate_policies import (
     check_spread,
     check_update,
     in_range,
-    seconds,
     under,
 )
 from corelet.model._validate_services import check_services, check_templates
@@ -228,7 +228,7 @@ def _check_task(task: Task, group: TaskGroup) -> Problems:
         yield Problem(
             ("KillTimeout",),
             "cannot wait longer for a task to stop than an update's progress_deadline: "
-            f"lower kill_timeout to {seconds(group.update.progress_deadline_ns)}",
+            f"lower kill_timeout to {format_duration(group.update.progress_deadline_ns)}",
         )
     if task.restart_policy != group.restart_policy:
         # Nomad holds only a group's policy to its interval, and jobs rely on that.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from corelet.durations import format_duration
 from corelet.model._names import quote, suggest, wire_name
 from corelet.model._operands import BINARY_OPERANDS, value_test
 from corelet.model._policies import (
@@ -27,14 +28,10 @@ def under(problems: Iterable[Problem], *prefix: str | int) -> Problems:
     return (problem.under(*prefix) for problem in problems)
 
 
-def seconds(duration_ns: int) -> str:
-    return f"{duration_ns / SECOND:.10g}s"
-
-
 def in_range(value: object, field: str, least: int, most: int | None = None) -> Problems:
     number = getattr(value, field)
     if number < least or (most is not None and number > most):
-        show = seconds if field.endswith("_ns") else str
+        show = format_duration if field.endswith("_ns") else str
         # The name in a job file, which has no unit.
         name = field.removesuffix("_ns").removesuffix("_mb")
         fix = f"at least {show(least)}" if most is None else f"from {least} to {most}"
@@ -141,8 +138,9 @@ def _interval_needed(policy: ReschedulePolicy) -> int:
 def _too_many_attempts(verb: str, policy: RestartPolicy | ReschedulePolicy, ns: int) -> Problem:
     return Problem(
         ("Attempts",),
-        f"cannot {verb} {policy.attempts} times in {seconds(policy.interval_ns)} with a delay of "
-        f"{seconds(policy.delay_ns)}: raise interval to {seconds(ns)}, or lower attempts or delay",
+        f"cannot {verb} {policy.attempts} times in {format_duration(policy.interval_ns)} with a "
+        f"delay of {format_duration(policy.delay_ns)}: raise interval to {format_duration(ns)}, "
+        "or lower attempts or delay",
     )
 
 
@@ -162,5 +160,5 @@ def check_update(strategy: UpdateStrategy) -> Problems:
         yield Problem(
             ("ProgressDeadline",),
             "cannot give up on progress before health is known: make progress_deadline longer "
-            f"than healthy_deadline ({seconds(strategy.healthy_deadline_ns)})",
+            f"than healthy_deadline ({format_duration(strategy.healthy_deadline_ns)})",
         )

@@ -160,7 +160,7 @@ INVALID = {
     "logs fill disk": (with_task(LogConfig={"MaxFiles": 30}), (*T, "LogConfig"), "300 MB of"),
     "no logs": (with_task(LogConfig={"MaxFiles": 0}), (*T, "LogConfig", "MaxFiles"), "least 1"),
     "kill timeout": (with_task(KillTimeout=-1), (*T, "KillTimeout"), "at least 0s"),
-    "long kill timeout": (with_task(KillTimeout=601 * S), (*T, "KillTimeout"), "600s"),
+    "long kill timeout": (with_task(KillTimeout=601 * S), (*T, "KillTimeout"), "10m0s"),
     "restarts overflow": (
         with_group(RestartPolicy={"Attempts": 3, "Interval": 44 * S}),
         (*G, "RestartPolicy", "Attempts"),
@@ -178,7 +178,7 @@ INVALID = {
     ),
     "limited and unlimited": (with_group(ReschedulePolicy={"Attempts": 1}), _ATTEMPTS, "false"),
     "constant overflows": (_rescheduled("constant", 3, 29), _ATTEMPTS, "30s"),
-    "exponential overflows": (_rescheduled("exponential", 5, 159), _ATTEMPTS, "160s"),
+    "exponential overflows": (_rescheduled("exponential", 5, 159), _ATTEMPTS, "2m40s"),
     "batch update": (job(Type="batch", Update={"Canary": 1}), (*G, "Update"), "remove"),
     "batch migrate": (job(group(Migrate={}), Type="batch"), (*G, "Migrate"), "remove"),
     "cron": (_periodic(Specs=["@daily", "61 * * * *"]), ("Periodic", "Specs", 1), "its minute"),

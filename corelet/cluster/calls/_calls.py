@@ -1,0 +1,103 @@
+"""Takes a stream that a server opened: reads the call, checks its token, and answers."""
+
+from typing import Any
+
+import trio
+
+from corelet.cluster.acl import Acl
+from corelet.cluster.calls._needs import authorise
+from corelet.cluster.calls._requests import Request, read
+from corelet.cluster.calls._single import NodeControls, SingleCalls
+from corelet.cluster.calls._streaming import STREAMING_METHODS
+from corelet.cluster.link import CALL, STREAMING_CALL, Channel, LinkError
+from corelet.drivers import DriverError
+from corelet.model import quote
+from corelet.runtime.operations import OperationError, Operations
+
+_NOT_IMPLEMENTED = 501
+# By a method's name, or by the part before its dot.
+_WHY_NOT = {
+    "Agent": "corelet has no Go profiles, log monitor or host dump. Read its own log.",
+    "Allocations.GetPauseState": "corelet has no task schedules.",
+    "Allocations.SetPauseState": "corelet has no task schedules.",
+    "CSI": "corelet has no CSI plugins.",
+    "HostVolume": "corelet has no dynamic host volumes. Declare a client.host_volume.",
+    "NodeIdentity": "corelet renews its identity by itself, and does not show it.",
+}
+
+
+class Calls:
+    def __init__(self, operations: Operations, acl: Acl, node: NodeControls) -> None:
+        self._operations, self._acl = operations, acl
+        self._single = SingleCalls(operations, node).methods
+
+    async def handle(self, channel: Channel) -> None:
+        """The handler for `Link.serve`."""
+        kind = await channel.receive_kind()
+        if kind == CALL:
+            await self._answer(channel)
+        elif kind == STREAMING_CALL:
+            await self._stream(channel)
+        else:
+            raise LinkError(f"a stream began with {kind!r}, which is no kind of call")
+
+    async def _answer(self, channel: Channel) -> None:
+        header, arguments = await channel.receive(), await channel.receive()
+        method, reply, why = str(header.get("ServiceMethod")), {}, ""
+        if method in self._single:
+            try:
+                reply = await self._single[method](await self._admit(method, arguments))
+            except OperationError as error:
+                why = _coded(error.http_status, str(error))
+        else:
+            why = _coded(_NOT_IMPLEMENTED, _unsupported(method))
+        await channel.send({"ServiceMethod": method, "Seq": header.get("Seq"), "Error": why}, reply)
+
+    async def _stream(self, channel: Channel) -> None:
+        method = str((await channel.receive()).get("Method"))
+        if method not in STREAMING_METHODS:
+            await channel.send({"Error": _unsupported(method)})
+            return
+        await channel.send({"Error": ""})
+        arguments = await channel.receive()
+
+        async def cancel_when_the_user_leaves() -> None:
+            await channel.wait_ended()
+            nursery.cancel_scope.cancel()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(cancel_when_the_user_leaves)
+                request = await self._admit(method, arguments)
+                await STREAMING_METHODS[method](self._operations, request, channel)
+                nursery.cancel_scope.cancel()
+        except* (OperationError, DriverError) as errors:
+            error = _first(errors)
+            code = error.http_status if isinstance(error, OperationError) else 500
+            await channel.send({"Error": {"Message": str(error), "Code": code}})
+
+    async def _admit(self, method: str, arguments: dict[str, Any]) -> Request:
+        request = read(arguments, Request)
+        await authorise(
+            self._acl,
+            self._operations,
+            method,
+            request.auth_token,
+            alloc_id=request.alloc_id,
+            task=request.task,
+        )
+        return request
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _coded(http_status: int, message: str) -> str:
+    """The form from which a server takes the status for its user."""
+    return f"RPC Error:: {http_status},{message}"
+
+
+def _unsupported(method: str) -> str:
+    why = _WHY_NOT.get(method) or _WHY_NOT.get(method.partition(".")[0])
+    return f"cannot serve {quote(method)} on this node: {why or 'corelet does not have that call.'}"

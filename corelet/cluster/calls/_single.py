@@ -1,0 +1,149 @@
+"""The calls that have one reply."""
+
+import mimetypes
+import re
+import stat
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol
+
+from corelet.cluster.calls._requests import Request
+from corelet.cluster.link import time_to_wire
+from corelet.model import quote
+from corelet.runtime import StoreError
+from corelet.runtime.operations import (
+    FileInfo,
+    OperationError,
+    Operations,
+    Position,
+    alloc_usage_to_wire,
+    file_to_wire,
+    host_usage_to_wire,
+)
+
+Reply = dict[str, Any]
+
+_META_KEY = re.compile(r"[^\W\d][\w-]*(\.[^\W\d][\w-]*)*")  # Or no job could name it.
+_SAMPLE_BYTES = 512
+
+
+class NodeMeta(Protocol):
+    @property
+    def static(self) -> Mapping[str, str]: ...
+
+    @property
+    def dynamic(self) -> Mapping[str, str | None]: ...
+
+    @property
+    def effective(self) -> Mapping[str, str]: ...
+
+    async def apply(self, changes: Mapping[str, str | None], /) -> None:
+        """None unsets a key. It may raise `StoreError`."""
+
+
+class NodeControls(Protocol):
+    @property
+    def meta(self) -> NodeMeta: ...
+
+    async def collect(self, alloc_id: str, /) -> bool:
+        """False if the allocation is not finished, or the servers do not know that yet."""
+
+    async def collect_all(self) -> object: ...
+
+
+class SingleCalls:
+    def __init__(self, operations: Operations, node: NodeControls) -> None:
+        self._operations, self._node = operations, node
+        self.methods: Mapping[str, Callable[[Request], Awaitable[Reply]]] = {
+            "Allocations.Checks": self._checks,
+            "Allocations.GarbageCollect": self._collect,
+            "Allocations.GarbageCollectAll": self._collect_all,
+            "Allocations.Restart": self._restart,
+            "Allocations.Signal": self._signal,
+            "Allocations.Stats": self._alloc_stats,
+            "ClientStats.Stats": self._host_stats,
+            "FileSystem.List": self._list,
+            "FileSystem.Stat": self._stat,
+            "NodeMeta.Apply": self._apply_meta,
+            "NodeMeta.Read": self._read_meta,
+        }
+
+    async def _checks(self, request: Request) -> Reply:
+        return {"Results": self._operations.checks(request.alloc_id)}
+
+    async def _collect(self, request: Request) -> Reply:
+        if not await self._node.collect(request.alloc_id):
+            raise OperationError(
+                "conflict",
+                f"cannot collect allocation {request.alloc_id}: it has not ended. Stop it first.",
+            )
+        return {}
+
+    async def _collect_all(self, request: Request) -> Reply:
+        await self._node.collect_all()
+        return {}
+
+    async def _restart(self, request: Request) -> Reply:
+        await self._operations.restart(
+            request.alloc_id, request.task_name, all_tasks=request.all_tasks
+        )
+        return {}
+
+    async def _signal(self, request: Request) -> Reply:
+        await self._operations.signal(request.alloc_id, request.task, request.signal)
+        return {}
+
+    async def _alloc_stats(self, request: Request) -> Reply:
+        tasks = (await self._operations.usage([request.alloc_id]))[request.alloc_id]
+        chosen = {name: usage for name, usage in tasks.items() if request.task in ("", name)}
+        return {"Stats": alloc_usage_to_wire(chosen)}
+
+    async def _host_stats(self, request: Request) -> Reply:
+        return {"HostStats": host_usage_to_wire(await self._operations.host_usage())}
+
+    async def _list(self, request: Request) -> Reply:
+        entries = await self._operations.list_files(request.alloc_id, request.path or "/")
+        return {"Files": [_file(entry) for entry in entries]}
+
+    async def _stat(self, request: Request) -> Reply:
+        info = await self._operations.stat_file(request.alloc_id, request.path or "/")
+        kind = await self._content_type(request) if stat.S_ISREG(info.mode) else ""
+        return {"Info": _file(info) | {"ContentType": kind}}
+
+    async def _content_type(self, request: Request) -> str:
+        """Nomad's web UI shows a file only if it is said to be text or an image."""
+        async with self._operations.read_file(
+            request.alloc_id, request.path, Position(), limit_bytes=_SAMPLE_BYTES
+        ) as frames:
+            if not any([b"\0" in frame.data async for frame in frames]):
+                return "text/plain; charset=utf-8"
+        suffix = "." + request.path.rpartition(".")[2].lower()
+        return mimetypes.types_map.get(suffix, "application/octet-stream")
+
+    async def _apply_meta(self, request: Request) -> Reply:
+        if not request.meta:
+            raise OperationError("invalid", "cannot change the node's meta: give at least one key")
+        for key in request.meta:
+            if not _META_KEY.fullmatch(key):
+                raise OperationError(
+                    "invalid",
+                    f"cannot set the meta key {quote(key)}: write names joined by dots, each of "
+                    "letters, digits, - and _, and starting with a letter or _",
+                )
+        try:
+            await self._node.meta.apply(request.meta)
+        except StoreError as error:
+            raise OperationError("unavailable", f"cannot change the node's meta: {error}") from None
+        return await self._read_meta(request)
+
+    async def _read_meta(self, request: Request) -> Reply:
+        meta = self._node.meta
+        return {
+            "Meta": dict(meta.effective),
+            "Dynamic": dict(meta.dynamic),
+            "Static": dict(meta.static),
+        }
+
+
+def _file(info: FileInfo) -> Reply:
+    wire = file_to_wire(info)
+    return wire | {"ModTime": time_to_wire(round(wire["ModTime"].timestamp() * 1e6) * 1000)}

@@ -80,6 +80,36 @@ def engine():
     return {"DOCKER_HOST": os.environ.get("DOCKER_HOST", "unix:///run/docker.sock")}
 
 
+def with_a_rootless_engine(script, *, before=(), launcher=""):
+    """Runs `script` as nobody, beside a real engine of that user's with no network.
+
+    `before` is root's part. `launcher` starts the engine and the script in cgroups of their own.
+    """
+    daemon = (
+        "rm -f /run/docker /run/containerd; exec unshare --net dockerd --config-file=daemon.json "
+        "--host=$DOCKER_HOST --bridge=none --iptables=false --storage-driver=vfs"
+    )
+    image = 'mkdir -p image/bin; cp /bin/busybox image/bin; ln -s busybox image/bin/awk'
+    inside = f"""
+        mkdir user; cp ./*.hcl user; cd user; echo '{{}}' > daemon.json
+        export HOME=$PWD DOCKER_HOST=unix://$PWD/sock PATH=$PATH:/usr/sbin:/sbin
+        export XDG_RUNTIME_DIR=${{XDG_RUNTIME_DIR:-$PWD}}
+        {launcher} rootlesskit --copy-up=/run sh -ec {shlex.quote(daemon)} > engine.log 2>&1 &
+        trap 'kill $!; wait' EXIT
+        until docker version > /dev/null 2>&1; do
+            kill -0 $! || {{ cat engine.log; exit 9; }}; sleep 1
+        done
+        {image}; tar -C image -c . | docker import - busybox:local > /dev/null
+        {script}"""
+    outside = [
+        "echo nobody:200000:65536 > ids; mount --bind ids /etc/subuid",
+        "mount --bind ids /etc/subgid",
+        *before,
+        f"{as_user()} sh -ec {shlex.quote(inside)}",
+    ]
+    return shell("\n".join(outside), wrapper=["unshare", "--mount"])
+
+
 def engine_with_slices():
     """On v2 corelet would use slices too, so systemd is hidden from it."""
     script = f"mount -t tmpfs none /run/systemd; {CORELET} run docker.hcl"
@@ -116,6 +146,18 @@ def after_the_doctors_fix():
     return {"before": before, "after": shell("\n".join(script))}
 
 
+def rootless_after_the_doctors_fix():
+    """The engine and corelet both run under the user's systemd, which has been given cpusets."""
+    runtime = f"/run/user/{NOBODY}"
+    before = [
+        f"systemctl is-active user@{NOBODY}.service",
+        f"export XDG_RUNTIME_DIR={runtime} DBUS_SESSION_BUS_ADDRESS=unix:path={runtime}/bus",
+    ]
+    scope = "systemd-run --quiet --user --scope -p Delegate=yes"
+    script = f"{scope} {CORELET} run docker.hcl"
+    return with_a_rootless_engine(script, before=before, launcher=scope)
+
+
 def delegated_without_memory():
     """Root has left its own `corelet` and `corelet.agent` there."""
     outer, own = CGROUPS / "outer", CGROUPS / "outer/own"
@@ -135,7 +177,8 @@ def doctor_under_systemd():
 
 
 def tell(seen):
-    on_v2 = [in_a_namespace, after_the_doctors_fix, delegated_without_memory, doctor_under_systemd]
+    on_v2 = [in_a_namespace, after_the_doctors_fix, rootless_after_the_doctors_fix]
+    on_v2 += [delegated_without_memory, doctor_under_systemd]
     for story in engine_with_slices, *(on_v2 if (CGROUPS / "cgroup.procs").exists() else ()):
         try:
             seen[story.__name__] = story()

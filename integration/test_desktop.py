@@ -80,6 +80,14 @@ def test_its_containers_are_moved_before_an_owner_starts_or_the_owner_does_not(d
         first = wait_until(lambda: agent.logs(alloc["ID"], "t"))
         assert len(cpus_of(owner)) == 1 and parse_cpus(first) == ALL_CPUS - cpus_of(owner)
         assert has_event(agent, owner, "Isolation level cpuset")
+
+        assert not has_event(agent, shared, "made from outside")
+        client = desktop.engine.client
+        (box,) = client.containers(filters={"name": agent.allocs(shared)[0]["ID"].replace("-", "")})
+        client.update_container(box["Id"], cpuset_cpus=",".join(map(str, ALL_CPUS)))
+        wait_until(lambda: has_event(agent, shared, "made from outside: the container"), "a repair")
+        assert cpus_of(shared) == ALL_CPUS - cpus_of(owner)
+
         agent.call("DELETE", f"/v1/job/{owner}")
         wait_until(lambda: cpus_of(shared) == ALL_CPUS, "the cpu to come back")
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import uuid
 
 import pytest
@@ -17,6 +18,7 @@ from integration.hosts import (
     check_run,
     diagnosis,
     shell,
+    with_a_rootless_engine,
 )
 from integration.running import IDLE, job, task
 from tests.support import require
@@ -173,3 +175,12 @@ def test_an_engine_outside_our_container_pins_its_tasks(box, docker_engine):
     check_run(seen, "affinity", ALL_CPUS, driver="docker")
     assert "isolation level cpuset" in seen["output"]
     assert "Docker is outside corelet's container" in seen["output"]
+
+
+def test_a_rootless_engine_without_cpusets_runs_no_task_and_the_doctor_says_why(box):
+    require(shutil.which("rootlesskit") and shutil.which("newuidmap"), "install rootlesskit, uidmap")
+    seen = with_a_rootless_engine(f"{DOCTOR} || true; {CORELET} run docker.hcl")
+    assert seen["status"] == 1 and "it cannot use cpusets" in seen["output"], seen["output"]
+    assert not re.search(r"(?m)^docker\S+ +\| ", seen["output"])
+    found = diagnosis(seen)["driver docker"]
+    assert "cannot use cpusets" in found["Summary"] and found["Fix"]

@@ -55,6 +55,12 @@ def test_the_delegate_line_gives_a_plain_user_cpusets(v2):
     check_run(v2["after_the_doctors_fix"]["after"], "cpuset", EVERY_CPU)
 
 
+def test_a_rootless_engine_with_delegated_cpusets_pins_its_tasks(v2):
+    seen = v2["rootless_after_the_doctors_fix"]
+    check_run(seen, "affinity", EVERY_CPU, driver="docker")
+    assert "isolation level cpuset" in seen["output"] and "a rootless Docker" in seen["output"]
+
+
 def test_a_delegated_cgroup_with_roots_leftovers_and_no_memory_controller(v2):
     seen = v2["delegated_without_memory"]
     check_run(seen, "cpuset", EVERY_CPU)

@@ -66,10 +66,14 @@ class CoreReports:
 
     def moved(self, move: Move, ledger: Ledger) -> None:
         self.count(moves=1)
-        _log_cpus("moved", ledger.holdings[move.alloc_id], move.task, move.after, ledger.split)
+        held = ledger.holdings[move.alloc_id]
+        _log_cpus("moved", held, move.task, move.after, ledger.split)
         lost = move.before - move.after
         cause = f"Cpus {lost} are no longer usable" if lost else "Lost cpus have been replaced"
         message = f"{cause}, so the task's reserved cpus are now {move.after or 'none'}"
+        rules = held.grounds and held.grounds.rules.get(move.task)
+        if move.after - move.before and rules and (rules.policy != "none" or rules.options):
+            message += ". They may not be aligned as it asks; `corelet alloc stop` places it afresh"
         self._send.send_nowait(Notice(move.alloc_id, move.task, message))
 
     def evicted(self, evictions: Sequence[Eviction]) -> None:

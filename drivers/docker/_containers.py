@@ -23,6 +23,7 @@ class Container:
     exit_code: int
     oom_killed: bool
     error: str
+    cpus: CpuSet  # What the engine holds it to. Empty for any.
 
     @classmethod
     def from_inspection(cls, inspection: Mapping[str, Any]) -> "Container":
@@ -35,6 +36,7 @@ class Container:
             exit_code=state["ExitCode"],
             oom_killed=state["OOMKilled"],
             error=state["Error"],
+            cpus=CpuSet.parse(inspection["HostConfig"]["CpusetCpus"]),
         )
 
 

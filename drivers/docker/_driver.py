@@ -60,6 +60,9 @@ _log = structlog.get_logger(__name__)
 @attrs.define(eq=False)
 class _RunState:
     cpus: CpuSet = NO_CPUS  # The latest that `pin` asked for.
+    pinned: CpuSet = NO_CPUS  # What the engine last took from us, for a run with no cgroup.
+    # So that a repair cannot overtake a move, and put the container back on an owner's cpus.
+    pinning: trio.Lock = attrs.Factory(trio.Lock)
     # `Events.losses` when we attached. If it differs later, the log may have a gap.
     attached_at: int | None = None
     result: ExitResult | None = None
@@ -207,11 +210,14 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         return open_session(self._engine, self._spawn, container_name(run.id), argv, tty=tty)
 
     async def pin(self, run: Run, cpus: CpuSet) -> None:
-        if state := self._states.get(run.id):
-            state.cpus = cpus
-        info = await self._engine.describe("/info")
-        cpus = engines_cpus(info, run.cgroup, cpus, kernel=os.uname().release)
-        await self._containers.pin(run.id, cpus)
+        state = self._states.get(run.id) or _RunState()
+        state.cpus = cpus
+        async with state.pinning:
+            info = await self._engine.describe("/info")
+            cpus = engines_cpus(info, run.cgroup, cpus, kernel=os.uname().release)
+            state.pinned = NO_CPUS  # A call that fails may have worked.
+            await self._containers.pin(run.id, cpus)
+            state.pinned = cpus
         if run.network:
             await self._containers.pin(run.id + USHER_SUFFIX, cpus)
 
@@ -244,6 +250,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         request["HostConfig"] |= place
         container_id = await self._containers.create(own_id, request)
         if not run.cgroup.path:
+            state.pinned = CpuSet.parse(place["CpusetCpus"])
             if state.cpus and state.cpus != cpus:  # `pin` came while there was no container.
                 await self.pin(run, state.cpus)
         elif info["CgroupDriver"] == "cgroupfs":
@@ -257,6 +264,8 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         if not (container and container.is_running):
             state.result = _exit_result(container, watch)
             return
+        if not run.cgroup.path and container.cpus != state.pinned:
+            await self._undo_update(run, state)
         if is_detached:
             state.attached_at = None  # It may exit as we attach, and then we get nothing.
             await self._output.attach(run, fill_gap=True)
@@ -272,6 +281,15 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
                 nursery.start_soon(notice_end_of_output)
             await watch.changed.wait()
             nursery.cancel_scope.cancel()
+
+    async def _undo_update(self, run: Run, state: _RunState) -> None:
+        async with state.pinning:
+            container = await self._containers.find(run.id)  # The first look may have met a move.
+            if container and state.pinned and container.cpus != state.pinned:
+                await self._containers.pin(run.id, state.pinned)
+                drift = f"the container had cpus {container.cpus} instead of {state.pinned}"
+                _log.warning(f"repaired a change made from outside: {drift}", run_id=run.id)
+                run.emit(f"Repaired a change made from outside: {drift}")
 
     async def _remove(self, run: Run) -> None:
         await self._ushers.remove(run)

@@ -39,7 +39,7 @@ class Events:
         self._engine = engine
         self._filters = {
             "type": ["container"],
-            "event": ["die", "destroy"],
+            "event": ["die", "destroy", "update"],
             "label": [f"{AGENT_LABEL}={agent_id}"],
         }
         self._watches: set[Watch] = set()

@@ -60,6 +60,16 @@ async def test_a_replacement_is_on_the_same_node_if_it_can_be(autojump_clock):
         assert host.cpus() == {"main": "4"}
 
 
+@pytest.mark.parametrize("policy", ["none", "best-effort"])
+async def test_a_task_that_asks_for_alignment_is_told_that_it_may_be_lost(
+    host, autojump_clock, policy
+):
+    await host.run(alloc(task("main", cores=1, fields={"meta": {"corelet_numa": policy}})))
+    await change_to(host, "1-3")
+    assert "reserved cpus are now 1" in messages(host, "main")[-1]
+    assert ("may not be aligned" in messages(host, "main")[-1]) == (policy != "none")
+
+
 async def test_the_next_run_is_born_on_the_new_cpus_and_told_of_them(host, autojump_clock):
     await host.run(alloc(task("main", cores=1)))
     await change_to(host, "1-3")

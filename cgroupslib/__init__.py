@@ -19,7 +19,7 @@ from corelet.cgroupslib._partitions import (
     TaskCgroup,
     Usage,
 )
-from corelet.cgroupslib._processes import confine_process
+from corelet.cgroupslib._processes import confine_process, default_pids_limit
 from corelet.cgroupslib._rivals import Rival, find_rivals
 from corelet.cgroupslib._systemd import systemd_is_init
 from corelet.cgroupslib._topology import NumaNode, Topology, read_topology
@@ -50,6 +50,7 @@ __all__ = [
     "choose_parent",
     "claim_cpus",
     "confine_process",
+    "default_pids_limit",
     "find_escape",
     "find_rivals",
     "has_host_level_tree",

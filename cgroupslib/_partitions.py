@@ -35,6 +35,7 @@ class Limits:
     memory_mb: int
     # As in Nomad: above 0 it is the hard limit and `memory_mb` a soft one; -1 is no hard limit.
     memory_max_mb: int = 0
+    pids: int = 0  # Processes and threads together. 0 is no limit.
 
 
 @attrs.frozen(kw_only=True)

@@ -7,15 +7,23 @@ import signal
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from corelet.cgroupslib._cpuset import CpuSet
-from corelet.cgroupslib._files import explained
+from corelet.cgroupslib._files import explained, read_number
 from corelet.cgroupslib._partitions import CgroupError
 
 # A thread born during a pass may inherit the old mask, so passes repeat until one changes
 # nothing. Only a process that keeps undoing our work uses them all.
 MAX_PASSES = 16
 _PIDFDS_AT_ONCE = 128  # Well below the usual limit of 1,024 open files.
+_PERCENT_OF_PIDS = 15  # As systemd gives each service.
+
+
+def default_pids_limit() -> int:
+    """A task's share of the processes and threads that the kernel allows, or 0 if it hides that."""
+    limits = (read_number(Path("/proc/sys/kernel", name)) for name in ("pid_max", "threads-max"))
+    return min(limits) * _PERCENT_OF_PIDS // 100
 
 
 def threads_of(pid: int) -> list[int]:

@@ -75,6 +75,8 @@ class SystemdPartitions(V2Partitions):
             settings["AllowedMemoryNodes"] = task.mems
         if hard:
             settings["MemoryMax"] = hard
+        if limits.pids:
+            settings["TasksMax"] = limits.pids
         _start_slice(self._directory(task), settings)
 
     def _set_cpus(self, cgroup: Path, cpus: CpuSet) -> None:

@@ -61,7 +61,7 @@ def missing_controller(name: str, cause: str) -> str:
         "cpu": "Cpu weights are not enforced",
         "cpuacct": "Cpu time is not measured",
         "memory": "Memory limits are not enforced",
-        "pids": "A task that keeps forking may be slow to kill",
+        "pids": "A task may start any number of processes",
     }
     return f"{loss[name]}, as the {name} controller is not available: {cause}."
 

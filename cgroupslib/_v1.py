@@ -85,6 +85,8 @@ class V1Partitions(CgroupTree):
             files.write(self._in("cpu", task) / "cpu.shares", shares)
         if "memory" in self._tops:
             _limit_memory(self._in("memory", task), limits)
+        if "pids" in self._tops:
+            files.write(self._in("pids", task) / "pids.max", limits.pids or "max")
 
     def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
         check_name(name)
@@ -143,12 +145,13 @@ class V1Partitions(CgroupTree):
         # Else the task could see a fork fail or a child die, and exit with a status of its own.
         stop_all(lambda: self.pids(task))
         fork_limit = self._in("pids", task) / "pids.max"
+        before = files.read_if_present(fork_limit)
         files.write_if_present(fork_limit, 0)
         try:
             self._thaw(task)
             kill_all(task.name, lambda: self.pids(task), deadline=deadline)
         finally:
-            files.write_if_present(fork_limit, "max")
+            files.write_if_present(fork_limit, before)
 
     def _thaw(self, task: TaskCgroup) -> None:
         """A paused container would not die until it was resumed."""

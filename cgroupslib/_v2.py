@@ -21,6 +21,8 @@ from corelet.cgroupslib._partitions import CgroupError, Limits, Split, TaskCgrou
 from corelet.cgroupslib._processes import kill_all, survivors_error, wait_for
 from corelet.cgroupslib._tree import CgroupTree, Targets, memory_limits, missing_controller
 
+_OTHER_CONTROLLERS = ("cpu", "memory", "pids")
+
 
 def cpu_weight(cpu_mhz: int) -> int:
     """The weight equal to `cpu_mhz` v1 shares, by the kernel's own scale of 100 to 1,024."""
@@ -39,10 +41,10 @@ class V2Partitions(CgroupTree):
             raise CgroupError(f"cannot use {base}: it does not have the cpuset controller")
         self.shortfalls = tuple(
             missing_controller(name, f"{base}/cgroup.controllers does not list it")
-            for name in ("cpu", "memory")
+            for name in _OTHER_CONTROLLERS
             if name not in offered
         )
-        return [name for name in ("cpuset", "cpu", "memory") if name in offered]
+        return [name for name in ("cpuset", *_OTHER_CONTROLLERS) if name in offered]
 
     def _make_tree(self) -> None:
         base = self._parent.parent
@@ -76,6 +78,7 @@ class V2Partitions(CgroupTree):
         files.write_if_present(directory / "memory.low", soft or 0)
         files.write_if_present(directory / "memory.max", hard or "max")
         files.write_if_present(directory / "memory.swap.max", 0)
+        files.write_if_present(directory / "pids.max", limits.pids or "max")
 
     def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
         """Nothing to do: a child follows its parent from birth."""

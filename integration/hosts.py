@@ -125,7 +125,7 @@ def in_a_namespace():
         look; {CORELET} doctor -json || true; look
         {CORELET} run raw_exec.hcl"""
     script = f"""
-        echo +cpuset +cpu +memory > {CGROUPS}/cgroup.subtree_control
+        echo +cpuset +cpu +memory +pids > {CGROUPS}/cgroup.subtree_control
         mkdir {box}; echo 1-3 > {box}/cpuset.cpus; echo $$ > {box}/cgroup.procs
         unshare --cgroup --mount sh -ec {shlex.quote(inside)}"""
     return shell(script, env=engine())

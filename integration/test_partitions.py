@@ -397,6 +397,16 @@ def test_memory_is_limited_by_the_hard_limit(cgroups, memory_max_mb, kills):
     assert cgroups.partitions.oom_kills(task) == kills
 
 
+def test_processes_are_limited_before_and_after_a_kill(cgroups):
+    task = cgroups.create(limits=Limits(cpu_mhz=100, memory_mb=64, pids=5))
+    script = "echo; for i in 1 2 3 4 5 6 7 8; do sleep 600 & done 2> /dev/null"
+    assert cgroups.spawn(task, "/bin/busybox", "sh", "-c", script).wait() != 0
+    assert len(cgroups.partitions.pids(task)) == 4
+    cgroups.partitions.kill(task, timeout_s=30)
+    (limit,) = (file for one in task.directories for file in Path(one).glob("pids.max"))
+    assert limit.read_text() == "5\n"
+
+
 def test_small_cpu_weights_keep_their_ratio(cgroups):
     name = "cpu.shares" if cgroups.partitions.backend == "v1" else "cpu.weight"
     tasks = [cgroups.create(limits=Limits(cpu_mhz=mhz, memory_mb=64)) for mhz in (20, 100, 10**7)]

@@ -56,5 +56,6 @@ class Context:
     allocs_dir: Path
     node: Callable[[], Node]
     boot_id: str
+    pids_limit: int = 0  # For each task. 0 is no limit.
     keeper: Keeper | None = None  # Asked about the runs whose driver is missing.
     clock: Clock = attrs.Factory(Clock)

@@ -275,6 +275,7 @@ class Run:
                 cpu_mhz=resources.cpu_mhz,
                 memory_mb=resources.memory_mb,
                 memory_max_mb=resources.memory_max_mb,
+                pids=self._context.pids_limit,
             ),
             node_cpu_mhz=node.cpu_mhz,
             node_cpu_count=len(node.cpus),

@@ -113,6 +113,7 @@ def _client(settings: Settings) -> ClientConfig:
             cgroup_parent="client.cgroup_parent",
             reservable_cpus="client.reservable_cores",
             host_cpus="client.reserved.cores",
+            pids_limit="corelet.pids_limit",
             chroot_env="client.chroot_env",
             registers_consul_services="corelet.register_consul_services",
             allowed_drivers=f"{option}driver.allowlist",

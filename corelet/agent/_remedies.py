@@ -42,7 +42,7 @@ def for_no_cgroup(host: Circumstances) -> Commands:
     top = shlex.quote(str(hierarchy.top))
     own = f"{top}/corelet_user_{host.uid}"
     return (
-        f"echo +cpuset +cpu +memory | sudo tee {top}/cgroup.subtree_control",
+        f"echo +cpuset +cpu +memory +pids | sudo tee {top}/cgroup.subtree_control",
         f"sudo mkdir -p {own}",
         f"sudo chown {host.uid} {own} {own}/cgroup.procs {own}/cgroup.subtree_control",
         f"echo $$ | sudo tee {own}/cgroup.procs",

@@ -63,6 +63,7 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "corelet.group": read.group_id,
     "corelet.allowed_hosts": read.hosts,
     "corelet.register_consul_services": to_bool,
+    "corelet.pids_limit": read.pids,
     "corelet.isolation": read.isolation,
     **PLACEMENT_SETTINGS,
     **HOST_SETTINGS,

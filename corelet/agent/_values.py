@@ -11,11 +11,16 @@ from corelet.jobspec.hcl import HclError, Value
 
 LOG_LEVELS = ("trace", "debug", "info", "warn", "error", "off")
 _LAST_PORT = 65535
+_MOST_PIDS = 2**22  # The kernel refuses a higher limit.
 _HOST_AND_PORT = re.compile(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?", re.ASCII)
 
 
 def count(value: Value) -> int:
     return _between(0, 2**53, hcl.to_int(value))
+
+
+def pids(value: Value) -> int:
+    return _between(0, _MOST_PIDS, hcl.to_int(value))
 
 
 def port(value: Value) -> int:

@@ -20,6 +20,7 @@ from corelet.cgroupslib import (
     Split,
     Topology,
     confine_process,
+    default_pids_limit,
     open_partitions,
     with_loose_tasks,
 )
@@ -219,6 +220,7 @@ async def open_runtime(
                     hooks.Prestop(),
                 ),
                 allocs_dir=data.allocs,
+                pids_limit=config.pids_limit or await in_thread(default_pids_limit),
                 node=lambda: runtime.node,
                 boot_id=await in_thread(Path("/proc/sys/kernel/random/boot_id").read_text),
             )

@@ -156,7 +156,7 @@ def _resources(run: Run, plugin: PluginConfig) -> Json:
         "MemorySwap": hard_mb * _MIB,  # Counts memory too, so this allows no swap.
         "MemoryReservation": limits.memory_mb * _MIB if limits.memory_max_mb else 0,
         "CpuShares": min(max(limits.cpu_mhz, 2), 262_144),  # The kernel's range.
-        "PidsLimit": config.pids_limit if config.pids_limit > 0 else plugin.pids_limit,
+        "PidsLimit": _pids_limit(run, plugin),
         "OomScoreAdj": config.oom_score_adj,
         "Ulimits": [
             {"Name": name, "Soft": soft, "Hard": hard} for name, (soft, hard) in ulimits.items()
@@ -167,6 +167,16 @@ def _resources(run: Run, plugin: PluginConfig) -> Json:
         quota_us = period_us * limits.cpu_mhz * run.node_cpu_count // run.node_cpu_mhz
         resources |= {"CpuPeriod": period_us, "CpuQuota": max(quota_us, 1000)}  # Its least.
     return resources
+
+
+def _pids_limit(run: Run, plugin: PluginConfig) -> int:
+    asked, most = run.config.pids_limit, run.limits.pids
+    if 0 < most < asked:  # The task's cgroup would hold it to less, and say nothing.
+        raise DriverError(
+            f"cannot raise pids_limit above {most}, which is every task's limit on this host. "
+            f"Add corelet {{ pids_limit = {asked} }} to the agent's configuration."
+        )
+    return min((limit for limit in (asked, plugin.pids_limit, most) if limit > 0), default=0)
 
 
 def _capabilities(config: TaskConfig, plugin: PluginConfig) -> Json:

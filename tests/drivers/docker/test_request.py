@@ -66,6 +66,19 @@ def test_memory(tmp_path, memory_max_mb, hard_mb, soft_mb):
     assert host["CpuShares"] == 2
 
 
+@pytest.mark.parametrize(("asked", "given"), [(0, 100), (-1, 100), (40, 40)])
+def test_a_container_has_the_hosts_pids_limit_even_with_no_cgroup(tmp_path, asked, given):
+    limits = Limits(cpu_mhz=1, memory_mb=64, pids=100)
+    run = make_run(tmp_path, {"pids_limit": asked}, limits=limits)
+    assert request_for(run)["HostConfig"]["PidsLimit"] == given
+
+
+def test_a_pids_limit_above_the_hosts_is_refused(tmp_path):
+    limits = Limits(cpu_mhz=1, memory_mb=64, pids=100)
+    with pytest.raises(DriverError, match=r"above 100.*corelet \{ pids_limit = 101 \}"):
+        request_for(make_run(tmp_path, {"pids_limit": 101}, limits=limits))
+
+
 @pytest.mark.parametrize(
     ("options", "allowed", "added", "dropped"),
     [

@@ -10,7 +10,7 @@ SIDE_BY_SIDE := --numprocesses 3 --dist loadfile
 
 export PATH := $(PATH):$(TOOLS)/nomad/bin:/usr/sbin:/sbin
 
-.PHONY: run test test-full lint test-tools old-nomads constraints
+.PHONY: run test test-full bench lint test-tools old-nomads constraints
 
 run: $(VENV)/has-corelet
 	$(BIN)/corelet run examples/lifecycle.nomad.hcl
@@ -22,6 +22,10 @@ test: lint test-tools
 test-full: lint test-tools old-nomads
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not vm"
 	$(BIN)/pytest -m vm integration
+
+# As root. For some parts or other sizes: make bench BENCH='starts weight --runs 5'
+bench: $(VENV)/has-bench-tools test-tools
+	$(BIN)/python -m benchmarks $(BENCH)
 
 lint: $(VENV)/has-dev-tools
 	$(BIN)/ruff check
@@ -54,3 +58,7 @@ $(VENV)/has-dev-tools: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	@$(COMPILE)
 	@touch $@ $(VENV)/has-corelet
+
+$(VENV)/has-bench-tools: $(VENV)/has-dev-tools
+	$(INSTALL) '.[bench]'
+	@touch $@

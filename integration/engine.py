@@ -140,10 +140,10 @@ def open_engine():
     with contextlib.ExitStack() as stack:
         # A socket's path holds only 107 bytes, so this is not under pytest's directory.
         directory = Path(tempfile.mkdtemp(prefix="engine", dir="/tmp"))
-        stack.callback(_remove_tree, directory)
+        stack.callback(remove_tree, directory)
         bridge = _claim_bridge()
         stack.callback(subprocess.run, ["ip", "link", "delete", bridge], env=_ENV, check=True)
-        stack.callback(_remove_cgroup, f"{bridge}.slice")
+        stack.callback(remove_cgroup, f"{bridge}.slice")
         containerd = _spawn(directory, "containerd", "--config", _containerd_config(directory))
         stack.callback(_end, containerd)
         wait_until_ready(
@@ -247,13 +247,13 @@ def _claim_bridge():
     raise RuntimeError(f"cannot make a bridge for the engine: {result.stderr}")
 
 
-def _remove_cgroup(name):
+def remove_cgroup(name):
     for hierarchy in [_CGROUP_ROOT, *_CGROUP_ROOT.iterdir()]:
         for directory, _, _ in os.walk(hierarchy / name, topdown=False):
             os.rmdir(directory)
 
 
-def _remove_tree(directory):
+def remove_tree(directory):
     mounts = [line.split()[1] for line in Path("/proc/mounts").read_text().splitlines()]
     for mount in reversed(mounts):
         if Path(mount).is_relative_to(directory):

@@ -28,6 +28,7 @@ class NomadError(Exception):
 @attrs.frozen
 class Nomad:
     address: str
+    pid: int
 
     def call(self, method, path, body=None):
         data = None if body is None else json.dumps(body).encode()
@@ -62,7 +63,7 @@ def safe_settings(*, server, client):
 
 
 @contextlib.contextmanager
-def nomad_agent(home, *, client=False):
+def nomad_agent(home, *, client=False, docker_host=None):
     """Run `nomad` ($NOMAD, or from PATH) on free ports, with its state and log under `home`.
 
     Without `client` it is only a server, so no job ever runs. With it, stop your jobs before
@@ -78,11 +79,12 @@ def nomad_agent(home, *, client=False):
     command.append(f"-data-dir={home / 'data'}")
     # Tasks inherit the agent's environment, so give it as little as possible.
     env = {name: os.environ[name] for name in ("PATH", "DOCKER_HOST") if name in os.environ}
+    env |= {"DOCKER_HOST": docker_host} if docker_host else {}
     log = home / "nomad.log"
     with log.open("ab") as out:
         agent = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=out)
     try:
-        nomad = Nomad(f"http://{_HOST}:{ports['http']}")
+        nomad = Nomad(f"http://{_HOST}:{ports['http']}", agent.pid)
         deadline = time.monotonic() + _START_TIMEOUT_S
         while not _is_ready(nomad, client=client):
             if agent.poll() is not None or time.monotonic() > deadline:

@@ -1,0 +1,1 @@
+"""What docs/performance.md reports. Run `python -m benchmarks --help`, as root."""

@@ -33,29 +33,27 @@ class Access:
         host = headers.get("host", "").lower()
         match = _HOST.fullmatch(host)
         if not match or not self._is_ours((match[1] or match[2]).removesuffix("."), local_address):
-            raise _denied(
+            raise denied(
                 f"the Host header {quote(host)} is not a name of this agent. "
                 "Call it by its address, or add the name to its allowed hosts"
             )
         for origin in headers.getlist("origin"):
             if origin.lower() != f"{'https' if is_tls else 'http'}://{host}":
-                raise _denied(f"pages from the Origin {quote(origin)} may not call this agent")
+                raise denied(f"pages from the Origin {quote(origin)} may not call this agent")
         if headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
-            raise _denied("pages from other sites may not call this agent")
+            raise denied("pages from other sites may not call this agent")
 
     def check_token(self, headers: Headers, *, is_unix: bool) -> bool:
         """Whether a token or a certificate lets the caller in. If not, its socket still may."""
         token = self.settings.token
         if token is None:
             return self.settings.is_mutual_tls and not is_unix
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = headers.get("x-nomad-token") or (bearer if scheme.lower() == "bearer" else "")
-        if not given:
+        if not (given := given_token(headers)):
             if is_unix:
                 return False
-            raise _denied("this agent demands the operator's token. Set NOMAD_TOKEN to it")
-        if not hmac.compare_digest(given.strip().encode("latin-1"), token.strip().encode()):
-            raise _denied("that is not the operator's token. Set NOMAD_TOKEN to it")
+            raise denied("this agent demands the operator's token. Set NOMAD_TOKEN to it")
+        if not is_same_token(given, token):
+            raise denied("that is not the operator's token. Set NOMAD_TOKEN to it")
         return True
 
     async def check_socket(self, connection: socket.socket) -> None:
@@ -64,17 +62,17 @@ class Access:
                 self._identify, connection, limiter=self._threads[connection.family]
             )
         except UnknownCallerError as error:
-            raise _denied(f"cannot tell who is calling: {error}") from None
+            raise denied(f"cannot tell who is calling: {error}") from None
         self.check_caller(caller)
 
     def check_caller(self, caller: Caller) -> None:
         if caller.is_task:
-            raise _denied("a task may not call the API without the operator's token")
+            raise denied("a task may not call the API without the operator's token")
         if not _is_trusted(caller.uid) and self.gid not in caller.gids:
             group = (
                 f" or a member of the group {self.settings.group}" if self.gid is not None else ""
             )
-            raise _denied(
+            raise denied(
                 f"user {caller.uid} may not use this agent. Call as root or the agent's user{group}"
             )
 
@@ -97,9 +95,18 @@ class Access:
             return False
 
 
+def given_token(headers: Headers) -> str:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    return (headers.get("x-nomad-token") or (bearer if scheme.lower() == "bearer" else "")).strip()
+
+
+def is_same_token(given: str, token: str) -> bool:
+    return bool(given) and hmac.compare_digest(given.encode("latin-1"), token.strip().encode())
+
+
 def _is_trusted(uid: int) -> bool:
     return uid in (0, os.geteuid())
 
 
-def _denied(why: str) -> ApiError:
+def denied(why: str) -> ApiError:
     return ApiError(403, f"Permission denied: {why}.")  # Nomad's clients look for the first words.

@@ -15,7 +15,7 @@ from corelet.runtime.operations import Operations
 
 
 def agent_routes(
-    operations: Operations, *, find_trouble: Callable[[], str] = lambda: ""
+    operations: Operations, *, find_trouble: Callable[[], str] = lambda: "", is_server: bool = True
 ) -> list[BaseRoute]:
     """`find_trouble` says why the agent cannot take work now, or gives an empty string."""
 
@@ -27,10 +27,12 @@ def agent_routes(
             "NodeName": node.name,
             "Version": {"Version": _nomad_version(node)},
             "Client": {"Enabled": True},
-            "Server": {"Enabled": True},
+            "Server": {"Enabled": is_server},
             "UI": {"Enabled": False, "ShowCLIHints": False},
         }
         client = {"node_id": node.id, "num_allocations": str(len(operations.allocations()))}
+        if not is_server:
+            return json_response({"config": config, "member": {}, "stats": {"client": client}})
         stats = {"client": client, "nomad": {"server": "true", "leader": "true"}}
         return json_response({"config": config, "member": _member(node, request), "stats": stats})
 
@@ -42,7 +44,7 @@ def agent_routes(
     async def health(request: Request) -> Response:
         trouble = find_trouble()
         verdict = {"ok": not trouble, "message": trouble or "ok"}
-        response = json_response({"client": verdict, "server": verdict})
+        response = json_response({"client": verdict} | ({"server": verdict} if is_server else {}))
         response.status_code = 500 if trouble else 200
         return response
 
@@ -55,7 +57,7 @@ def agent_routes(
 
     return [
         Route("/v1/agent/self", self_),
-        Route("/v1/agent/members", members),
+        *([Route("/v1/agent/members", members)] if is_server else []),
         Route("/v1/agent/health", health),
         Route("/v1/metrics", metrics),
     ]

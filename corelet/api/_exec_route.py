@@ -56,6 +56,10 @@ async def serve_exec(operations: Operations, websocket: WebSocket) -> None:
     async with operations.exec(alloc_id, task, argv, tty=flag(websocket, "tty")) as session:
         await websocket.accept()
         code, reason = await _converse(session, websocket)
+    await close_gently(websocket, code, reason)
+
+
+async def close_gently(websocket: WebSocket, code: int, reason: str) -> None:
     await websocket.close(code, reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore"))
     # Hanging up on unread input would reset the connection, and lose the last of the output.
     with trio.move_on_after(_CLOSE_PATIENCE_S):

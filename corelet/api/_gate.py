@@ -1,6 +1,7 @@
 """What every request passes through: the access rules, the limits, and errors made into replies."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import structlog
 import trio
@@ -24,16 +25,18 @@ log = structlog.get_logger()
 
 class Gate:
     def __init__(self, routes: Sequence[BaseRoute], access: Access) -> None:
-        self._router = Router(routes, redirect_slashes=False, default=_no_such_route)
+        self._router = Router(routes, redirect_slashes=False, default=no_such_route)
         self._access = access
         self._limits = access.settings.limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection: Connection = scope["state"]["connection"]
         try:
-            await self._admit(scope, connection)
+            limit_bytes = self._limits.body_bytes
+            if await self._admit(scope, connection) == "stranger":
+                limit_bytes, send = self._limits.stranger_body_bytes, _closing(send)
             if scope["type"] == "http":
-                receive = await self._read_ahead(Headers(scope=scope), receive)
+                receive = await self._read_ahead(Headers(scope=scope), receive, limit_bytes)
         except ApiError as error:
             log.debug("refused a request", path=scope["path"][:200], reason=error.message)
             await _last_reply(error, scope, receive, send)
@@ -44,7 +47,8 @@ class Gate:
                 return
         connection.end()
 
-    async def _admit(self, scope: Scope, connection: Connection) -> None:
+    async def _admit(self, scope: Scope, connection: Connection) -> Literal["stranger"] | None:
+        """A stranger gets one small request, within the time allowed for admission."""
         if not scope["http_version"].startswith("1"):
             raise ApiError(505, "cannot speak HTTP/2: use HTTP/1.1")
         size = len(scope["raw_path"]) + len(scope["query_string"])
@@ -57,25 +61,31 @@ class Gate:
             local_address="" if connection.is_unix else scope["server"][0],
             is_tls=scope["scheme"] in ("https", "wss"),
         )
-        if self._access.settings.token is not None and _fetches_the_page(scope, headers):
-            return  # Without admitting the connection, so that it is soon closed.
-        has_token = self._access.check_token(headers, is_unix=connection.is_unix)
-        if not has_token and not connection.is_trusted:
+        settings = self._access.settings
+        if settings.token is not None and _fetches_the_page(scope, headers):
+            return None  # Without admitting the connection, so that it is soon closed.
+        if settings.token is not None and settings.is_known is not None:
+            if not await settings.is_known(headers):
+                return "stranger"
+        elif not (
+            self._access.check_token(headers, is_unix=connection.is_unix) or connection.is_trusted
+        ):
             with connection.plain_socket() as plain:
                 await self._access.check_socket(plain)
             connection.is_trusted = True
         connection.admit()
+        return None
 
-    async def _read_ahead(self, headers: Headers, receive: Receive) -> Receive:
+    async def _read_ahead(self, headers: Headers, receive: Receive, limit_bytes: int) -> Receive:
         """Take the whole body now, so that no route acts on a request that is then refused."""
         limits, body = self._limits, bytearray()
-        if int(headers.get("content-length", "0")) > limits.body_bytes:
-            raise body_too_large(limits.body_bytes)
+        if int(headers.get("content-length", "0")) > limit_bytes:
+            raise body_too_large(limit_bytes)
         with trio.move_on_after(limits.body_s) as patience:
             while (message := await receive())["type"] == "http.request":
                 body += message["body"]
-                if len(body) > limits.body_bytes:
-                    raise body_too_large(limits.body_bytes)
+                if len(body) > limit_bytes:
+                    raise body_too_large(limit_bytes)
                 if not message["more_body"]:
                     break
             else:
@@ -118,13 +128,22 @@ class Gate:
         return not has_begun
 
 
+def _closing(send: Send) -> Send:
+    async def send_as_last(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
+        await send(message)
+
+    return send_as_last
+
+
 def _fetches_the_page(scope: Scope, headers: Headers) -> bool:
     """A browser cannot send the token until it has the page, which holds no data."""
     has_body = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
     return scope.get("method") == "GET" and scope["path"] in PAGE_PATHS and not has_body
 
 
-async def _no_such_route(scope: Scope, receive: Receive, send: Send) -> None:
+async def no_such_route(scope: Scope, receive: Receive, send: Send) -> None:
     raise ApiError(404, f"cannot serve {_path(scope)}: corelet has no such route")
 
 

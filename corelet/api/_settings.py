@@ -3,9 +3,11 @@
 import grp
 import ipaddress
 import ssl
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import attrs
+from starlette.datastructures import Headers
 
 from corelet.api._http import MAX_BODY_BYTES
 from corelet.model import quote
@@ -26,6 +28,7 @@ class TlsSettings:
 @attrs.frozen(kw_only=True)
 class ApiLimits:
     body_bytes: int = MAX_BODY_BYTES
+    stranger_body_bytes: int = 64 << 10  # Enough to log in with.
     header_bytes: int = 64 << 10
     message_bytes: int = 1 << 20  # Of one websocket message.
     connections: int = 512  # For each listener, so a crowd on TCP cannot close the Unix socket.
@@ -42,6 +45,8 @@ class ApiSettings:
     socket_path: Path | None = None
     group: str | None = None  # A name or a number.
     token: str | None = attrs.field(default=None, repr=False)  # Set when ACLs are on.
+    # On a joined node, it judges callers in place of `token`. False is for a stranger.
+    is_known: Callable[[Headers], Awaitable[bool]] | None = None
     tls: TlsSettings | None = None
     allowed_hosts: frozenset[str] = frozenset()
     limits: ApiLimits = ApiLimits()

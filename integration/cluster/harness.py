@@ -19,6 +19,7 @@ from pathlib import Path
 
 from integration.agent import Agent, Api, ApiError, wait_until
 from integration.cluster.confinement import Confinement, remove_cgroups
+from integration.cluster.relay import Relay
 from integration.engine import free_port
 from integration.peer import nomad_binary, safe_settings
 from integration.running import PATIENCE_S
@@ -116,6 +117,12 @@ class _Nomad(Api):
 
 
 class Server(_Nomad):
+    relay = None  # With one, it is the address that nodes are given and told.
+
+    @property
+    def address_for_nodes(self):
+        return self.relay.address if self.relay else self.rpc_address
+
     @property
     def rpc_address(self):
         return f"127.0.0.1:{self.rpc_port}"
@@ -199,7 +206,7 @@ class Cluster:
             blocks.append(self.certificates.block(role))
         return blocks
 
-    def start_servers(self, count, config):
+    def start_servers(self, count, config, *, relay):
         for _ in range(count):
             self.servers.append(Server(self._new_home("server", self.servers), self.binary))
         peers = json.dumps([f"127.0.0.1:{server.serf_port}" for server in self.servers])
@@ -207,6 +214,9 @@ class Cluster:
         own = f"server {{\nbootstrap_expect = {count}\n{join if count > 1 else ''}\n}}"
         for server in self.servers:
             server.config = [own, *self._secure(server, "server"), *config]
+            if relay:
+                server.relay = Relay(server.rpc_port)
+                server.config.append(f'advertise {{ rpc = "{server.relay.address}" }}')
             server.start()
         self.wait_leader()
         if self._has_acl:
@@ -232,7 +242,7 @@ class Cluster:
     def _client_block(self, servers):
         low = self._first_port + _PORTS_PER_NODE * len(self.nodes + self.stock_clients)
         return f"""client {{
-          servers          = {json.dumps(servers or [s.rpc_address for s in self.servers])}
+          servers          = {json.dumps(servers or [s.address_for_nodes for s in self.servers])}
           min_dynamic_port = {low}
           max_dynamic_port = {low + _PORTS_PER_NODE - 1}
         }}"""
@@ -267,12 +277,25 @@ class Cluster:
 
         return self._wait(find, f"{member.name} to be {status}")[0]
 
+    @contextlib.contextmanager
+    def cut_off(self, node):
+        """Needs `relay`."""
+        for server in self.servers:
+            server.relay.cut(node.process.pid)
+        yield
+        for server in self.servers:
+            server.relay.mend()
+
+    def new_policy(self, rules, **fields):
+        """Returns its name."""
+        name = f"policy-{os.urandom(4).hex()}"
+        self.api.call("POST", f"/v1/acl/policy/{name}", {"Name": name, "Rules": rules, **fields})
+        return name
+
     def new_token(self, rules):
         """The secret of a new token whose only policy is the HCL in `rules`."""
-        name = f"policy-{os.urandom(4).hex()}"
-        self.api.call("POST", f"/v1/acl/policy/{name}", {"Name": name, "Rules": rules})
-        token = self.api.call("POST", "/v1/acl/token", {"Type": "client", "Policies": [name]})
-        return token["SecretID"]
+        fields = {"Type": "client", "Policies": [self.new_policy(rules)]}
+        return self.api.call("POST", "/v1/acl/token", fields)["SecretID"]
 
     def command_env(self, member=None, token=None):
         """The environment that points `nomad` or `corelet` at a member."""
@@ -312,6 +335,8 @@ class Cluster:
         with contextlib.ExitStack() as stack:
             for server in self.servers:
                 stack.callback(server.kill)
+                if server.relay:
+                    stack.callback(server.relay.close)
             for node in self.nodes:
                 stack.callback(node.close)
             for client in self.stock_clients:
@@ -321,7 +346,14 @@ class Cluster:
 
 @contextlib.contextmanager
 def open_cluster(
-    *, servers=1, version=None, acl=False, tls=False, short_heartbeats=False, server_config=""
+    *,
+    servers=1,
+    version=None,
+    acl=False,
+    tls=False,
+    short_heartbeats=False,
+    relay=False,
+    server_config="",
 ):
     """Servers with a leader. `version` is "1.9.7" or "1.7.7", or None for the usual `nomad`.
 
@@ -333,7 +365,7 @@ def open_cluster(
         cluster = Cluster(Path(folder), version=version, acl=acl, tls=tls)
         try:
             heartbeats = _SHORT_HEARTBEATS if short_heartbeats else ""
-            cluster.start_servers(servers, [heartbeats, server_config])
+            cluster.start_servers(servers, [heartbeats, server_config], relay=relay)
             yield cluster
         finally:
             cluster.close()

@@ -12,9 +12,10 @@ from corelet.api.server import (
     _services,
     _variables,
 )
+from corelet.api.server._wire import own_stub
 from corelet.scheduler import Scheduler
 
-__all__ = ["server_routes"]
+__all__ = ["own_stub", "server_routes"]
 
 
 def server_routes(scheduler: Scheduler) -> list[BaseRoute]:

@@ -1,5 +1,6 @@
 """Serves the files in `static`, and no others."""
 
+import functools
 from pathlib import Path
 
 import trio
@@ -36,11 +37,11 @@ _HEADERS = {
 }
 
 
-def page_routes() -> list[BaseRoute]:
-    return [Route(path, _serve) for path in _FILES]
+def page_routes(*, is_joined: bool = False) -> list[BaseRoute]:
+    files = _FILES | ({"/ui/source.js": _STATIC / "source-joined.js"} if is_joined else {})
+    return [Route(url, functools.partial(_serve, path)) for url, path in files.items()]
 
 
-async def _serve(request: Request) -> Response:
-    path = _FILES[request.scope["path"]]
+async def _serve(path: Path, request: Request) -> Response:
     content = await trio.to_thread.run_sync(path.read_bytes)
     return Response(content, headers=_HEADERS, media_type=_TYPES[path.suffix])

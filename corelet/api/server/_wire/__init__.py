@@ -1,6 +1,6 @@
 """Our values in Nomad's JSON shapes. Nothing here knows of requests, or changes anything."""
 
-from corelet.api.server._wire.allocs import alloc_stub, allocation, allocations
+from corelet.api.server._wire.allocs import alloc_stub, allocation, allocations, own_stub
 from corelet.api.server._wire.deployments import deployment
 from corelet.api.server._wire.diffs import job_diff
 from corelet.api.server._wire.evals import evaluation, related_evaluation
@@ -34,6 +34,7 @@ __all__ = [
     "namespace",
     "node",
     "node_stub",
+    "own_stub",
     "plan",
     "related_evaluation",
     "scale_status",

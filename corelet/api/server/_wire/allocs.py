@@ -6,7 +6,15 @@ from corelet.api.server._wire import jobs
 from corelet.api.server._wire.common import Wire, indexes_and_times, timestamp
 from corelet.api.server._wire.devices import allocated_devices
 from corelet.api.server._wire.evals import metrics
-from corelet.model import BRIDGE_INTERFACE, AllocatedPort, Allocation, Node, TaskEvent, TaskState
+from corelet.model import (
+    BRIDGE_INTERFACE,
+    AllocatedPort,
+    Allocation,
+    AllocStatus,
+    Node,
+    TaskEvent,
+    TaskState,
+)
 from corelet.scheduler import AllocRecord, AllocView, JobView
 
 _DESCRIPTIONS = {
@@ -51,6 +59,21 @@ def alloc_stub(
     if with_resources:
         stub["AllocatedResources"] = _allocated(record, record.with_job(job), node)
     return stub
+
+
+def own_stub(alloc: Allocation, status: AllocStatus) -> Wire:
+    """As much of a stub as a node knows with no server's help."""
+    return {
+        "ID": alloc.id,
+        "Name": alloc.name,
+        "Namespace": alloc.job.namespace,
+        "JobID": alloc.job.id,
+        "TaskGroup": alloc.group_name,
+        "DesiredStatus": alloc.desired_status,
+        "ClientStatus": status.client_status,
+        "TaskStates": {name: _task_state(state) for name, state in status.tasks.items()},
+        "AllocatedResources": {"TaskLifecycles": _lifecycles(alloc)},
+    }
 
 
 def allocation(view: AllocView, node: Node, job: Wire | None) -> Wire:
@@ -187,18 +210,21 @@ def _allocated(record: AllocRecord, alloc: Allocation, node: Node) -> Wire:
         }
         for name, one in alloc.resources.items()
     }
-    lifecycles = {
-        task.name: task.lifecycle
-        and {"Hook": task.lifecycle.hook, "Sidecar": task.lifecycle.sidecar}
-        for task in alloc.group.tasks
-    }
     ports = [_port(port) | {"HostIP": port.host_ip} for port in alloc.ports if not port.task]
     shared = {
         "DiskMB": alloc.usage.disk_mb,
         "Networks": _networks(alloc, ""),
         "Ports": ports or None,
     }
-    return {"Tasks": tasks, "TaskLifecycles": lifecycles, "Shared": shared}
+    return {"Tasks": tasks, "TaskLifecycles": _lifecycles(alloc), "Shared": shared}
+
+
+def _lifecycles(alloc: Allocation) -> Wire:
+    return {
+        task.name: task.lifecycle
+        and {"Hook": task.lifecycle.hook, "Sidecar": task.lifecycle.sidecar}
+        for task in alloc.group.tasks
+    }
 
 
 def _networks(alloc: Allocation, task_name: str) -> list[Wire] | None:

@@ -1,10 +1,11 @@
 // Keeps the page in step with the agent. Events say when to read; only the load has a timer.
 
 import { drawDetail, drawList, inOrder } from "./allocs.js";
-import { follow, get, hasToken, keepToken } from "./api.js";
+import { get, hasToken, keepToken } from "./api.js";
 import { byId, onChoice } from "./dom.js";
 import { showLogs, stopLogs } from "./logs.js";
 import { drawMap, drawReasons } from "./map.js";
+import { listAllocs, watchChanges } from "./source.js";
 
 const LOAD_EVERY_MS = 2000;
 const RETRY_MS = 2000;
@@ -56,7 +57,7 @@ const readReasons = (subject, signal) =>
   });
 
 async function readAllocs(signal) {
-  state.allocs = inOrder(await get("allocations", { namespace: "*", resources: true }, signal));
+  state.allocs = inOrder(await listAllocs(signal));
   drawAllocs();
   showLink("live");
 }
@@ -69,18 +70,13 @@ async function readOnEach(bell, read, signal) {
   }
 }
 
-// Ends when the link does, or the tab is hidden. The first reading waits for the stream's opening
-// heartbeat, so that no change is missed.
+// Ends when the link does, or the tab is hidden.
 function keepUp(signal) {
   bells = { map: new Bell(), allocs: new Bell() };
-  let isFirst = true;
-  const onEvents = (text) => {
-    if (isFirst || text !== "{}\n") Object.values(bells).forEach((bell) => bell.ring());
-    isFirst = false;
-  };
+  const ringAll = () => Object.values(bells).forEach((bell) => bell.ring());
   return Promise.race([
     next(document, "visibilitychange", signal),
-    follow("event/stream", { namespace: "*" }, signal, onEvents),
+    watchChanges(signal, ringAll),
     readOnEach(bells.map, readMap, signal),
     readOnEach(bells.allocs, readAllocs, signal),
   ]);

@@ -1,0 +1,7 @@
+"""The API of a node that has joined Nomad servers. Only such a node imports it, and httpx."""
+
+from corelet.api.joined._proxy import Proxy
+from corelet.api.joined._routes import joined_routes
+from corelet.api.joined._tokens import Tokens
+
+__all__ = ["Proxy", "Tokens", "joined_routes"]

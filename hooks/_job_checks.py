@@ -1,6 +1,6 @@
 """What the hooks can tell of a job before it runs. It blocks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import attrs
 
@@ -19,6 +19,7 @@ from corelet.model import (
     Template,
     check_service_ports,
     quote,
+    under,
 )
 
 
@@ -32,20 +33,20 @@ class HookChecks:
     def refusals(self, job: Job) -> Iterator[Problem]:
         yield from _misplaced_meta(job)
         for index, group in enumerate(job.task_groups):
-            yield from _under(self._of_group(group), "TaskGroups", index)
+            yield from under(self._of_group(group), "TaskGroups", index)
 
     def _of_group(self, group: TaskGroup) -> Iterator[Problem]:
         yield from _misplaced_meta(group)
         yield from self._of_services(None, group)
         for index, task in enumerate(group.tasks):
-            yield from _under(self._of_task(task, group), "Tasks", index)
+            yield from under(self._of_task(task, group), "Tasks", index)
 
     def _of_services(self, task: Task | None, group: TaskGroup) -> Iterator[Problem]:
         for index, service in enumerate((task or group).services):
             if service.provider != "consul":
                 continue
             if self.registers_consul_services:
-                yield from _under(check_service_ports(service, task, group), "Services", index)
+                yield from under(check_service_ports(service, task, group), "Services", index)
             else:
                 yield Problem(
                     ("Services", index, "Provider"),
@@ -67,7 +68,7 @@ class HookChecks:
                 ("Meta", PRESTOP_KEY), f"cannot use {PRESTOP_KEY}: {unable} run one; remove it"
             )
         for index, template in enumerate(task.templates):
-            yield from _under(_of_template(template, task, able), "Templates", index)
+            yield from under(_of_template(template, task, able), "Templates", index)
             if not {"signal": able.signal, "script": able.exec}.get(template.change_mode, True):
                 why = f'{unable} do that; write "restart"'
                 message = f"cannot use change_mode = {quote(template.change_mode)}: {why}"
@@ -100,7 +101,3 @@ def _misplaced_meta(block: Job | TaskGroup) -> Iterator[Problem]:
     for key in HOOK_KEYS:
         if key in block.meta:
             yield Problem(("Meta", key), f"cannot use {key} here: move it to a task's meta")
-
-
-def _under(problems: Iterable[Problem], *prefix: str | int) -> Iterator[Problem]:
-    return (problem.under(*prefix) for problem in problems)

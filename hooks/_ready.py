@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import attrs
 import trio
 
+from corelet.durations import parse_duration
 from corelet.hooks._check_results import CheckResults
 from corelet.hooks._interface import HookError, RunningTask, TaskHook
-from corelet.jobspec.hcl import HclError, to_duration
 from corelet.model import (
     READY_DEADLINE_KEY,
     READY_KEY,
@@ -80,6 +80,6 @@ def check_ready(task: Task, group: TaskGroup) -> Iterator[Problem]:
 
 def _deadline_ns(task: Task) -> int:
     try:
-        return to_duration(task.meta.get(READY_DEADLINE_KEY, DEFAULT_DEADLINE))
-    except HclError:
+        return parse_duration(task.meta.get(READY_DEADLINE_KEY, DEFAULT_DEADLINE))
+    except ValueError:
         return 0

@@ -20,10 +20,12 @@ from corelet.model._artifact_source import (
     parse_source,
     redacted,
 )
+from corelet.model._checking import under
 from corelet.model._cron import next_launch_ns
 from corelet.model._discovery import Registration, Variable, choose_instances, tags_by_service
 from corelet.model._isolation import NO_CGROUP_ATTRIBUTE, task_level, why_too_weak
 from corelet.model._job import PREEMPT_BY_DEFAULT, Job, JobType, TaskGroup, Ui, UiLink
+from corelet.model._meta import HOOK_KEYS, PRESTOP_KEY, READY_DEADLINE_KEY, READY_KEY
 from corelet.model._names import quote
 from corelet.model._node import (
     DeviceInstance,
@@ -105,15 +107,9 @@ from corelet.model._validate_network import (
     BRIDGE_INTERFACE,
     check_names,
     network_of,
-    why_not_a_mount_point,
 )
-from corelet.model._validate_services import (
-    HOOK_KEYS,
-    PRESTOP_KEY,
-    READY_DEADLINE_KEY,
-    READY_KEY,
-    check_service_ports,
-)
+from corelet.model._validate_services import check_service_ports
+from corelet.model._validate_volumes import why_not_a_mount_point
 from corelet.model._wire import job_from_wire, job_to_wire
 
 __all__ = [
@@ -228,6 +224,7 @@ __all__ = [
     "tags_by_service",
     "task_level",
     "to_plain",
+    "under",
     "unsupported",
     "usage_of",
     "validate",

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from corelet.model._checking import under
 from corelet.model._job import Job, TaskGroup
 from corelet.model._names import quote, wire_name
 from corelet.model._policies import ScalingPolicy
@@ -13,7 +14,8 @@ from corelet.model._resources import Network, Port, Resources, Volume, VolumeMou
 from corelet.model._services import Check, Service
 from corelet.model._task import Task, Template
 from corelet.model._validate_artifacts import unsupported_artifacts
-from corelet.model._validate_network import unsupported_uses
+from corelet.model._validate_network import unsupported_networks
+from corelet.model._validate_volumes import unsupported_volumes
 
 # Each field is refused unless it has its default. The text is its name in a job file.
 REFUSED: Mapping[type, Mapping[str, str]] = {
@@ -78,8 +80,8 @@ _ALSO_ACCEPTED: Mapping[tuple[type, str], object] = {
 def unsupported(job: Job) -> list[Problem]:
     problems = list(_search(job, ()))
     for index, group in enumerate(job.task_groups):
-        for problem in (*unsupported_uses(group), *unsupported_artifacts(group)):
-            problems.append(problem.under("TaskGroups", index))
+        for check in (unsupported_networks, unsupported_volumes, unsupported_artifacts):
+            problems += under(check(group), "TaskGroups", index)
         # In a system job it is a share of the nodes, which means nothing on one.
         if job.type == "system" and group.update and group.update.canary:
             path = ("TaskGroups", index, "Update", "Canary")

@@ -2,21 +2,21 @@
 
 import re
 import signal
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from corelet.durations import format_duration
+from corelet.model._checking import Problems, each, in_range, under
 from corelet.model._job import Job, TaskGroup
+from corelet.model._meta import check_meta
 from corelet.model._names import quote, suggest, wire_name
-from corelet.model._problem import Problem, WirePath
-from corelet.model._resources import Network, Port, Resources
+from corelet.model._problem import Problem
+from corelet.model._resources import Resources
 from corelet.model._task import Task
 from corelet.model._validate_alignment import check_alignment
 from corelet.model._validate_kinds import check_kind
-from corelet.model._validate_network import check_volumes
+from corelet.model._validate_network import check_bandwidth, check_ports
 from corelet.model._validate_policies import (
     DISTINCT_OPERANDS,
-    Problems,
     check_affinity,
     check_constraint,
     check_migrate,
@@ -24,19 +24,16 @@ from corelet.model._validate_policies import (
     check_restart,
     check_spread,
     check_update,
-    in_range,
-    under,
 )
-from corelet.model._validate_services import check_services, check_templates
-
-T = TypeVar("T")
+from corelet.model._validate_services import check_services
+from corelet.model._validate_templates import check_templates
+from corelet.model._validate_texts import check_text, check_variables
+from corelet.model._validate_volumes import check_volumes
 
 MAX_COUNT = 10_000  # Allocations of one job, over all its groups.
 MAX_GROUPS = 1_000
 MAX_TASKS = 1_000  # In one group.
 MAX_TASK_NAME_BYTES = 200  # A file name has 255, and a log's adds a suffix.
-MAX_VARIABLE_BYTES = 128 * 1024 - 1  # The kernel's MAX_ARG_STRLEN, less the closing NUL.
-_MAX_PORT = 65535
 _SIMPLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 
@@ -44,17 +41,12 @@ def validate(job: Job) -> list[Problem]:
     return [*_check_job(job), *check_alignment(job)]
 
 
-def _each(check: Callable[[T], Problems], items: Iterable[T], key: str) -> Problems:
-    for index, item in enumerate(items):
-        yield from under(check(item), key, index)
-
-
 def _check_job(job: Job) -> Problems:
     if " " in job.id:
         yield Problem(("ID",), f"cannot use the job ID {quote(job.id)}: remove its spaces")
     if "\n" in job.id:  # No route could name the job, not even to stop it.
         yield Problem(("ID",), f"cannot use the job ID {quote(job.id)}: remove its line breaks")
-    yield from _check_text(job, "id", "name", "parent_id", "region")
+    yield from check_text(job, "id", "name", "parent_id", "region")
     for field in ("namespace", "node_pool"):
         if not _SIMPLE_NAME.fullmatch(name := getattr(job, field)):
             yield Problem(
@@ -71,9 +63,9 @@ def _check_job(job: Job) -> Problems:
                 yield Problem((wire_name(field),), f'{message}: set type = "batch"')
     yield from check_kind(job)
     yield from _check_common(job)
-    yield from _each(check_spread, job.spreads, "Spreads")
+    yield from each(check_spread, job.spreads, "Spreads")
     yield from _check_members(job.task_groups, "TaskGroups", "group", MAX_GROUPS)
-    yield from _each(lambda group: _check_group(group, job), job.task_groups, "TaskGroups")
+    yield from each(lambda group: _check_group(group, job), job.task_groups, "TaskGroups")
     counts = [group.count for group in job.task_groups]
     if sum(counts) > MAX_COUNT:
         yield Problem(
@@ -82,33 +74,11 @@ def _check_job(job: Job) -> Problems:
         )
 
 
-def _check_text(value: object, *fields: str) -> Problems:
-    """These fields reach the environment of a task."""
-    for field in fields:
-        if why := _why_not_a_variable(field, getattr(value, field)):
-            yield Problem((wire_name(field),), f"cannot use this {field}: {why}")
-
-
 def _check_common(block: Job | TaskGroup | Task) -> Problems:
-    yield from under(_check_variables(block.meta), "Meta")
-    yield from _each(check_constraint, block.constraints, "Constraints")
-    yield from _each(check_affinity, block.affinities, "Affinities")
-
-
-def _check_variables(variables: Mapping[str, str]) -> Problems:
-    for name, value in variables.items():
-        if why := _why_not_a_variable(name, value):
-            yield Problem((name,), f"cannot pass {quote(name)} to a process: {why}")
-
-
-def _why_not_a_variable(name: str, value: str) -> str:
-    if not name or "=" in name:
-        return 'give it a name that is not blank and has no "="'
-    if "\0" in name or "\0" in value:
-        return "remove the NUL character"
-    if len(f"{name}={value}".encode()) > MAX_VARIABLE_BYTES:
-        return f"shorten it to {MAX_VARIABLE_BYTES} bytes, with its name"
-    return ""
+    yield from under(check_variables(block.meta), "Meta")
+    yield from under(check_meta(block.meta), "Meta")
+    yield from each(check_constraint, block.constraints, "Constraints")
+    yield from each(check_affinity, block.affinities, "Affinities")
 
 
 def _check_members(members: Sequence[TaskGroup | Task], key: str, noun: str, most: int) -> Problems:
@@ -125,19 +95,19 @@ def _check_members(members: Sequence[TaskGroup | Task], key: str, noun: str, mos
 
 
 def _check_group(group: TaskGroup, job: Job) -> Problems:
-    yield from _check_text(group, "name")
+    yield from check_text(group, "name")
     yield from in_range(group, "count", 0, 1 if job.type in ("system", "sysbatch") else None)
     if group.scaling and group.count >= 0:
         yield from in_range(group, "count", group.scaling.min, group.scaling.max)
     yield from in_range(group, "shutdown_delay_ns", 0)
     yield from under(in_range(group.ephemeral_disk, "size_mb", 10), "EphemeralDisk")
     yield from _check_common(group)
-    yield from _each(check_spread, group.spreads, "Spreads")
+    yield from each(check_spread, group.spreads, "Spreads")
     yield from _check_policies(group, job)
-    yield from _check_ports(group)
+    yield from check_ports(group)
     yield from check_volumes(group)
     yield from check_services(None, group)
-    yield from _each(_check_network, group.networks, "Networks")
+    yield from each(check_bandwidth, group.networks, "Networks")
 
     # Nomad supplies the task of a Connect gateway.
     if group.tasks or not any(service.connect for service in group.services):
@@ -149,7 +119,7 @@ def _check_group(group: TaskGroup, job: Job) -> Problems:
         )
     for index in [index for index, task in enumerate(group.tasks) if task.leader][1:]:
         yield Problem(("Tasks", index, "Leader"), "cannot have two leaders in a group: keep one")
-    yield from _each(lambda task: _check_task(task, group), group.tasks, "Tasks")
+    yield from each(lambda task: _check_task(task, group), group.tasks, "Tasks")
 
 
 def _check_policies(group: TaskGroup, job: Job) -> Problems:
@@ -170,47 +140,11 @@ def _check_policies(group: TaskGroup, job: Job) -> Problems:
             yield Problem((wire_name(field),), message)
 
 
-def _check_network(network: Network) -> Problems:
-    yield from in_range(network, "mbits", 0)
-
-
-def _ports(group: TaskGroup) -> Iterator[tuple[WirePath, Port]]:
-    owners: list[tuple[WirePath, TaskGroup | Resources]] = [((), group)]
-    owners += [(("Tasks", i, "Resources"), task.resources) for i, task in enumerate(group.tasks)]
-    for path, owner in owners:
-        for number, network in enumerate(owner.networks):
-            for field in ("reserved_ports", "dynamic_ports"):
-                for index, port in enumerate(getattr(network, field)):
-                    yield (*path, "Networks", number, wire_name(field), index), port
-
-
-def _check_ports(group: TaskGroup) -> Problems:
-    labels: set[tuple[WirePath, str]] = set()
-    statics: dict[tuple[str, int], str] = {}
-    for path, port in _ports(group):
-        # Each task has labels of its own, but none may hide one of the group's.
-        owner = path[: path.index("Networks")]
-        if not port.label or not labels.isdisjoint({((), port.label), (owner, port.label)}):
-            message = f"cannot label a port {quote(port.label)}: give each port a label of its own"
-            yield Problem((*path, "Label"), message)
-        labels.add((owner, port.label))
-        if port.label:
-            yield from under(_check_text(port, "label"), *path)
-        is_static = "ReservedPorts" in path
-        yield from under(in_range(port, "value", int(is_static), _MAX_PORT * is_static), *path)
-        yield from under(in_range(port, "to", -1, _MAX_PORT), *path)
-        if is_static and not port.ignore_collision:
-            if (key := (port.host_network, port.value)) in statics:
-                message = f"cannot take port {port.value} twice: {quote(statics[key])} has it"
-                yield Problem((*path, "Value"), f"{message}; choose another")
-            statics[key] = port.label
-
-
 def _check_task(task: Task, group: TaskGroup) -> Problems:
     if why := _why_not_a_directory(task.name):
         yield Problem(("Name",), f"cannot name a task {quote(task.name)}: {why}")
-    yield from _check_text(task, "user")
-    yield from under(_check_variables(task.env), "Env")
+    yield from check_text(task, "user")
+    yield from under(check_variables(task.env), "Env")
     yield from _check_common(task)
     yield from check_services(task, group)
     yield from check_templates(task)
@@ -258,7 +192,7 @@ def _why_not_a_directory(name: str) -> str:
 
 
 def _check_resources(resources: Resources) -> Problems:
-    yield from _each(_check_network, resources.networks, "Networks")
+    yield from each(check_bandwidth, resources.networks, "Networks")
     yield from in_range(resources, "cores", 0)
     if resources.cores > 0 and resources.cpu:
         yield Problem(("CPU",), "cannot ask for both cpu and cores: remove one of them")

@@ -1,7 +1,4 @@
-"""Checks of the `numa` and `device` blocks, and of the meta keys that are corelet's own."""
-
-import itertools
-from collections.abc import Mapping
+"""Checks of the `numa` and `device` blocks."""
 
 from corelet.model._alignment import (
     AFFINITIES,
@@ -11,10 +8,9 @@ from corelet.model._alignment import (
     SCOPE_KEY,
     contradictions,
     stated_policy,
-    unknown_words,
     words,
 )
-from corelet.model._isolation import ISOLATION_KEY, LEVELS
+from corelet.model._checking import Problems, in_range, under
 from corelet.model._job import Job, TaskGroup
 from corelet.model._names import quote, suggest
 from corelet.model._problem import Problem, WirePath
@@ -22,47 +18,26 @@ from corelet.model._resources import Device
 from corelet.model._task import Task
 from corelet.model._validate_policies import (
     DISTINCT_OPERANDS,
-    Problems,
     check_affinity,
     check_constraint,
-    in_range,
-    under,
 )
-from corelet.model._validate_services import HOOK_KEYS
 
 MAX_DEVICE_REQUESTS = 64  # In one task.
 
-_META_PREFIX = "corelet_"
 _DEVICE_TARGETS = ("${device.vendor}", "${device.type}", "${device.model}", "${device.ids}")
 
 
 def check_alignment(job: Job) -> list[Problem]:
-    problems = list(_check_meta(job.meta))
+    problems: list[Problem] = []
     for number, group in enumerate(job.task_groups):
-        problems += under(_check_meta(group.meta), "TaskGroups", number)
         for index, task in enumerate(group.tasks):
             problems += under(_check_task(task), "TaskGroups", number, "Tasks", index)
         problems += _check_together(job, group, ("TaskGroups", number))
     return list(dict.fromkeys(problems))  # Many tasks may inherit one mistake.
 
 
-def _check_meta(meta: Mapping[str, str]) -> Problems:
-    for key, text in meta.items():
-        if key in CHOICES:
-            for message in itertools.islice(unknown_words(key, text), 3):
-                yield Problem(("Meta", key), f"cannot use {key}: {message}")
-        elif key == ISOLATION_KEY:
-            if text not in LEVELS:
-                fix = suggest(text, LEVELS, f"use one of {', '.join(LEVELS)}")
-                yield Problem(("Meta", key), f"cannot use {key} = {quote(text)}: {fix}")
-        elif key.startswith(_META_PREFIX) and key not in HOOK_KEYS:
-            fix = f"corelet's keys are {', '.join([*CHOICES, ISOLATION_KEY, *HOOK_KEYS])}"
-            yield Problem(("Meta", key), f"cannot use the meta key {quote(key)}: {fix}")
-
-
 def _check_task(task: Task) -> Problems:
     resources = task.resources
-    yield from _check_meta(task.meta)
     if not resources.cores and words(task.meta.get(OPTIONS_KEY, "")):
         message = f"cannot use {OPTIONS_KEY} without cores: set resources.cores, or remove it"
         yield Problem(("Meta", OPTIONS_KEY), message)

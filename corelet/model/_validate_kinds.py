@@ -2,12 +2,12 @@
 
 import posixpath
 
+from corelet.model._checking import Problems, under
 from corelet.model._cron import read_cron, read_zone
 from corelet.model._job import Job
 from corelet.model._names import quote
 from corelet.model._policies import ParameterizedJob, Periodic
 from corelet.model._problem import Problem, WirePath
-from corelet.model._validate_policies import Problems, under
 
 MAX_CRONS = 100
 

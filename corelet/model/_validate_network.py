@@ -1,74 +1,74 @@
-"""Checks of a group's network and volumes."""
+"""Checks of a group's network and ports."""
 
 import ipaddress
-import posixpath
 import re
+from collections.abc import Iterator
 
+from corelet.model._checking import Problems, in_range, under
 from corelet.model._job import TaskGroup
-from corelet.model._names import quote, suggest
-from corelet.model._problem import Problem
-from corelet.model._resources import Dns, Network, Volume, VolumeMount
-from corelet.model._validate_policies import Problems, under
+from corelet.model._names import quote, wire_name
+from corelet.model._problem import Problem, WirePath
+from corelet.model._resources import Dns, Network, Port, Resources
+from corelet.model._validate_texts import check_text
 
 BRIDGE_INTERFACE = "eth0"  # Inside the namespace.
 
+_MAX_PORT = 65535
 _MAX_HOSTNAME = 64  # The kernel's.
 _HOSTNAME = re.compile(rf"[\w.-]{{1,{_MAX_HOSTNAME}}}", re.ASCII)
 _WORD = re.compile(r"[!-~]{1,255}")
-_PROPAGATIONS = ("private", "host-to-task", "bidirectional")
-_ACCESS_MODES = ("single-node-writer", "single-node-reader-only", "single-node-multi-writer")
 
 
 def network_of(group: TaskGroup) -> Network:
     return group.networks[0] if group.networks else Network()
 
 
-def check_volumes(group: TaskGroup) -> Problems:
-    for name, volume in group.volumes.items():
-        if volume.type not in ("host", "csi"):
-            message = f'cannot use a volume of type {quote(volume.type)}: write type = "host"'
-            yield Problem(("Volumes", name, "Type"), message)
-        if not volume.source:
-            message = f"cannot find the volume {quote(name)}: set source to a host_volume's name"
-            yield Problem(("Volumes", name, "Source"), message)
-    for number, task in enumerate(group.tasks):
-        for index, mount in enumerate(task.volume_mounts):
-            yield from under(_check_mount(mount, group), "Tasks", number, "VolumeMounts", index)
+def check_bandwidth(network: Network) -> Problems:
+    yield from in_range(network, "mbits", 0)
 
 
-def _check_mount(mount: VolumeMount, group: TaskGroup) -> Problems:
-    if mount.volume not in group.volumes:
-        fix = suggest(mount.volume, group.volumes, "add a volume block of that name to the group")
-        yield Problem(("Volume",), f"cannot mount the volume {quote(mount.volume)}: {fix}")
-    if mount.propagation_mode not in ("", *_PROPAGATIONS):
-        message = f"cannot use this propagation_mode: write one of {', '.join(_PROPAGATIONS)}"
-        yield Problem(("PropagationMode",), message)
+def _ports(group: TaskGroup) -> Iterator[tuple[WirePath, Port]]:
+    owners: list[tuple[WirePath, TaskGroup | Resources]] = [((), group)]
+    owners += [(("Tasks", i, "Resources"), task.resources) for i, task in enumerate(group.tasks)]
+    for path, owner in owners:
+        for number, network in enumerate(owner.networks):
+            for field in ("reserved_ports", "dynamic_ports"):
+                for index, port in enumerate(getattr(network, field)):
+                    yield (*path, "Networks", number, wire_name(field), index), port
 
 
-def why_not_a_mount_point(destination: str) -> str:
-    if "\0" in destination:
-        return "remove the NUL character"
-    if posixpath.normpath("/" + destination.lstrip("/")) == "/":
-        return "it would hide the task's whole root. Set destination to a folder such as /data"
-    return ""
+def check_ports(group: TaskGroup) -> Problems:
+    labels: set[tuple[WirePath, str]] = set()
+    statics: dict[tuple[str, int], str] = {}
+    for path, port in _ports(group):
+        # Each task has labels of its own, but none may hide one of the group's.
+        owner = path[: path.index("Networks")]
+        if not port.label or not labels.isdisjoint({((), port.label), (owner, port.label)}):
+            message = f"cannot label a port {quote(port.label)}: give each port a label of its own"
+            yield Problem((*path, "Label"), message)
+        labels.add((owner, port.label))
+        if port.label:
+            yield from under(check_text(port, "label"), *path)
+        is_static = "ReservedPorts" in path
+        yield from under(in_range(port, "value", int(is_static), _MAX_PORT * is_static), *path)
+        yield from under(in_range(port, "to", -1, _MAX_PORT), *path)
+        if is_static and not port.ignore_collision:
+            if (key := (port.host_network, port.value)) in statics:
+                message = f"cannot take port {port.value} twice: {quote(statics[key])} has it"
+                yield Problem((*path, "Value"), f"{message}; choose another")
+            statics[key] = port.label
 
 
-def unsupported_uses(group: TaskGroup) -> Problems:
+def unsupported_networks(group: TaskGroup) -> Problems:
     """What Nomad's validation lets through, and corelet would have to ignore or could not do."""
     network = network_of(group)
     yield from under(_check_group_network(network), "Networks", 0)
     for index, later in enumerate(group.networks[1:], 1):
         yield from under(_only_ports(later, "the group's first network block"), "Networks", index)
-    for name, volume in group.volumes.items():
-        yield from under(_check_access(volume), "Volumes", name)
     for number, task in enumerate(group.tasks):
         for index, own in enumerate(task.resources.networks):
             problems = _only_ports(own, "the group's network block")
             yield from under(problems, "Tasks", number, "Resources", "Networks", index)
-        for index, mount in enumerate(task.volume_mounts):
-            if why := why_not_a_mount_point(mount.destination):
-                path = ("Tasks", number, "VolumeMounts", index, "Destination")
-                yield Problem(path, f"cannot mount a volume at {quote(mount.destination)}: {why}")
 
 
 def _check_group_network(network: Network) -> Problems:
@@ -115,17 +115,3 @@ def _only_ports(network: Network, home: str) -> Problems:
     for key, is_given in (given | {"DNS": network.dns is not None}).items():
         if is_given:
             yield Problem((key,), f"cannot set {key.lower()} here: move it to {home}")
-
-
-def _check_access(volume: Volume) -> Problems:
-    if volume.access_mode not in ("", *_ACCESS_MODES):
-        fix = f"remove it, or write one of {', '.join(_ACCESS_MODES)}"
-        yield Problem(
-            ("AccessMode",),
-            f"cannot run a job with access_mode = {quote(volume.access_mode)}: {fix}",
-        )
-    if volume.attachment_mode not in ("", "file-system"):
-        message = (
-            f"cannot run a job with attachment_mode = {quote(volume.attachment_mode)}: remove it"
-        )
-        yield Problem(("AttachmentMode",), message)

@@ -1,9 +1,8 @@
 """Checks of constraints, preferences, and the restart, reschedule and update policies."""
 
-from collections.abc import Iterable, Iterator
-
 from corelet.durations import format_duration
-from corelet.model._names import quote, suggest, wire_name
+from corelet.model._checking import Problems, in_range, under
+from corelet.model._names import quote, suggest
 from corelet.model._operands import BINARY_OPERANDS, value_test
 from corelet.model._policies import (
     SECOND,
@@ -17,25 +16,9 @@ from corelet.model._policies import (
 )
 from corelet.model._problem import Problem
 
-Problems = Iterator[Problem]
-
 DISTINCT_OPERANDS = ("distinct_hosts", "distinct_property")
 _SCOPES = ("${attr.", "${meta.", "${node.", "${device.")
 _OPERANDS = (*BINARY_OPERANDS, *DISTINCT_OPERANDS, "is_set", "is_not_set")
-
-
-def under(problems: Iterable[Problem], *prefix: str | int) -> Problems:
-    return (problem.under(*prefix) for problem in problems)
-
-
-def in_range(value: object, field: str, least: int, most: int | None = None) -> Problems:
-    number = getattr(value, field)
-    if number < least or (most is not None and number > most):
-        show = format_duration if field.endswith("_ns") else str
-        # The name in a job file, which has no unit.
-        name = field.removesuffix("_ns").removesuffix("_mb")
-        fix = f"at least {show(least)}" if most is None else f"from {least} to {most}"
-        yield Problem((wire_name(field),), f"cannot use {name} = {show(number)}: make it {fix}")
 
 
 def check_constraint(constraint: Constraint) -> Problems:

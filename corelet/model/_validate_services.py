@@ -1,24 +1,16 @@
-"""Checks of services, their checks, and templates: those that hold whoever runs the job."""
+"""Checks of services and their checks: those that hold whoever runs the job."""
 
-import posixpath
 import re
-import signal
 
+from corelet.model._checking import Problems, at_most, in_range, under
 from corelet.model._job import TaskGroup
 from corelet.model._names import quote, suggest, wire_name
 from corelet.model._policies import SECOND
 from corelet.model._problem import Problem
 from corelet.model._services import Check, Service
-from corelet.model._task import Task, Template
-from corelet.model._validate_policies import Problems, in_range, under
+from corelet.model._task import Task
 
-# The keys of a task's meta that its hooks read, and check.
-READY_KEY, READY_DEADLINE_KEY = "corelet_ready", "corelet_ready_deadline"
-PRESTOP_KEY = "corelet_prestop"
-HOOK_KEYS = (READY_KEY, READY_DEADLINE_KEY, PRESTOP_KEY)
-
-MAX_SERVICES = MAX_CHECKS = MAX_TEMPLATES = 200  # In one block.
-_MAX_ID = 2**32 - 2
+MAX_SERVICES = MAX_CHECKS = 200  # In one block.
 _SERVICE_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 _ON_UPDATE = ("require_healthy", "ignore_warnings", "ignore")
 _HTTP_METHODS = ("", "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "CONNECT", "OPTIONS", "TRACE")
@@ -27,29 +19,13 @@ _HTTP_METHODS = ("", "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "CONNECT",
 def check_services(task: Task | None, group: TaskGroup) -> Problems:
     """Those of the task, or else the group's own."""
     services, seen = (task or group).services, set()
-    yield from _at_most(MAX_SERVICES, len(services), "Services")
+    yield from at_most(MAX_SERVICES, len(services), "Services")
     for index, service in enumerate(services):
         if (key := (service.name, service.port_label, service.task_name)) in seen:
             message = f"cannot have two services named {quote(service.name)} on one port"
             yield Problem(("Services", index, "Name"), f"{message}: rename one")
         seen.add(key)
         yield from under(_check_service(service, task, group), "Services", index)
-
-
-def check_templates(task: Task) -> Problems:
-    seen = set()
-    yield from _at_most(MAX_TEMPLATES, len(task.templates), "Templates")
-    for index, template in enumerate(task.templates):
-        if (path := posixpath.normpath(template.dest_path)) in seen:
-            message = f"cannot render two templates to {quote(path)}: change one's destination"
-            yield Problem(("Templates", index, "DestPath"), message)
-        seen.add(path)
-        yield from under(_check_template(template), "Templates", index)
-
-
-def _at_most(most: int, count: int, key: str) -> Problems:
-    if count > most:
-        yield Problem((key, most), f"cannot have {count} {key.lower()} here: keep to {most}")
 
 
 def _one_of(value: object, field: str, choices: tuple[str, ...]) -> Problems:
@@ -64,7 +40,7 @@ def _check_service(service: Service, task: Task | None, group: TaskGroup) -> Pro
         yield Problem(("Name",), f"cannot name a service {quote(service.name)}: {fix}")
     yield from _one_of(service, "provider", ("nomad", "consul"))
     yield from _one_of(service, "on_update", _ON_UPDATE)
-    yield from _at_most(MAX_CHECKS, len(service.checks), "Checks")
+    yield from at_most(MAX_CHECKS, len(service.checks), "Checks")
     if service.provider == "nomad":
         yield from check_service_ports(service, task, group)
     for index, check in enumerate(service.checks):
@@ -111,31 +87,3 @@ def _check_check(check: Check, group: TaskGroup) -> Problems:
         if check.check_restart.limit and check.on_update == "ignore":
             message = 'cannot use check_restart with on_update = "ignore": remove one of them'
             yield Problem(("OnUpdate",), message)
-
-
-def _check_template(template: Template) -> Problems:
-    if not (template.source_path or template.embedded_tmpl):
-        yield Problem(("EmbeddedTmpl",), "cannot render an empty template: set data or source")
-    if not template.dest_path:
-        yield Problem(("DestPath",), 'cannot render to nowhere: set destination = "local/NAME"')
-    if not re.fullmatch("0*[0-7]{1,4}", template.perms):
-        fix = 'write them in octal, such as "0644"'
-        yield Problem(("Perms",), f"cannot use perms = {quote(template.perms)}: {fix}")
-    yield from in_range(template, "splay_ns", 0)
-    for field in ("uid", "gid"):
-        if getattr(template, field) is not None:
-            yield from in_range(template, field, -1, _MAX_ID)
-    if template.change_mode == "signal":
-        if (name := template.change_signal) not in signal.Signals.__members__:
-            fix = suggest(name, signal.Signals.__members__, "name one such as SIGHUP")
-            yield Problem(("ChangeSignal",), f"cannot send the signal {quote(name)}: {fix}")
-        if template.envvars:
-            message = "cannot change a running task's environment with a signal"
-            yield Problem(("ChangeMode",), f'{message}: write change_mode = "restart"')
-    script = template.change_script
-    if template.change_mode == "script" and not (script and script.command):
-        yield Problem(("ChangeMode",), "cannot run no script: add change_script with a command")
-    if wait := template.wait:
-        least_ns = wait.min_ns or 0
-        if least_ns < 0 or (wait.max_ns is not None and wait.max_ns < least_ns):
-            yield Problem(("Wait",), "cannot use this wait: make min from 0 to max")

@@ -89,7 +89,7 @@ class Containers:
                 timeout_s=self._engine.deadlines.slow_s,
             )
         except NoAnswerError:
-            container = await self.find(run_id)
+            container = await self._engine.outlast_restart(lambda: self.find(run_id))
             if not (container and container.has_started):
                 raise
 

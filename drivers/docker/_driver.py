@@ -144,7 +144,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
 
     async def prepare(self, run: Run) -> None:
         self._require_allowed(run)
-        await self._images.acquire(run, self._paths(run))
+        await self._engine.outlast_restart(lambda: self._images.acquire(run, self._paths(run)))
 
     async def start(self, run: Run) -> Started:
         self._require_allowed(run)
@@ -155,13 +155,21 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             )
         )
         create = functools.partial(self._create, run, state)
-        async with self._ushers.waiting(run, create):
+        outlast_restart = self._engine.outlast_restart
+
+        async def get_ready() -> None:
             await create(run.id, request)
             if self._is_logged(run) and not await self.host.keeper.find(run):
                 state.attached_at = self._events.losses
                 await self._output.attach(run)
-            await self._containers.start(run.id)
-        container = await self._containers.find(run.id)
+
+        async with contextlib.AsyncExitStack() as stack:
+            await outlast_restart(
+                lambda: stack.enter_async_context(self._ushers.waiting(run, create))
+            )
+            await outlast_restart(get_ready)
+            await self._containers.start(run.id)  # Only once: a second call could be a second run.
+        container = await outlast_restart(lambda: self._containers.find(run.id))
         return _started(container) if container else Started(None)
 
     async def wait(self, run: Run) -> ExitResult:

@@ -184,6 +184,24 @@ async def test_an_engine_restart_without_live_restore_is_an_exit(bench, docker_e
     assert (await bench.run_to_end(bench.new_run("exit 2"))).exit_code == 2
 
 
+@pytest.mark.parametrize("call", ["prepare", "start"])
+async def test_a_start_waits_for_an_engine_that_is_away(proxy, bench, nursery, tmp_path, call):
+    socket = tmp_path / "later"
+    bench.new_driver(endpoint=f"unix://{socket}")
+    run = bench.new_run("echo once")
+
+    async def come_back():
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        await nursery.start(proxy.serve_unix, socket)
+
+    nursery.start_soon(come_back)
+    await getattr(bench.driver, call)(run)
+    if call == "prepare":
+        await bench.driver.start(run)
+    assert (await bench.finish(run)).exit_code == 0
+    assert (proxy.count(b"/start"), log(run)) == (1, "once\n")
+
+
 async def test_a_hung_engine_is_unhealthy_and_no_exit(proxy, bench, monkeypatch):
     run, other = bench.new_run(), bench.new_run()
     await bench.start(run)
@@ -251,11 +269,14 @@ trio.run(main)
         assert await process.wait() == 0
 
 
-async def test_no_engine_is_not_detected_and_an_idle_driver_dials_nothing(proxy, bench, tmp_path):
+async def test_no_engine_is_not_detected_and_an_idle_driver_dials_nothing(
+    proxy, bench, tmp_path, monkeypatch
+):
     bench.new_driver(endpoint=proxy.endpoint)
     await trio.testing.wait_all_tasks_blocked(0.1)
     assert proxy.requests == []
 
+    monkeypatch.setattr(_engine, "DEADLINES", _engine.Deadlines(quick_s=1))
     bench.new_driver(endpoint=f"unix://{tmp_path}/absent")
     found = await bench.driver.fingerprint()
     assert (found.healthy, found.detected) == (False, False)

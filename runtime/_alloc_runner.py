@@ -67,7 +67,7 @@ class AllocRunner:
         self.tasks = {
             task.name: TaskRunner(
                 context,
-                task,
+                self._limited(task),
                 saved_tasks.get(task.name, SavedTask()),
                 setup=lambda: self.setup,
                 report=self._task_changed,
@@ -215,11 +215,16 @@ class AllocRunner:
         self.setup = attrs.evolve(self.setup, alloc=alloc)
         self._wake_watchers()
         for task in alloc.group.tasks:
-            self.tasks[task.name].task = task
+            self.tasks[task.name].task = self._limited(task)
         if alloc.desired_status != "run":
             self._end(Ending())
         elif is_change and self._stage == "run":
             self._nursery.start_soon(self._run_hooks, self._update_hooks)
+
+    def _limited(self, task: Task) -> Task:
+        most_ns = self._context.max_kill_timeout_ns
+        is_over = 0 < most_ns < task.kill_timeout_ns
+        return attrs.evolve(task, kill_timeout_ns=most_ns) if is_over else task
 
     def _kill(self) -> None:
         self._is_killed = True

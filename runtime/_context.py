@@ -57,5 +57,6 @@ class Context:
     node: Callable[[], Node]
     boot_id: str
     pids_limit: int = 0  # For each task. 0 is no limit.
+    max_kill_timeout_ns: int = 0  # 0 is no limit.
     keeper: Keeper | None = None  # Asked about the runs whose driver is missing.
     clock: Clock = attrs.Factory(Clock)

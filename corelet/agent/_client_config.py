@@ -32,6 +32,7 @@ class ClientConfig:
     host_cpus: CpuSet = NO_CPUS  # Kept for the host: no task runs on them.
     host_level: bool = False  # Close reserved cpus to the whole machine.
     pids_limit: int = 0  # For each task. 0 for a share of what the kernel allows.
+    max_kill_timeout_s: float = 0  # 0 is no limit.
     chroot_env: Mapping[str, str] | None = None
     denied_env: frozenset[str] = DENIED_VARIABLES
     denied_users: DeniedUsers = DeniedUsers()

@@ -48,6 +48,8 @@ class HttpConfig:
     socket: Path | None = None  # None for the usual place.
     group_id: int | None = None
     allowed_hosts: frozenset[str] = frozenset()
+    connections_per_address: int = 0  # 0 is no limit.
+    handshake_s: float = 0  # 0 for the API's own.
 
 
 @attrs.frozen(kw_only=True)
@@ -114,6 +116,7 @@ def _client(settings: Settings) -> ClientConfig:
             reservable_cpus="client.reservable_cores",
             host_cpus="client.reserved.cores",
             pids_limit="corelet.pids_limit",
+            max_kill_timeout_s="client.max_kill_timeout",
             chroot_env="client.chroot_env",
             registers_consul_services="corelet.register_consul_services",
             allowed_drivers=f"{option}driver.allowlist",
@@ -165,6 +168,7 @@ def _scheduler(settings: Settings) -> SchedulerSettings:
             gc_max_allocs="client.gc_max_allocs",
             gc_disk_usage_threshold="client.gc_disk_usage_threshold",
             gc_inode_usage_threshold="client.gc_inode_usage_threshold",
+            max_job_count="server.job_max_count",
             max_versions="server.job_tracked_versions",
         ),
     )
@@ -181,6 +185,8 @@ def _http(settings: Settings) -> HttpConfig:
             needs_token="acl.enabled",
             socket="corelet.socket",
             allowed_hosts="corelet.allowed_hosts",
+            connections_per_address="limits.http_max_conns_per_client",
+            handshake_s="limits.https_handshake_timeout",
         ),
     )
     is_guarded = http.needs_token or (http.tls and http.tls.client_ca)

@@ -30,8 +30,11 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "tls.key_file": read.path,
     "tls.verify_https_client": to_bool,
     "tls.tls_min_version": read.oldest_tls,
+    "limits.http_max_conns_per_client": read.count,
+    "limits.https_handshake_timeout": read.seconds,
     "server.enabled": to_bool,
     "server.bootstrap_expect": read.one_server,
+    "server.job_max_count": read.count,
     "server.job_tracked_versions": read.count,
     "client.enabled": to_bool,
     "client.node_class": to_string,
@@ -43,6 +46,7 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "client.disk_total_mb": read.count,
     "client.min_dynamic_port": read.port,
     "client.max_dynamic_port": read.port,
+    "client.max_kill_timeout": read.seconds,
     "client.cgroup_parent": to_string,
     "client.reservable_cores": read.cpus,
     "client.reserved.cores": read.cpus,
@@ -98,10 +102,7 @@ _WITHOUT_EFFECT = {
     "advertise": "rpc serf",
     "audit": "filter sink",
     "ports": "rpc serf",
-    "limits": """
-        http_max_conns_per_client https_handshake_timeout rpc_handshake_timeout
-        rpc_max_conns_per_client
-    """,
+    "limits": "rpc_handshake_timeout rpc_max_conns_per_client",
     "tls": """
         rpc rpc_upgrade_mode tls_cipher_suites tls_prefer_server_cipher_suites
         verify_server_hostname
@@ -111,7 +112,7 @@ _WITHOUT_EFFECT = {
         csi_plugin_gc_threshold csi_volume_claim_gc_interval csi_volume_claim_gc_threshold data_dir
         deploy_query_rate_limit deployment_gc_threshold enable_event_broker enabled_schedulers
         encrypt eval_gc_threshold event_buffer_size failover_heartbeat_ttl heartbeat_grace
-        job_default_priority job_gc_interval job_gc_threshold job_max_count job_max_priority
+        job_default_priority job_gc_interval job_gc_threshold job_max_priority
         job_max_source_size license_path max_heartbeats_per_second
         min_heartbeat_ttl node_gc_threshold non_voting_server num_schedulers oidc_issuer
         plan_rejection_tracker protocol_version raft_boltdb raft_multiplier raft_protocol
@@ -126,7 +127,7 @@ _WITHOUT_EFFECT = {
         alloc_mounts_dir bridge_network_subnet_ipv6 client_max_port
         client_min_port cni_config_dir cni_path common_plugin_dir cpu_disable_dmidecode
         disk_free_mb drain_on_shutdown fingerprint gc_parallel_destroys gc_volumes_on_node_gc
-        host_volume_plugin_dir host_volumes_dir log_file max_kill_timeout
+        host_volume_plugin_dir host_volumes_dir log_file
         no_host_uuid node_max_allocs nomad_service_discovery preferred_address_family
         template users
     """,

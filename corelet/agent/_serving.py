@@ -12,7 +12,7 @@ import structlog
 
 from corelet.agent._config import AgentConfig, HttpConfig, TlsFiles
 from corelet.agent._data_dir import DataDir
-from corelet.api import ApiSettings, TlsSettings
+from corelet.api import ApiLimits, ApiSettings, TlsSettings
 from corelet.model import Node
 from corelet.scheduler import DiskUsage, SchedulerSettings
 
@@ -33,6 +33,9 @@ def api_settings(http: HttpConfig, data: DataDir) -> ApiSettings:
         token=token if http.needs_token else None,
         tls=None if http.tls is None else _tls(http.tls),
         allowed_hosts=http.allowed_hosts.union([advertised] if advertised else []),
+        limits=ApiLimits(
+            connections_per_address=http.connections_per_address, handshake_s=http.handshake_s
+        ),
     )
 
 

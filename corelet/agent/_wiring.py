@@ -220,6 +220,7 @@ async def open_runtime(
                     hooks.Prestop(),
                 ),
                 allocs_dir=data.allocs,
+                max_kill_timeout_ns=round(config.max_kill_timeout_s * 1e9),
                 pids_limit=config.pids_limit or await in_thread(default_pids_limit),
                 node=lambda: runtime.node,
                 boot_id=await in_thread(Path("/proc/sys/kernel/random/boot_id").read_text),

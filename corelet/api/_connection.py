@@ -15,12 +15,13 @@ _LINGER_S = 1
 class Connection(trio.abc.Stream):
     """hypercorn shields its writes and has no deadline for them, so both are handled here."""
 
-    def __init__(self, stream: trio.SocketStream, limits: ApiLimits) -> None:
+    def __init__(self, stream: trio.SocketStream, limits: ApiLimits, *, has_tls: bool) -> None:
         self.socket = stream.socket
         self.is_unix = self.socket.family == socket.AF_UNIX
         self.is_trusted = False  # The kernel's record of the caller has been checked.
         self._stream, self._limits = stream, limits
-        self._life = trio.CancelScope(deadline=trio.current_time() + limits.admission_s)
+        admission_s = (has_tls and limits.handshake_s) or limits.admission_s
+        self._life = trio.CancelScope(deadline=trio.current_time() + admission_s)
         self._sending = trio.CancelScope()
         self._has_ended = False
 

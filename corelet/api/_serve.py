@@ -6,6 +6,7 @@ import functools
 import os
 import socket
 import ssl
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,13 @@ from starlette.routing import BaseRoute
 from corelet.api._access import Access
 from corelet.api._connection import Connection, linger
 from corelet.api._gate import Gate
-from corelet.api._settings import ApiSettings, ApiStartError, find_group, load_certificates
+from corelet.api._settings import (
+    ApiLimits,
+    ApiSettings,
+    ApiStartError,
+    find_group,
+    load_certificates,
+)
 
 _BACKLOG = 1024
 _PING_EVERY_S = 10  # Finds a caller that left while its input was waiting to be read.
@@ -71,8 +78,7 @@ async def serve_api(
         listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(one)) for one in sockets]
         async with trio.open_nursery() as nursery:
             for listener in listeners:
-                seats = trio.Semaphore(settings.limits.connections)
-                welcome = functools.partial(server.welcome, seats)
+                welcome = functools.partial(server.welcome, _Seats(settings.limits))
                 nursery.start_soon(trio.serve_listeners, welcome, [listener])
             task_status.started(handle)
 
@@ -82,6 +88,31 @@ class _Http(TCPServer):
         await super()._read_data()
         # Or a caller that left between requests would keep its seat until the idle timeout.
         await self.context.terminated.set()
+
+
+@attrs.define(eq=False)
+class _Seats:
+    """The open connections of one listener, by the caller's address. A Unix socket's has none."""
+
+    _limits: ApiLimits
+    _taken: Counter[str] = attrs.Factory(Counter)
+
+    def why_full(self, address: str) -> str:
+        if self._taken.total() >= self._limits.connections:
+            return f"{self._limits.connections} are open. Close some."
+        if address and 0 < (most := self._limits.connections_per_address) <= self._taken[address]:
+            return f"{address} has {most} open. Close some, or raise http_max_conns_per_client."
+        return ""
+
+    @contextlib.contextmanager
+    def taken_by(self, address: str) -> Iterator[None]:
+        self._taken[address] += 1
+        try:
+            yield
+        finally:
+            self._taken[address] -= 1
+            if not self._taken[address]:
+                del self._taken[address]
 
 
 class _Server:
@@ -98,15 +129,21 @@ class _Server:
             websocket_ping_interval=_PING_EVERY_S,
         )
 
-    async def welcome(self, seats: trio.Semaphore, stream: trio.SocketStream) -> None:
-        connection = Connection(stream, self._limits)
-        tls = None if connection.is_unix else self._handle.tls_context
+    async def welcome(self, seats: _Seats, stream: trio.SocketStream) -> None:
+        is_unix = stream.socket.family == socket.AF_UNIX
+        tls = None if is_unix else self._handle.tls_context
         try:
-            seats.acquire_nowait()
-        except trio.WouldBlock:
-            if tls is None:
-                await self._turn_away(stream)
+            address = "" if is_unix else stream.socket.getpeername()[0]
+        except OSError:  # The caller has left already.
             return
+        if why := seats.why_full(address):
+            if tls is None:
+                await _turn_away(stream, f"cannot take another connection: {why}")
+            return
+        with seats.taken_by(address):
+            await self._speak(Connection(stream, self._limits, has_tls=tls is not None), tls)
+
+    async def _speak(self, connection: Connection, tls: ssl.SSLContext | None) -> None:
         transport: Any = connection
         if tls is not None:
             transport = trio.SSLStream(connection, tls, server_side=True, https_compatible=True)
@@ -117,17 +154,15 @@ class _Server:
             )
         except Exception:
             log.exception("a fault in a connection to the API")
-        finally:
-            seats.release()
 
-    async def _turn_away(self, stream: trio.SocketStream) -> None:
-        why = f"cannot take another connection: {self._limits.connections} are open. Close some."
-        reply = "HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\n"
-        reply += f"Content-Type: text/plain\r\nContent-Length: {len(why)}\r\n\r\n{why}"
-        # Only for a moment: these connections are not counted.
-        with trio.move_on_after(0.05), contextlib.suppress(trio.BrokenResourceError):
-            await stream.send_all(reply.encode())
-            await linger(stream)
+
+async def _turn_away(stream: trio.SocketStream, why: str) -> None:
+    reply = "HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\n"
+    reply += f"Content-Type: text/plain\r\nContent-Length: {len(why)}\r\n\r\n{why}"
+    # Only for a moment: these connections are not counted.
+    with trio.move_on_after(0.05), contextlib.suppress(trio.BrokenResourceError):
+        await stream.send_all(reply.encode())
+        await linger(stream)
 
 
 def _listen_on_tcp(settings: ApiSettings) -> socket.socket:

@@ -32,7 +32,9 @@ class ApiLimits:
     header_bytes: int = 64 << 10
     message_bytes: int = 1 << 20  # Of one websocket message.
     connections: int = 512  # For each listener, so a crowd on TCP cannot close the Unix socket.
+    connections_per_address: int = 0  # Over TCP. 0 is no limit.
     admission_s: float = 10  # From connecting until the first request has been let in.
+    handshake_s: float = 0  # If set, it is `admission_s` for a connection with TLS.
     body_s: float = 60
     idle_s: float = 120  # Between requests, and until the next one's headers are complete.
     stalled_s: float = 600  # For a caller that has stopped reading.

@@ -38,6 +38,7 @@ def register(
     submission: Submission | None = None,
     enforce_index: int | None = None,
     preserve_counts: bool = False,
+    max_count: int,
 ) -> Receipt:
     if job.namespace not in draft.state.namespaces:
         raise ConflictError(
@@ -58,6 +59,7 @@ def register(
         if preserve_counts:
             job = _counted(job, counts_of(old))
         add_version(draft, uid, job, submission)
+    _check_size(job, before, max_count)
     # A system job has no `reschedule`. What has failed is placed again when the job is submitted.
     outcome = evaluate(draft, uid, rng, "job-register", force_reschedule=job.type == "system")
     return receipt_for(draft, uid, outcome, before)
@@ -89,6 +91,7 @@ def scale(
     event: ScalingEvent,
     *,
     enforce_index: int | None,
+    max_count: int,
 ) -> Receipt:
     before = draft.state.job(namespace, job_id)
     _check_index(before, enforce_index)
@@ -107,7 +110,9 @@ def scale(
                 f"cannot scale the job {quote(job_id)}: a deployment is replacing its allocations. "
                 "Wait for it, or promote or fail it."
             )
-        add_version(draft, uid, _counted(job, {event.group: event.count}), None)
+        scaled = _counted(job, {event.group: event.count})
+        _check_size(scaled, before, max_count)
+        add_version(draft, uid, scaled, None)
         outcome = evaluate(draft, uid, rng, "job-scaling")
     event = attrs.evolve(
         event,
@@ -205,6 +210,16 @@ def _check_index(before: JobView | None, wanted: int | None) -> None:
             why = "job already exists" if actual else "job does not exist"
         # The nomad CLI looks for the first four words.
         raise ConflictError(f"Enforcing job modify index {wanted}: {why}")
+
+
+def _check_size(job: Job, before: JobView | None, max_count: int) -> None:
+    """A job from before the limit was lowered may stay as it is, or shrink."""
+    total = sum(counts_of(job).values())
+    if total > max(max_count, sum(counts_of(before.version.job).values()) if before else 0):
+        raise ConflictError(
+            f"cannot run {total} allocations of one job: the agent's server.job_max_count is "
+            f"{max_count}. Lower count, or raise that."
+        )
 
 
 def _counted(job: Job, counts: dict[str, int]) -> Job:

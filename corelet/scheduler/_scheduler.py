@@ -135,6 +135,7 @@ class Scheduler:
             submission=submission,
             enforce_index=enforce_index,
             preserve_counts=preserve_counts,
+            max_count=self.settings.max_job_count,
         )
         return await self._request(change, self._commit, slots=_slots(job))
 
@@ -145,7 +146,9 @@ class Scheduler:
             pass
 
         await self.check(job)
-        change = functools.partial(_requests.register, rng=self._clock.rng, job=job)
+        change = functools.partial(
+            _requests.register, rng=self._clock.rng, job=job, max_count=self.settings.max_job_count
+        )
         return await self._request(change, drop, slots=_slots(job))
 
     async def stop_job(
@@ -169,7 +172,13 @@ class Scheduler:
     ) -> Receipt:
         return await self._request(
             lambda draft: _requests.scale(
-                draft, self._clock.rng, namespace, job_id, event, enforce_index=enforce_index
+                draft,
+                self._clock.rng,
+                namespace,
+                job_id,
+                event,
+                enforce_index=enforce_index,
+                max_count=self.settings.max_job_count,
             ),
             self._commit,
             slots=event.count or 1,

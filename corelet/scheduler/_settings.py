@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import attrs
 
-from corelet.model import PREEMPT_BY_DEFAULT, JobType
+from corelet.model import MAX_COUNT, PREEMPT_BY_DEFAULT, JobType
 
 
 @attrs.frozen(kw_only=True)
@@ -27,6 +27,7 @@ class SchedulerSettings:
     gc_interval: float = 60  # Seconds between looks at the disk.
     disk_usage: Callable[[], DiskUsage] | None = None  # Called in a thread.
 
+    max_job_count: int = MAX_COUNT  # Allocations of one job.
     max_finished_allocs: int = 1000
     max_dead_jobs: int = 200
     max_versions: int = 6  # For each job, besides those that its allocations run.

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 from corelet.agent import AgentConfig, ConfigError, load_config
+from corelet.agent._data_dir import DataDir
+from corelet.agent._serving import api_settings
 from corelet.cgroupslib import CpuSet
 from tests.support import REPOSITORY
 
@@ -63,6 +65,21 @@ def load(tmp_path, monkeypatch):
         return load_config(paths, flags)
 
     return load
+
+
+def test_nomads_limits_are_honoured(load, tmp_path):
+    config = load("""
+        server { job_max_count = 7 }
+        client { max_kill_timeout = "45s" }
+        limits {
+          http_max_conns_per_client = 20
+          https_handshake_timeout   = "3s"
+        }
+    """)
+    limits = api_settings(config.http, DataDir(tmp_path)).limits
+    assert (limits.connections_per_address, limits.handshake_s) == (20, 3)
+    assert (config.scheduler.max_job_count, config.client.max_kill_timeout_s) == (7, 45)
+    assert config.warnings == ()
 
 
 def test_no_file_gives_the_defaults():

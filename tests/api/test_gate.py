@@ -1,5 +1,6 @@
 import os
 import socket
+import ssl
 import stat
 
 import h11
@@ -219,6 +220,37 @@ async def test_a_crowd_on_tcp_leaves_the_unix_socket_open(app, tmp_path):
         await app.ended.wait()  # The caller has left.
         await trio.testing.wait_all_tasks_blocked()
         assert (await api.get("/echo")).status == 200
+
+
+async def test_one_address_is_held_to_its_own_connections(app, tmp_path):
+    limits = ApiLimits(connections_per_address=1)
+    async with open_api(app.routes, limits=limits, socket_path=tmp_path / "s", token="t") as api:
+        token = {"X-Nomad-Token": "t"}
+        async with await api.connect() as stream, await api.connect(unix=True):
+            await stream.send_all(api.head("GET", "/wait", token))
+            await app.began.wait()
+            refused = await api.get("/echo", token)
+            assert (refused.status, "127.0.0.1 has 1 open" in refused.text) == (429, True)
+            assert (await api.get("/echo", token, unix=True)).status == 200
+            place = (api.handle.host, api.handle.port)
+            async with await trio.open_tcp_stream(*place, local_address="127.0.0.2") as other:
+                await other.send_all(api.head("GET", "/echo", token))
+                assert (await read_reply(other)).status == 200
+        await app.ended.wait()
+        await trio.testing.wait_all_tasks_blocked()
+        assert (await api.get("/echo", token)).status == 200
+
+
+async def test_a_handshake_that_never_comes_loses_the_connection_in_its_own_time(app, mock_clock):
+    async with open_api(app.routes, limits=ApiLimits(handshake_s=2)) as api:
+        api.handle.tls_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        async with await api.connect() as stream:
+            await trio.testing.wait_all_tasks_blocked(0.05)
+            mock_clock.jump(1.9)
+            await trio.testing.wait_all_tasks_blocked(0.05)
+            assert not stream.socket.is_readable()
+            mock_clock.jump(0.2)
+            assert await stream.receive_some() == b""
 
 
 async def test_a_caller_that_leaves_between_requests_frees_its_connection(app, tmp_path):

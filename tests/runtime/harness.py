@@ -168,7 +168,7 @@ class Host:
         self._seen = set()
 
     @contextlib.asynccontextmanager
-    async def agent(self):
+    async def agent(self, **settings):
         """Leaving the block is a crash: nothing is stopped."""
         self._changed = trio.Event()
         self._changed.set()
@@ -197,6 +197,7 @@ class Host:
             node=lambda: node,
             boot_id=self.boot_id,
             clock=Clock(offset_s=1000, rng=random.Random(1)),
+            **settings,
         )
         self.client = Client(self.context, self)
         async with trio.open_nursery() as nursery:

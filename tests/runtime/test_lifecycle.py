@@ -146,6 +146,15 @@ async def test_a_task_that_ignores_its_signal_is_killed_and_has_not_failed(host,
     assert host.state("main").events[4].details["exit_code"] == "137"
 
 
+@pytest.mark.parametrize(("asked_s", "killed_at"), [(3, 4), (30, 11)])
+async def test_the_agents_limit_cuts_a_kill_timeout(machine, autojump_clock, asked_s, killed_at):
+    main = task("main", ignores_stop=True, fields={"kill_timeout_ns": asked_s * SECOND})
+    async with machine.agent(max_kill_timeout_ns=10 * SECOND) as host:
+        await host.run(alloc(main), seconds=1)
+        await host.stop(seconds=40)
+        assert host.calls("SIGKILL") == [(killed_at, "main")]
+
+
 @pytest.mark.parametrize(("skip", "signalled_at"), [(False, 11), (True, 1)])
 async def test_the_group_delay_comes_before_the_task_delay(
     host, autojump_clock, skip, signalled_at

@@ -183,3 +183,22 @@ async def test_a_status_saves_only_its_own_allocation_of_a_thousand():
         await site.report("running", alloc)
         assert site.store.staged.keys() == {("placement", alloc.id), ("scheduler", "index")}
         assert len(handed) == 1000 and site.desired is handed
+
+
+async def test_job_max_count_holds_a_job_that_would_grow_past_it(autojump_clock):
+    site = Site()
+    async with site.running():
+        await site.run(count=4)
+    async with site.running(max_job_count=2):
+        await site.run("small", count=2)
+        for too_large in (
+            lambda: site.run("new", count=3),
+            lambda: site.run("small", count=3),
+            lambda: site.scheduler.plan(job_from_wire(wire_job("new", count=3))),
+            lambda: scale(site, 5),
+        ):
+            with pytest.raises(ConflictError, match=r"server\.job_max_count is 2"):
+                await too_large()
+        assert site.job("new") is None
+        await scale(site, 3)
+        assert site.job().version.job.task_groups[0].count == 3

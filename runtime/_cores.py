@@ -191,7 +191,8 @@ class Cores:
         """Kill what is left of a run, and remove its cgroup. Only after its driver's destroy."""
         if seat := self._seats.get(run_id):
             await self.kill(seat.cgroup)
-            await self._calls.call(self._unseat, run_id)
+        # Also with no seat: a `seat` whose caller was cancelled may still be in the queue.
+        await self._calls.call(self._unseat, run_id)
 
     def _cpus_of(self, cgroup: TaskCgroup) -> CpuSet:
         return self._current(cgroup).cpus(self._ledger.split)

@@ -37,7 +37,7 @@ from corelet.runtime._context import Context
 from corelet.runtime._cores import KILL_TIMEOUT_S
 from corelet.runtime._discovery import AnyDriver
 from corelet.runtime._driver_calls import DriverTimeoutError, call_driver, contained
-from corelet.runtime._store import StoreError, wait_durable
+from corelet.runtime._store import wait_durable
 from corelet.runtime._task_state import Ended, Note, unknown_exit
 from corelet.runtime._unclaimed import UnclaimedDriver
 from corelet.runtime._validation import ask_no_cgroup, ask_preferred_cpus, ask_refusals
@@ -193,9 +193,10 @@ class Run:
             return unknown_exit(str(error))
         cores = self._context.cores
         # The kernel may have killed only a child, and a task that then succeeds has coped.
-        kills = await cores.blocking(cores.partitions.oom_kills, handle.cgroup)
-        if kills and result.exit_code != 0:
-            result = attrs.evolve(result, oom_killed=True)
+        if result.exit_code != 0:
+            with contextlib.suppress(CgroupError):  # The exit status matters more than its cause.
+                if await cores.blocking(cores.partitions.oom_kills, handle.cgroup):
+                    result = attrs.evolve(result, oom_killed=True)
         return _describe_exit(result)
 
     async def interrupt(self) -> None:
@@ -209,10 +210,10 @@ class Run:
             await self._context.cores.kill(handle.cgroup)
         await self._stop(Signals.SIGKILL)
 
-    async def clean(self) -> None:
+    async def clean(self, must_be_saved: Callable[[], bool]) -> None:
         """Safe to repeat, and for a run that got only part of the way."""
-        with contextlib.suppress(StoreError):
-            await self._context.store.flush()  # The driver is about to forget the exit status.
+        # The driver is about to forget the exit status.
+        await wait_durable(self._context.store, must_be_saved)
         if self.driver is not None and self.handle is not None:
             try:
                 await call_driver(CALL_DEADLINE_S, self.driver.destroy, self.handle)

@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -45,11 +45,13 @@ class Store(Protocol):
         """Return once all that is staged is durable, or raise `StoreError`."""
 
 
-async def wait_durable(store: Store) -> None:
-    """Flush, however long the disk takes to have room again."""
+async def wait_durable(store: Store, is_needed: Callable[[], bool] = lambda: True) -> None:
+    """Flush and, for as long as it `is_needed`, wait for the disk to have room again."""
     while True:
         with contextlib.suppress(StoreError):
             return await store.flush()
+        if not is_needed():
+            return None
         await trio.sleep(RETRY_S)
 
 

@@ -88,10 +88,12 @@ class TaskRunner:
                     return
                 self._step(input_)
 
+    def _machine(self) -> TaskMachine:
+        return TaskMachine(self.task, is_batch=self._setup().alloc.job.is_batch)
+
     def _step(self, input_: Input) -> None:
         alloc = self._setup().alloc
-        machine = TaskMachine(self.task, is_batch=alloc.job.is_batch)
-        record, effect = machine.step(self.record, input_, self._context.clock.now())
+        record, effect = self._machine().step(self.record, input_, self._context.clock.now())
         if self.record.phase == "running" and record.phase in ("delaying", "stopping", "killing"):
             self._halted = trio.Event()
             self._nursery.start_soon(self._guard, self._halting, self.run)
@@ -236,7 +238,7 @@ class TaskRunner:
             error = f"a hook failed after the task ended: {fault}"
         for tries in itertools.count(1):
             try:
-                await run.clean()
+                await run.clean(lambda: self._machine().has_done_its_work(self.record))
             except Exception as fault:
                 log.warning("cannot clean up after a task yet", run=run.id, reason=str(fault))
                 if tries == CLEANUP_TRIES:

@@ -20,6 +20,7 @@ from corelet.runtime._restarts import RestartWindow, decide_restart
 
 KEPT_EVENTS = 10
 KILL_PATIENCE_S = 30.0  # How long a driver has to report the end of a task that was killed.
+START_PATIENCE_S = 10.0  # How long it has to finish starting a task that is no longer wanted.
 
 Phase = Literal[
     "waiting",
@@ -149,6 +150,10 @@ class TaskMachine:
                 return attrs.evolve(record, has_started=True), None
             case "backoff", "overdue":
                 return _enter(record, "waiting"), None
+            case "starting", "overdue":
+                why = f"Gave up on the start, {START_PATIENCE_S:.0f}s after the order to stop"
+                note = Note(EventType.DRIVER, why, {"driver_message": why})
+                return _enter(_noted(record, note, now), "starting"), "cancel"
             case "delaying", "overdue":
                 return self._signal(record, now)
             case "stopping", "overdue":
@@ -164,6 +169,10 @@ class TaskMachine:
                 return self._conclude(record, error, now), None
         return record, None
 
+    def has_done_its_work(self, record: TaskRecord) -> bool:
+        """Whether an agent that lost this record of a run's end would run the task again."""
+        return record.verdict == "success" and not record.halt and self._is_meant_to_finish()
+
     def _halt(self, record: TaskRecord, halt: Halt, now: Now) -> Step:
         if record.phase in ("waiting", "backoff", "dead"):
             return _halt_idle(record, halt, now), None
@@ -176,6 +185,8 @@ class TaskMachine:
         record = attrs.evolve(record, halt=halt)
         if record.phase == "preparing":
             return record, "cancel"
+        if record.phase == "starting" and not earlier:
+            return _enter(record, "starting", now.steady_s + START_PATIENCE_S), None
         if record.phase == "running" or (halt.haste == "kill" and record.phase in ALIVE):
             return self._begin_to_stop(record, halt, now)
         return record, None

@@ -74,14 +74,17 @@ class ScriptedDriver(Driver[Script, World]):
         script = run.config
         if script.start_error:
             raise DriverError(script.start_error, recoverable=script.is_recoverable)
-        earlier = len(self.world.times("start", run.task_name))
+        self._spawn(run)
+        await trio.sleep(script.start_for)
+        return Started(None)
+
+    def _spawn(self, run: TaskRun[Script]) -> None:
+        script, earlier = run.config, len(self.world.times("start", run.task_name))
         self._note("start", run)
         self.world.processes[run.id] = _Process(
             _after(script.run_for),
             ExitResult(exit_code=script.exit_codes[min(earlier, len(script.exit_codes) - 1)]),
         )
-        await trio.sleep(script.start_for)
-        return Started(None)
 
     async def wait(self, run: TaskRun[Script]) -> ExitResult:
         process = self.world.processes[run.id]

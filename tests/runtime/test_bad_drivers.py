@@ -176,3 +176,14 @@ async def test_a_plain_function_that_blocks_the_loop_is_named(blocker):
     with contained(Blocker, "check"):
         blocker.named.wait(30)
     assert [entry["call"] for entry in blocker.entries] == ["check"]
+
+
+@pytest.mark.parametrize("fault", [hangs, shields, swallows])
+async def test_a_start_that_hangs_does_not_hold_up_a_stop(host, autojump_clock, fault):
+    spoil(host, "start", fault)
+    await host.run(alloc(task("bad", cores=1)), seconds=1)
+    await host.stop(seconds=9)
+    assert host.status() == "pending"
+    await host.pass_time(7)
+    assert (host.status(), host.split()) == ("complete", ("", "0-3"))
+    assert "Gave up on the start, 10s after the order to stop" in story(host)

@@ -3,7 +3,8 @@
 import attrs
 import trio
 
-from corelet.cgroupslib import NO_CPUS, CpuSet, Split, TaskCgroup
+from corelet import hooks
+from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, Split, TaskCgroup
 from corelet.drivers import DriverError
 from corelet.runtime._cores import AUDIT_EVERY_S, WAIT_FOR_CPUS_S
 from tests.runtime.harness import SECOND, Host, alloc, task
@@ -182,3 +183,24 @@ async def test_with_no_cgroup_an_owner_waits_for_a_neighbour_that_is_starting(ho
     assert (pins, host.calls("start")[-1]) == ([(6, "1-3")], (6, "owner"))
     await host.stop("b", seconds=9)
     assert pins[-1] == (11, "0-3")
+
+
+async def test_a_stop_while_a_seat_is_being_chosen_leaves_no_cpu_held(host, autojump_clock):
+    class HoldsUpTheActor(hooks.TaskHook):
+        async def prestart(self, setup):
+            host.cores._calls.post(trio.sleep, 5)
+            return setup
+
+    host.context.task_hooks.append(HoldsUpTheActor())
+    await host.run(alloc(task("main", cores=1)), seconds=1)
+    await host.stop(seconds=10)
+    assert (host.status(), host.split(), host.cores.seats()) == ("complete", ("", "0-3"), [])
+
+
+async def test_a_cgroup_that_cannot_be_read_costs_no_exit_code(host, autojump_clock):
+    def refuse(task):
+        raise CgroupError("cannot read memory.events: Too many open files")
+
+    host.kernel.oom_kills = refuse
+    await host.run(alloc(task("main", run_for=1, exit_codes=[7])), seconds=2)
+    assert host.state("main").events[3].details["exit_code"] == "7"

@@ -141,3 +141,23 @@ async def test_on_a_full_disk_tasks_run_on_and_a_new_start_waits(host, autojump_
     host.store.is_full = False
     await host.pass_time(2)
     assert host.status("b") == "running"
+
+
+async def test_a_task_that_succeeds_on_a_full_disk_is_not_run_again(machine, autojump_clock):
+    async with machine.agent():
+        await machine.run(alloc(task("main", run_for=5), type="batch"), seconds=1)
+        machine.store.is_full = True
+        await machine.pass_time(60)
+        assert machine.status() == "running"
+    machine.store.is_full, machine.store.staged = False, {}
+    async with machine.agent():
+        await machine.pass_time(1)
+    assert (machine.status(), len(machine.calls("start"))) == ("complete", 1)
+
+
+async def test_a_stop_frees_a_task_that_waits_to_save_its_success(host, autojump_clock):
+    await host.run(alloc(task("main", cores=1, run_for=5), type="batch"), seconds=1)
+    host.store.is_full = True
+    await host.pass_time(60)
+    await host.stop(seconds=2)
+    assert (host.status(), host.split()) == ("complete", ("", "0-3"))

@@ -96,7 +96,8 @@ def tell_the_story(seen, agent, box_driver):
     for name in JOBS:
         agent.wait_alloc(name)
     seen["backend"] = attribute(agent, "corelet.backend")
-    look("start", {1, 2, 3, 4, 5}, drifts=drifts())
+    verify = [*CORELET, "cores", "-verify", f"-address={agent.address}"]
+    look("start", {1, 2, 3, 4, 5}, drifts=drifts(), verified=subprocess.call(verify, stdout=2))
 
     usable = set(range(1, 8))
     set_online([6, 7], True)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -25,7 +26,14 @@ def report(*stories):
                 story(seen)
     except Exception:
         traceback.print_exc()
+        _show_the_kernels_log()
     print(json.dumps(seen))
+
+
+def _show_the_kernels_log():
+    """With the stacks of blocked tasks, which tell a stuck kernel from a stuck agent."""
+    Path("/proc/sysrq-trigger").write_text("w")
+    subprocess.run("dmesg | tail -n 300", shell=True, stdout=sys.stderr)
 
 
 class Seen(dict):

@@ -47,7 +47,7 @@ def assert_divided(seen, moment):
 
 def test_an_ordinary_start_is_no_drift(seen):
     assert_divided(seen, "start")
-    assert seen["start"]["drifts"] == 0
+    assert (seen["start"]["drifts"], seen["start"]["verified"]) == (0, 0)
 
 
 def test_only_an_owner_whose_cpu_is_gone_moves_and_is_told(seen):

@@ -7,9 +7,9 @@ import uuid
 from corelet.cgroupslib import NO_CPUS, CpuSet
 from corelet.cgroupslib._affinity import AffinityPartitions
 from integration.agent import open_agent, wait_until
-from integration.changes import cpuset_of, keeping, listed
 from integration.guest import attribute, cpus_of, has_event, look_at_job, submit
 from integration.running import mask_of, parse_cpus
+from integration.stories.changes import cpuset_of, keeping, listed
 from tests.support import require
 
 

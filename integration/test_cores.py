@@ -10,8 +10,8 @@ import pytest
 from corelet.cgroupslib import CpuSet, read_layout
 from integration.agent import CORELET, open_agent, wait_until
 from integration.browser import open_browser
-from integration.picture import on_a_terminal
 from integration.running import IDLE, job, task
+from integration.terminal import on_a_terminal
 from integration.test_cli import SMALL, Cli, read_until
 from tests.support import require
 

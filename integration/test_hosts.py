@@ -9,7 +9,8 @@ import uuid
 import pytest
 
 from corelet.cgroupslib import read_layout
-from integration.hosts import (
+from integration.running import IDLE, job, task
+from integration.stories.hosts import (
     CORELET,
     NOBODY,
     OPEN_PARTITIONS,
@@ -20,7 +21,6 @@ from integration.hosts import (
     shell,
     with_a_rootless_engine,
 )
-from integration.running import IDLE, job, task
 from tests.support import require
 
 ALL_CPUS = os.sched_getaffinity(0)
@@ -178,7 +178,9 @@ def test_an_engine_outside_our_container_pins_its_tasks(box, docker_engine):
 
 
 def test_a_rootless_engine_without_cpusets_runs_no_task_and_the_doctor_says_why(box):
-    require(shutil.which("rootlesskit") and shutil.which("newuidmap"), "install rootlesskit, uidmap")
+    require(
+        shutil.which("rootlesskit") and shutil.which("newuidmap"), "install rootlesskit, uidmap"
+    )
     seen = with_a_rootless_engine(f"{DOCTOR} || true; {CORELET} run docker.hcl")
     assert seen["status"] == 1 and "it cannot use cpusets" in seen["output"], seen["output"]
     assert not re.search(r"(?m)^docker\S+ +\| ", seen["output"])

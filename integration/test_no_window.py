@@ -3,7 +3,11 @@
 import os
 
 from integration.agent import open_agent
-from integration.overlap import CONSENT_TO_HOST_PIDS, assert_no_window, beside_a_running_neighbour
+from integration.stories.overlap import (
+    CONSENT_TO_HOST_PIDS,
+    assert_no_window,
+    beside_a_running_neighbour,
+)
 from tests.support import require
 
 

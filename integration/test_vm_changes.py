@@ -1,12 +1,12 @@
-"""A changing machine under each cgroup backend. integration/changes.py is the story."""
+"""A changing machine under each cgroup backend. The story is stories/changes.py."""
 
 import itertools
 import sys
 
 import pytest
 
-from integration.changes import JOBS
 from integration.guest import ENV, Seen
+from integration.stories.changes import JOBS
 from integration.vm import TIMEOUT_S, run_in_vm
 
 pytestmark = [pytest.mark.vm, pytest.mark.full, pytest.mark.timeout(TIMEOUT_S + 60)]
@@ -20,7 +20,7 @@ MEDDLING = ["owner widened", "share widened", "mems written", "docker update"]
 def seen(request):
     kernel, backend = request.param
     done = run_in_vm(
-        [sys.executable, "-m", "integration.changes", "docker"],
+        [sys.executable, "-m", "integration.stories.changes", "docker"],
         cgroup="v1" if backend == "v1" else "v2",
         systemd=backend == "systemd",
         docker=True,

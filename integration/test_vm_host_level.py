@@ -1,4 +1,4 @@
-"""The `host` level on each kernel and v2 backend. integration/host_level.py is the story."""
+"""The `host` level on each kernel and v2 backend. The story is stories/host_level.py."""
 
 import sys
 
@@ -17,7 +17,7 @@ GUESTS = [(kernel, backend) for kernel in ("6.1", "6.12") for backend in ("v2", 
 def seen(request):
     kernel, backend = request.param
     done = run_in_vm(
-        [sys.executable, "-m", "integration.host_level"],
+        [sys.executable, "-m", "integration.stories.host_level"],
         cgroup="v2",
         systemd=backend == "systemd",
         kernel=kernel,

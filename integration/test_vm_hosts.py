@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from integration.guest import ENV, Seen
-from integration.hosts import NOBODY, check_run, diagnosis
+from integration.stories.hosts import NOBODY, check_run, diagnosis
 from integration.vm import TIMEOUT_S, run_in_vm
 
 pytestmark = [pytest.mark.vm, pytest.mark.full, pytest.mark.timeout(TIMEOUT_S + 60)]
@@ -15,7 +15,7 @@ EVERY_CPU = {0, 1, 2, 3}
 
 
 def boot(cgroup):
-    command = [sys.executable, "-m", "integration.hosts"]
+    command = [sys.executable, "-m", "integration.stories.hosts"]
     shape = {"sockets": 1, "cores": 2, "memory": "2G"}
     return Seen(run_in_vm(command, cgroup=cgroup, systemd=True, docker=True, env=ENV, **shape))
 

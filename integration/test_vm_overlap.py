@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from integration.overlap import assert_no_window
+from integration.stories.overlap import assert_no_window
 from integration.vm import TIMEOUT_S, run_in_vm
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(TIMEOUT_S + 60)]
@@ -26,7 +26,7 @@ DRIVERS = ["docker", "exec"]
 )
 def guest(request):
     cgroup, systemd, backend = request.param
-    command = [sys.executable, "-m", "integration.overlap", *DRIVERS]
+    command = [sys.executable, "-m", "integration.stories.overlap", *DRIVERS]
     env = {"CORELET_TEST_PATIENCE_S": 300}
     done = run_in_vm(command, cgroup=cgroup, systemd=systemd, docker=True, env=env)
     assert done.returncode == 0, done.stdout + done.stderr

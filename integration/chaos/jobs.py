@@ -10,8 +10,8 @@ import attrs
 
 from integration.chaos.observer import CORES, MARK
 from integration.counter import NO_RESCHEDULING
-from integration.overlap import print_mask
 from integration.running import job, parse_cpus, task
+from integration.stories.overlap import print_mask
 
 DRIVERS = ("raw_exec", "exec", "docker")
 _FOR_EVER = 10**9

@@ -29,8 +29,8 @@ from integration.chaos.leftovers import count_descriptors, find_leftovers
 from integration.chaos.observer import observing
 from integration.counter import shells_of
 from integration.engine import open_engine
-from integration.overlap import CONSENT_TO_HOST_PIDS
 from integration.running import PATIENCE_S
+from integration.stories.overlap import CONSENT_TO_HOST_PIDS
 from tests.support import require
 
 # Each act has its part of the kills, and its victims. A leak dies with its process, so the keeper

@@ -1,24 +1,22 @@
 """Makes docs/cores.png. As root:
 
-    python -m integration.picture
+    python -m scripts.picture
 
 The upper map is what `corelet cores` prints for an agent on this machine. The lower one is drawn
 by the same code, for a made-up machine with made-up loads.
 """
 
-import contextlib
 import html
 import os
-import pty
 import re
-import subprocess
 import urllib.parse
 from pathlib import Path
 
 from corelet.cli._core_map import draw_map
-from integration.agent import CORELET, open_agent
+from integration.agent import open_agent
 from integration.browser import open_browser
 from integration.running import IDLE, job, task
+from integration.terminal import on_a_terminal
 from tests.api.cores.machines import busy_server, server
 
 _STYLE = """<meta charset="utf-8"><style>
@@ -29,21 +27,6 @@ pre { margin: 0; font: 13px/1.3 "DejaVu Sans Mono", monospace }
 [class~="35"] { color: #d68fe0 } [class~="94"] { color: #79a8ff } [class~="91"] { color: #ff8585 }
 [class~="1"] { font-weight: bold } [class~="2"] { opacity: .5 }
 </style>"""
-
-
-def on_a_terminal(agent, *words, **env):
-    ours, theirs = pty.openpty()
-    env = {"NOMAD_ADDR": agent.address, "COLUMNS": "80", **env}
-    output = b""
-    with (
-        subprocess.Popen([*CORELET, *words], env=env, stdout=theirs),
-        open(ours, "rb", 0) as screen,
-    ):
-        os.close(theirs)
-        with contextlib.suppress(OSError):  # Which is how a terminal says that it has closed.
-            while chunk := screen.read(4096):
-                output += chunk
-    return output.decode().replace("\r\n", "\n")
 
 
 def photograph(browser, screens):

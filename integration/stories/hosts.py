@@ -89,7 +89,7 @@ def with_a_rootless_engine(script, *, before=(), launcher=""):
         "rm -f /run/docker /run/containerd; exec unshare --net dockerd --config-file=daemon.json "
         "--host=$DOCKER_HOST --bridge=none --iptables=false --storage-driver=vfs"
     )
-    image = 'mkdir -p image/bin; cp /bin/busybox image/bin; ln -s busybox image/bin/awk'
+    image = "mkdir -p image/bin; cp /bin/busybox image/bin; ln -s busybox image/bin/awk"
     inside = f"""
         mkdir user; cp ./*.hcl user; cd user; echo '{{}}' > daemon.json
         export HOME=$PWD DOCKER_HOST=unix://$PWD/sock PATH=$PATH:/usr/sbin:/sbin

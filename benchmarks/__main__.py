@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import click
 
+from benchmarks._commands import commands
 from benchmarks._figures import HEADING, Figure
 from benchmarks._growth import growth, history
 from benchmarks._neighbours import PICTURE, neighbours
@@ -18,7 +19,8 @@ from benchmarks._starts import docker, overlap, starts
 from benchmarks._weight import weight
 
 _PARTS: dict[str, Callable[[Sizes], Iterator[Figure]]] = {
-    part.__name__: part for part in (starts, weight, docker, overlap, neighbours, growth, history)
+    part.__name__: part
+    for part in (starts, weight, docker, overlap, neighbours, growth, history, commands)
 }
 
 

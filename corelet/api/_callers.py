@@ -9,6 +9,7 @@ import re
 import select
 import socket
 import struct
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +23,8 @@ _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _TCP_ESTABLISHED = 1
 _NETLINK_HEADER = struct.Struct("=IHHII")
 _DIAG_REPLY = struct.Struct("=BB2x4s32s12x12xII")  # Family, state, ports, addresses, uid, inode.
+
+_recent_holders = deque[int](maxlen=16)  # Only where to look first. Each is judged afresh.
 
 
 class UnknownCallerError(Exception):
@@ -116,9 +119,13 @@ def _has_peer_ended(connection: socket.socket) -> bool:
 
 
 def _holders(inode: int) -> Iterator[int]:
-    # Newest first: a caller is most often a command that has just been started.
+    """A caller has most often called before, or is a command that has just been started."""
+    yield from (pid for pid in reversed(_recent_holders.copy()) if _holds(pid, inode))
     pids = sorted((int(name) for name in os.listdir("/proc") if name.isdecimal()), reverse=True)
-    return (pid for pid in pids if _holds(pid, inode))
+    for pid in pids:
+        if _holds(pid, inode):
+            _recent_holders.append(pid)
+            yield pid
 
 
 def _holds(pid: int, inode: int) -> bool:

@@ -1,13 +1,13 @@
 """Runs the parts that are asked for, and prints each figure as it comes."""
 
+import argparse
 import os
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import attrs
-import click
 
 from benchmarks._commands import commands
 from benchmarks._figures import HEADING, Figure
@@ -24,34 +24,46 @@ _PARTS: dict[str, Callable[[Sizes], Iterator[Figure]]] = {
 }
 
 
-def _size_options(command: Callable[..., None]) -> Callable[..., None]:
-    for field in reversed(attrs.fields(Sizes)):
-        flag, text = f"--{field.name.replace('_', '-')}", field.metadata["help"]
-        option = click.option(
-            flag, type=click.IntRange(min=1), default=field.default, show_default=True, help=text
+def _read_arguments() -> tuple[Sequence[str], Sizes]:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Measure corelet beside real Nomad, on a host that is otherwise quiet.",
+        epilog=f"`neighbours` also draws {PICTURE}. Exits with 1 if a target is missed.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    parser.add_argument("parts", nargs="*", default=list(_PARTS), help="What to measure.")
+    for field in attrs.fields(Sizes):
+        flag = f"--{field.name.replace('_', '-')}"
+        parser.add_argument(
+            flag, type=int, metavar="N", default=field.default, help=field.metadata["help"]
         )
-        command = option(command)
-    return command
+    sizes = vars(parser.parse_args())
+    parts = sizes.pop("parts")
+    for name in set(parts) - _PARTS.keys():
+        parser.error(f"there is no part {name!r}: choose from {', '.join(_PARTS)}")
+    if min(sizes.values()) < 1:
+        parser.error("every size must be at least 1")
+    return parts, Sizes(**sizes)
 
 
-@click.command(epilog=f"`neighbours` also draws {PICTURE}. Exits with 1 if a target is missed.")
-@click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
-@_size_options
-def main(parts: Sequence[str], **sizes: Any) -> None:
-    """Measure corelet beside real Nomad, on a host that is otherwise quiet."""
+def main() -> int:
+    parts, sizes = _read_arguments()
     if os.geteuid() != 0:
-        raise click.ClickException("cannot start the agents: run this as root")
+        sys.exit("cannot start the agents: run this as root")
     for program in (BUSYBOX, "dockerd", os.environ.get("NOMAD", "nomad")):
         if not shutil.which(program):
-            raise click.ClickException(f"cannot find {program}: `make bench` installs it")
-    click.echo(HEADING)
+            sys.exit(f"cannot find {program}: `make bench` installs it")
+    print(HEADING)
     is_missed, began = False, time.monotonic()
-    for name in parts or _PARTS:
-        click.echo(f"{name} (at {time.monotonic() - began:.0f} s, load {os.getloadavg()[0]:.2f})")
-        for figure in _PARTS[name](Sizes(**sizes)):
-            click.echo(str(figure))
+    for name in parts:
+        print(
+            f"{name} (at {time.monotonic() - began:.0f} s, load {os.getloadavg()[0]:.2f})",
+            flush=True,
+        )
+        for figure in _PARTS[name](sizes):
+            print(figure, flush=True)
             is_missed |= figure.is_missed
-    raise SystemExit(is_missed)
+    return int(is_missed)
 
 
-main(prog_name="python -m benchmarks")
+sys.exit(main())

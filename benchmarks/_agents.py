@@ -48,6 +48,7 @@ def open_corelet(docker_host: str = "", config: str = "") -> Iterator[Agent]:
 
 
 def subject_of(agent: Agent) -> Subject:
+    assert agent.process
     helpers = agent.helpers("keeper") + agent.helpers("reaper")
     return Subject(agent.address, (agent.process.pid, *helpers))
 

@@ -73,6 +73,7 @@ def _chain_ms(address: str) -> float:
 
 def _engine_ms(engine: Engine) -> float:
     client = engine.client
+    assert client
     host = client.create_host_config(network_mode="host")
     time.sleep(random.uniform(0.3, 0.6))
     began = time.time()

@@ -15,6 +15,7 @@ from corelet.drivers.keeper import open_keeper
 from corelet.drivers.raw_exec import RawExecConfig, RawExecDriver, RawExecPluginConfig
 from integration.keeper_bench import open_bench
 from tests.drivers.keeper_support import logged, read_all, status, until
+from tests.support import require
 
 DEFAULT_BINDS = {path: path for path in DEFAULT_CHROOT}
 NOBODY = pwd.getpwnam("nobody")
@@ -179,6 +180,18 @@ async def test_a_root_with_no_sleep_still_has_its_first_process(bench, keeper):
     binds = {path: path for path in ("/lib", "/lib64")} | {"/bin/sh": "/bin/sh"}
     run = bench.run(config=sh("echo $$ /bin/*"))
     assert await output_of(make_driver(keeper, binds), run) == "2 /bin/sh\n"
+
+
+async def test_the_first_process_weighs_next_to_nothing(bench, keeper):
+    require(
+        os.uname().machine in ("x86_64", "aarch64"), "there is no such program for this machine"
+    )
+    run = bench.run(config=sh("exec sleep 1000"))
+    started = await make_driver(keeper).start(run)
+    (first,) = set(bench.pids(run)) - {started.pid}
+    await until(lambda: Path(f"/proc/{first}/comm").read_text() == ".corelet-init\n")
+    rollup = Path(f"/proc/{first}/smaps_rollup").read_text()
+    assert int(rollup.partition("Pss:")[2].split()[0]) <= 8 * os.sysconf("SC_PAGESIZE") // 1024
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import termios
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
-from . import identity, journal, linux, network, protocol, sandbox
+from . import identity, journal, linux, network, pause, protocol, sandbox
 from .identity import User
 from .logs import STREAMS
 from .protocol import Message, RefusalError
@@ -27,6 +27,10 @@ from .sandbox import attempting
 _SETUP_FAILED = 127
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _EVERY_CPU = b"\xff" * 1024
+# By Python, or by whatever started the agent. Unlike a handler, this would last across exec.
+_IGNORED_SIGNALS = [
+    number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN
+]
 _EXEC_HINTS = {
     errno.ENOENT: "The file is there, so its interpreter or loader is missing",
     errno.ENOEXEC: "It must be a binary for this machine, or a script that starts with #!",
@@ -102,7 +106,7 @@ def _fork(body: Callable[[], NoReturn], status: socket.socket, *keep: int | None
 
 def _close_all_but(*keep: int) -> None:
     first = 3
-    for fd in [*sorted(keep), max(map(int, os.listdir("/proc/self/fd"))) + 1]:
+    for fd in [*sorted(keep), linux.descriptor_table_size()]:
         os.closerange(first, fd)
         first = fd + 1
 
@@ -143,9 +147,10 @@ def _hold(plan: Plan, status: socket.socket, tell_built: int) -> NoReturn:
     _set_stdio(*[os.open("/dev/null", os.O_RDWR)] * 3)
     identity.confine(user, ())
     os.write(tell_built, b"!")
-    for sleep in ("/bin/sleep", "/usr/bin/sleep"):  # Far smaller than this interpreter.
-        with contextlib.suppress(OSError):
-            os.execve(sleep, ["sleep", str(2**31 - 1)], {})
+    for_ever = str(2**31 - 1)
+    for argv in ([pause.PATH], ["/bin/sleep", for_ever], ["/usr/bin/sleep", for_ever]):
+        with contextlib.suppress(OSError):  # Each is far smaller than this interpreter.
+            os.execve(argv[0], argv, {})
     _close_all_but()
     while True:
         signal.pause()
@@ -179,7 +184,7 @@ def _run(plan: Plan, status: socket.socket, inside: int | None, built: int | Non
     with attempting(f"use {program['cwd']} as the working directory"):
         os.chdir(program["cwd"])
     path = _find_program(program)
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+    for number in _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_NOFILE, plan.file_limit)
     try:

@@ -1,10 +1,11 @@
 """Who a task runs as, and what it may do."""
 
+import contextlib
 import itertools
 import os
 import pwd
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from . import linux
@@ -13,6 +14,15 @@ from .sandbox import attempting
 
 _CAPABILITY_VERSION = 0x20080522
 _AMBIENT_RAISE = 2
+
+
+def _read_bounding_set() -> Iterator[bool]:
+    with contextlib.suppress(OSError):  # Past the last one that this kernel has.
+        for number in itertools.count():
+            yield bool(linux.prctl(linux.PR_CAPBSET_READ, number))
+
+
+_BOUNDING_SET = tuple(_read_bounding_set())  # The keeper's, and so each child's.
 
 
 class User(NamedTuple):
@@ -62,11 +72,7 @@ def become(user: User) -> None:
 def confine(user: User, capabilities: Collection[str]) -> None:
     """Become `user` with just these capabilities, across exec too, and no way to gain more."""
     kept = []
-    for number in itertools.count():
-        try:
-            is_held = linux.prctl(linux.PR_CAPBSET_READ, number)
-        except OSError:
-            break  # Past the last one that this kernel has.
+    for number, is_held in enumerate(_BOUNDING_SET):
         if number >= len(linux.CAPABILITIES) or linux.CAPABILITIES[number] not in capabilities:
             linux.prctl(linux.PR_CAPBSET_DROP, number)
         elif is_held:

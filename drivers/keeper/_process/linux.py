@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import functools
 import os
 import struct
 from typing import NamedTuple
@@ -67,6 +68,13 @@ def process_facts(pid: int) -> ProcessFacts | None:
     return ProcessFacts(int(fields[1]), int(fields[19]))
 
 
+def descriptor_table_size() -> int:
+    """Above every open descriptor. Listing them would take longer with each task."""
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        return int(file.read().partition(b"\nFDSize:")[2].split(None, 1)[0])
+
+
+@functools.cache
 def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()

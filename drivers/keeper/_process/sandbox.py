@@ -10,7 +10,7 @@ import stat
 import struct
 from collections.abc import Iterator
 
-from . import linux
+from . import linux, pause
 from .protocol import Message, RefusalError
 
 # The first four mean the same to mount(2) and to mount_setattr(2).
@@ -76,6 +76,8 @@ def build(sandbox: Message, mount_point: str) -> None:
         linux.call("pivot_root", ".", ".")
         linux.call("umount2", ".", _MNT_DETACH)
         os.chdir("/")
+        if not sandbox["host_pid"]:
+            pause.install()
         for inside, destination in links.items():
             os.makedirs(os.path.dirname(inside), exist_ok=True)
             os.symlink(destination, inside)

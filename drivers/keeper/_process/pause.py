@@ -1,0 +1,60 @@
+"""The program that is pid 1 of a sandbox: a few instructions that wait for ever.
+
+It takes 12 kB a task, where `sleep` takes 150 kB and a paused interpreter over 2 MB. And it needs
+nothing of the task's root.
+"""
+
+import os
+import struct
+
+PATH = "/.corelet-init"
+
+# For each machine, its number in ELF and the instructions.
+_PROGRAMS = {
+    "x86_64": (
+        62,
+        "b822000000"  # mov eax, SYS_pause
+        "0f05"  # syscall
+        "ebf7",  # jmp to the start
+    ),
+    "aarch64": (
+        183,
+        "000080d2 010080d2 020080d2 030080d2"  # mov x0 to x3, 0
+        "280980d2"  # mov x8, SYS_ppoll
+        "010000d4"  # svc 0
+        "faffff17",  # b to the start
+    ),
+}
+
+_HEADER, _SEGMENT = struct.Struct("<16sHHIQQQIHHH6x"), struct.Struct("<IIQQQQQQ")
+_IDENTITY = b"\x7fELF\x02\x01\x01"  # 64 bits, little-endian, version 1.
+_ET_EXEC, _PT_LOAD, _PT_GNU_STACK = 2, 1, 0x6474E551
+_READ_EXECUTE, _READ_WRITE = 5, 6
+_ADDRESS, _LARGEST_PAGE = 0x400000, 0x10000
+
+
+def executable(machine: str) -> bytes | None:
+    """A static ELF file, if we have the instructions of that machine."""
+    if machine not in _PROGRAMS:
+        return None
+    number, instructions = _PROGRAMS[machine]
+    code, start = bytes.fromhex(instructions), _HEADER.size + 2 * _SEGMENT.size
+    size = start + len(code)
+    layout = (_HEADER.size, 0, 0, _HEADER.size, _SEGMENT.size, 2)  # No sections, two segments.
+    return (
+        _HEADER.pack(_IDENTITY, _ET_EXEC, number, 1, _ADDRESS + start, *layout)
+        + _SEGMENT.pack(_PT_LOAD, _READ_EXECUTE, 0, _ADDRESS, _ADDRESS, size, size, _LARGEST_PAGE)
+        + _SEGMENT.pack(_PT_GNU_STACK, _READ_WRITE, 0, 0, 0, 0, 0, 0)
+        + code
+    )
+
+
+_OWN = executable(os.uname().machine)
+
+
+def install() -> None:
+    """Into the caller's root, while that can be written."""
+    if _OWN:
+        fd = os.open(PATH, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o555)
+        os.write(fd, _OWN)
+        os.close(fd)

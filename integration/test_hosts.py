@@ -90,6 +90,12 @@ def test_nobody_runs_at_affinity_and_the_doctors_fix_gives_cpusets(box):
     assert "not enforced" not in mended["output"]
 
 
+def test_the_doctor_does_not_blame_exec_for_a_root_with_no_shell(box):
+    config = 'client { chroot_env { "/etc" = "/etc" } }'
+    found = diagnosis(box.run(f"echo '{config}' > etc.hcl; {DOCTOR} -config etc.hcl"))
+    assert "ran a task" in found["driver exec"]["Summary"]
+
+
 def test_a_missing_or_refusing_controller_costs_only_its_own_limit(box):
     script = f"mount -o remount,bind,ro {TOP}/memory; {RUN}; {DOCTOR} || true"
     seen = box.run(script, without=["pids"])

@@ -43,7 +43,10 @@ async def hold_trial(
 ) -> Trial:
     # If we are killed, the next `corelet run` takes this for one of its own and cleans up.
     data = DataDir(Path(tempfile.gettempdir(), RUN_DIR_PREFIX + uuid.uuid4().hex[:12]))
-    config = attrs.evolve(config, cgroup_parent=data.root.name, reservable_cpus=cpus)
+    # The trial's task needs a shell, which the operator's `chroot_env` may leave out.
+    config = attrs.evolve(
+        config, cgroup_parent=data.root.name, reservable_cpus=cpus, chroot_env=None
+    )
     with data.locked(), contextlib.ExitStack() as stack:
         stack.callback(remove_tree, data.root)
         stack.enter_context(base_restored(config.cgroup_parent))

@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its lists are the code's."""
 
 import re
+import tomllib
 
 import pytest
 
@@ -73,3 +74,14 @@ def test_the_meta_keys_are_those_that_a_job_may_use():
 def test_the_public_names_are_those_that_the_packages_export():
     exported = sorted([*drivers.__all__, *testing.__all__])
     assert first_column("docs/writing-a-driver.md", "The public names") == exported
+
+
+def test_the_dependencies_are_those_that_are_installed():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+
+    def names(*lists):
+        return sorted({re.match(r"[\w-]+", line)[0] for lines in lists for line in lines})
+
+    page, extras = "docs/dependencies.md", project["optional-dependencies"].values()
+    assert first_column(page, "Libraries") == names(project["dependencies"])
+    assert first_column(page, "For development") == names(*extras)

@@ -17,6 +17,7 @@ from corelet.hooks._dispatch_payload import DispatchPayload
 from corelet.hooks._driver_needs import unmet_by_driver
 from corelet.hooks._environment import DENIED_VARIABLES, Environment, FillConfig
 from corelet.hooks._health import DeploymentHealth
+from corelet.hooks._host_directory import HostDirectory
 from corelet.hooks._interface import (
     AllocControl,
     AllocHook,
@@ -36,6 +37,7 @@ from corelet.hooks._renderer import Renderer
 from corelet.hooks._services import Services
 from corelet.hooks._shutdown_delay import GroupShutdownDelay
 from corelet.hooks._sticky_disk import StickyDisk
+from corelet.hooks._template_inputs import Directory, NoAnswerYetError, Subject
 from corelet.hooks._templates import Templates
 from corelet.hooks._volumes import Volumes
 
@@ -59,20 +61,24 @@ __all__ = [
     "DeniedUsers",
     "DeploymentHealth",
     "Devices",
+    "Directory",
     "DispatchPayload",
     "Environment",
     "FillConfig",
     "GroupShutdownDelay",
     "HookChecks",
     "HookError",
+    "HostDirectory",
     "Logs",
     "Networks",
+    "NoAnswerYetError",
     "Prestop",
     "Ready",
     "Renderer",
     "RunningTask",
     "Services",
     "StickyDisk",
+    "Subject",
     "TaskControl",
     "TaskHook",
     "TaskSetup",

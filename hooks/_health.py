@@ -1,7 +1,8 @@
 """Judges an allocation that is part of a deployment, once for each deployment.
 
 It is healthy when its tasks have run, and its checks have passed, for `min_healthy_time` without
-a break. It is unhealthy when a task fails, or when `healthy_deadline` comes first.
+a break. It is unhealthy when a task fails, or when `healthy_deadline` comes first. In a cluster
+one outside any deployment is judged by its `migrate` block, and a drain waits for that.
 """
 
 import functools
@@ -57,10 +58,11 @@ def _lacking_tasks(group: TaskGroup, status: AllocStatus) -> Iterator[str]:
 @attrs.frozen
 class DeploymentHealth(AllocHook):
     _checks: CheckResults
+    _judges_migrations: bool = False
 
     async def attend(self, control: AllocControl) -> None:
         while True:
-            if policy := _policy_if_due(control):
+            if policy := self._policy_if_due(control):
                 await self._judge(control, policy)
             else:
                 await control.wait_changed()
@@ -76,7 +78,7 @@ class DeploymentHealth(AllocHook):
 
         def is_due() -> bool:
             is_same = control.setup.alloc.deployment_id == alloc.deployment_id
-            return is_same and _policy_if_due(control) is not None
+            return is_same and self._policy_if_due(control) is not None
 
         trial = _Trial(trio.current_time() + policy.healthy_deadline_ns / 1e9)
         is_healthy: bool | None = None
@@ -85,7 +87,9 @@ class DeploymentHealth(AllocHook):
             nursery.start_soon(relay, functools.partial(self._checks.wait_changed, alloc.id))
             while is_healthy is None and is_due():
                 changed, status, now_s = trio.Event(), control.status, trio.current_time()
-                lacks = [*_lacking_tasks(alloc.group, status), *self._lacking_checks(control)]
+                lacks = list(_lacking_tasks(alloc.group, status))
+                if policy.health_check == "checks":
+                    lacks += self._lacking_checks(control)
                 trial = _advance(trial, status, lacks, policy, now_s)
                 if any(state.failed for state in status.tasks.values()):
                     is_healthy = False
@@ -104,20 +108,25 @@ class DeploymentHealth(AllocHook):
                 await control.wait_changed()
 
     def _lacking_checks(self, control: AllocControl) -> Iterator[str]:
-        alloc = control.setup.alloc
-        if alloc.group.update and alloc.group.update.health_check == "checks":
-            for declared, result in self._checks.of(alloc):
-                if declared.decides_health and result.status != "success":
-                    yield f"check {quote(declared.check.name)} does not pass: {result.output}"
+        for declared, result in self._checks.of(control.setup.alloc):
+            if declared.decides_health and result.status != "success":
+                yield f"check {quote(declared.check.name)} does not pass: {result.output}"
 
-
-def _policy_if_due(control: AllocControl) -> UpdateStrategy | None:
-    alloc, verdict = control.setup.alloc, control.status.health
-    policy = alloc.group.update
-    is_judged = alloc.deployment_id in ("", verdict and verdict.deployment_id)
-    if is_judged or alloc.desired_status != "run" or not policy or policy.health_check == "manual":
-        return None
-    return policy
+    def _policy_if_due(self, control: AllocControl) -> UpdateStrategy | None:
+        alloc, verdict = control.setup.alloc, control.status.health
+        is_judged = verdict is not None and verdict.deployment_id == alloc.deployment_id
+        if is_judged or alloc.desired_status != "run":
+            return None
+        update, migrate = alloc.group.update, alloc.group.migrate
+        if alloc.deployment_id:
+            return update if update and update.health_check != "manual" else None
+        if not (migrate and self._judges_migrations):
+            return None
+        return UpdateStrategy(
+            health_check=migrate.health_check or "task_states",
+            min_healthy_time_ns=migrate.min_healthy_time_ns,
+            healthy_deadline_ns=migrate.healthy_deadline_ns,
+        )
 
 
 def _too_late(policy: UpdateStrategy, lacks: Sequence[str]) -> str:

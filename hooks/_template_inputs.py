@@ -1,97 +1,107 @@
 """What one task's templates may read, and whether any of it has changed."""
 
 import hashlib
-import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Literal, Protocol
 
 import attrs
-import trio
 
 from corelet.hooks._renderer import Query, RenderError
-from corelet.model import Allocation, Registration, Variable, choose_instances, tags_by_service
+from corelet.model import Allocation, Registration, Variable, choose_instances
+
+Subject = Literal["services", "variables"]
+
+_SUBJECTS: Mapping[str, Subject] = {
+    **dict.fromkeys(("service", "services"), "services"),
+    **dict.fromkeys(("variable", "variables", "exists"), "variables"),
+}
+_UNKNOWN = "?"  # Begins the digest of an answer that has not come.
 
 
-class ServiceSource(Protocol):
-    def __iter__(self) -> Iterator[Registration]: ...
+class Directory(Protocol):
+    """What one task may look up. A method raises `RenderError` if it cannot answer."""
 
-    def instances(self, namespace: str, name: str) -> list[Registration]: ...
+    @property
+    def has_variables(self) -> bool:
+        """False where nobody could ever put one."""
 
-    async def wait_until(self, condition: Callable[[], object]) -> None: ...
+    def service_tags(self) -> Mapping[str, Sequence[str]]: ...
 
+    def instances(self, name: str) -> list[Registration]: ...
 
-class VariableSource(Protocol):
-    def get(self, namespace: str, path: str) -> Variable | None: ...
+    def variable(self, namespace: str, path: str) -> Variable | None: ...
 
-    async def wait_until(self, condition: Callable[[], object]) -> None: ...
+    def variables(self, namespace: str, prefix: str) -> list[Variable]: ...
+
+    async def wait_until(
+        self, subjects: Collection[Subject], condition: Callable[[], object]
+    ) -> None:
+        """The condition is tested whenever something of these subjects may have changed."""
 
 
 class MissingVariableError(RenderError):
     """The template can be rendered once someone has put this variable."""
 
 
+class NoAnswerYetError(RenderError):
+    """The directory has asked its servers. The text, if any, says what holds the answer up."""
+
+
 @attrs.frozen(kw_only=True)
 class Inputs:
     alloc: Allocation
-    task_name: str
     env: Mapping[str, str]
-    services: ServiceSource
-    variables: VariableSource | None  # None where nobody could ever put one.
+    directory: Directory
 
     def look_up(self, query: Query) -> object:
-        namespace = self.alloc.job.namespace
+        directory = self.directory
         match query:
             case "env", name:
                 return self.env.get(name)
             case "service", name, *choice:
                 return [_instance(one) for one in self._instances(name, choice)]
             case "services", _:
-                tags = tags_by_service(one for one in self.services if one.namespace == namespace)
+                tags = directory.service_tags()
                 return [{"Name": name, "Tags": its} for name, its in tags.items()]
             case "variables", prefix:
-                found = map(self._variable, self._own_paths())
-                prefix = self._in_namespace(prefix)
-                return [one.metadata() for one in found if one and one.path.startswith(prefix)]
+                return [one.metadata() for one in directory.variables(*self._place(prefix))]
             case "exists", path:
-                return self._variable(path) is not None
+                return directory.variable(*self._place(path)) is not None
             case "variable", path:
-                if variable := self._variable(path):
+                if variable := directory.variable(*self._place(path)):
                     return variable.metadata() | {"Items": variable.items}
-                if self.variables is None:
+                if not directory.has_variables:
                     raise RenderError(
                         "`corelet run` has no variables, so nomadVar would wait for ever; run "
                         "the job on an agent, or test for it with nomadVarExists"
                     )
-                raise MissingVariableError(self._in_namespace(path))
+                raise MissingVariableError(self._place(path)[1])
         raise RenderError("it asks for something unknown")
 
     def answer_digest(self, query: Query) -> str:
         try:
             answer = self.look_up(query)
+        except NoAnswerYetError as error:
+            return f"{_UNKNOWN}{error}"
         except RenderError as error:
             answer = ["refused", str(error)]
         return digest(json.dumps(answer, sort_keys=True).encode())
 
+    def has_changed(self, query: Query, earlier_digest: str) -> bool:
+        """An earlier answer stands for as long as there is no new one."""
+        now = self.answer_digest(query)
+        is_forgotten = now.startswith(_UNKNOWN) and not earlier_digest.startswith(_UNKNOWN)
+        return now != earlier_digest and not is_forgotten
+
     async def wait_until(self, queries: Iterable[Query], condition: Callable[[], object]) -> None:
         """The condition is tested whenever the answer to one of these may have changed."""
-        kinds = {query[0] for query in queries}
-
-        async def wait(source: ServiceSource | VariableSource) -> None:
-            await source.wait_until(condition)
-            nursery.cancel_scope.cancel()
-
-        async with trio.open_nursery() as nursery:
-            if kinds & {"service", "services"}:
-                nursery.start_soon(wait, self.services)
-            if kinds & {"variable", "variables", "exists"} and self.variables is not None:
-                nursery.start_soon(wait, self.variables)
-            await trio.sleep_forever()
+        subjects = {_SUBJECTS[query[0]] for query in queries if query[0] in _SUBJECTS}
+        await self.directory.wait_until(subjects, condition)
 
     def _instances(self, text: str, choice: list[str]) -> list[Registration]:
         tag, _, name = text.partition("@")[0].rpartition(".")
-        found = self.services.instances(self.alloc.job.namespace, name)
-        found = [one for one in found if not tag or tag in one.tags]
+        found = [one for one in self.directory.instances(name) if not tag or tag in one.tags]
         if not choice:
             return found
         count, key = choice
@@ -99,22 +109,10 @@ class Inputs:
             raise RenderError("nomadService needs a whole number for its count")
         return choose_instances(found, int(count), key)
 
-    def _own_paths(self) -> list[str]:
-        job = self.alloc.job
-        names = ("nomad/jobs", job.parent_id or job.id, self.alloc.group_name, self.task_name)
-        return list(itertools.accumulate(names, lambda path, name: f"{path}/{name}"))
-
-    def _in_namespace(self, text: str) -> str:
+    def _place(self, text: str) -> tuple[str, str]:
+        """The namespace and the path, from `PATH@NAMESPACE.REGION`."""
         path, _, place = text.partition("@")
-        if place.partition(".")[0] not in ("", self.alloc.job.namespace):
-            raise RenderError("a task may read no variable of another namespace")
-        return path.strip("/")
-
-    def _variable(self, text: str) -> Variable | None:
-        path, own = self._in_namespace(text), self._own_paths()
-        if path not in own:
-            raise RenderError(f"this task may read only the variables {', '.join(own)}")
-        return self.variables.get(self.alloc.job.namespace, path) if self.variables else None
+        return place.partition(".")[0] or self.alloc.job.namespace, path.strip("/")
 
 
 def digest(data: bytes) -> str:

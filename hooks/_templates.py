@@ -7,7 +7,7 @@ date. A change is saved only after the task has been told of it, so a crash cann
 import contextlib
 import functools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from signal import Signals
 
 import attrs
@@ -28,13 +28,13 @@ from corelet.hooks._interface import (
 from corelet.hooks._renderer import Query, Renderer, RenderError
 from corelet.hooks._template_files import TemplateFiles, destination_of, place_of
 from corelet.hooks._template_inputs import (
+    Directory,
     Inputs,
     MissingVariableError,
-    ServiceSource,
-    VariableSource,
+    NoAnswerYetError,
     digest,
 )
-from corelet.model import ChangeScript, EventType, Task, Template, quote
+from corelet.model import Allocation, ChangeScript, EventType, Task, Template, quote
 
 MAX_QUERIES = 2000  # Different ones, by one template.
 
@@ -46,6 +46,7 @@ class _Rendered:
     answers: tuple[tuple[Query, str], ...] = ()  # What it asked, and the digest of each answer.
     output: str = ""  # The digest of what was last written, if anything was.
     missing: str = ""  # The variable for lack of which it could not be rendered.
+    held_up_by: str = ""  # Or why the servers have not answered.
     is_in_doubt: bool = False  # A later rendering was begun, and the file may hold its result.
 
 
@@ -62,8 +63,7 @@ class Templates(TaskHook):
 
     _renderer: Renderer
     _records: Records
-    _services: ServiceSource
-    _variables: VariableSource | None
+    _directory_of: Callable[[Allocation, str], Directory]  # For a task, by its name.
     _saved: dict[str, _Saved] = attrs.field(factory=dict, init=False)
     ending: set[str] = attrs.field(factory=set, init=False)  # Allocations, by id.
 
@@ -87,12 +87,12 @@ class Templates(TaskHook):
         told = set[str]()
         while True:
             await work.bring_up_to_date()
-            missing = {one.missing for one in work.rendered.values() if not one.output}
-            if not missing:
+            unwritten = [one for one in work.rendered.values() if not one.output]
+            if not unwritten:
                 break
-            for path in sorted(missing - told):
-                setup.emit(EventType.TEMPLATE, _missing(path))
-            told |= missing
+            for message in sorted(_obstacles(unwritten) - told):
+                setup.emit(EventType.TEMPLATE, message)
+                told.add(message)
             await work.wait_outdated()
         self._save(key, work.saved())
         return attrs.evolve(setup, env={**setup.env, **await work.read_env()})
@@ -107,10 +107,10 @@ class Templates(TaskHook):
             await work.wait_outdated()
             await work.wait_quiet()
             self._save(key, work.saved_in_doubt())
-            told = {one.missing for one in work.rendered.values()}
+            told = _obstacles(work.rendered.values())
             changed = [one for one in await work.bring_up_to_date() if one.change_mode != "noop"]
-            for path in sorted({one.missing for one in work.rendered.values()} - told - {""}):
-                control.emit(EventType.TEMPLATE, _missing(path))
+            for message in sorted(_obstacles(work.rendered.values()) - told):
+                control.emit(EventType.TEMPLATE, message)
             if changed:
                 await trio.sleep(random.uniform(0, max(one.splay_ns for one in changed) / 1e9))
                 if not control.is_halting() and running.parent.alloc.id not in self.ending:
@@ -131,13 +131,8 @@ class Templates(TaskHook):
         self._records.stage(_KIND, key, saved)
 
     def _work(self, parent: AllocSetup, task: Task, saved: _Saved) -> "_Work":
-        inputs = Inputs(
-            alloc=parent.alloc,
-            task_name=task.name,
-            env=saved.env,
-            services=self._services,
-            variables=self._variables,
-        )
+        directory = self._directory_of(parent.alloc, task.name)
+        inputs = Inputs(alloc=parent.alloc, env=saved.env, directory=directory)
         files = TemplateFiles(parent, task.name)
         return _Work(task, inputs, files, self._renderer, saved.is_chroot, dict(saved.rendered))
 
@@ -231,7 +226,7 @@ class _Work:
                 return True
             if template.once and found.output:
                 return False
-            return any(self._inputs.answer_digest(query) != was for query, was in found.answers)
+            return any(self._inputs.has_changed(query, was) for query, was in found.answers)
 
         return list(filter(is_outdated, self._task.templates))
 
@@ -239,7 +234,7 @@ class _Work:
         self, template: Template, earlier: _Rendered
     ) -> tuple[_Rendered, bytes | None]:
         answers: dict[Query, str] = {}
-        missing: list[str] = []
+        obstacles: list[_Rendered] = []
 
         def look_up(query: Query) -> object:
             if query not in answers:
@@ -249,7 +244,10 @@ class _Work:
             try:
                 return self._inputs.look_up(query)
             except MissingVariableError as error:
-                missing.append(str(error))
+                obstacles.append(_Rendered(missing=str(error)))
+                raise
+            except NoAnswerYetError as error:
+                obstacles.append(_Rendered(held_up_by=str(error)))
                 raise
 
         source = template.embedded_tmpl
@@ -260,10 +258,10 @@ class _Work:
         try:
             text = await self._renderer.render(template, source, look_up)
         except RenderError:
-            if not missing:
+            if not obstacles:
                 raise
             asked = tuple(answers.items())
-            return _Rendered(answers=asked, output=earlier.output, missing=missing[0]), None
+            return attrs.evolve(obstacles[0], answers=asked, output=earlier.output), None
         try:
             data = text.encode(errors="surrogateescape")
         except UnicodeError:
@@ -318,6 +316,10 @@ def _key(setup: AllocSetup, task: Task) -> str:
 
 def _names(templates: Iterable[Template]) -> str:
     return ", ".join(quote(one.dest_path) for one in templates)
+
+
+def _obstacles(rendered: Iterable[_Rendered]) -> set[str]:
+    return {_missing(one.missing) if one.missing else one.held_up_by for one in rendered} - {""}
 
 
 def _missing(path: str) -> str:

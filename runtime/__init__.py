@@ -1,6 +1,7 @@
 """The actors that run allocations on this host, and the state that they save."""
 
 from corelet.runtime._client import Client
+from corelet.runtime._collection import CollectionSettings, DiskUsage, watch_disk
 from corelet.runtime._context import Clock, Context, ControlPlane
 from corelet.runtime._core_readings import Reading
 from corelet.runtime._core_reports import CoreCounts
@@ -22,7 +23,7 @@ from corelet.runtime._machine import Machine, watch_machine
 from corelet.runtime._mailbox import CallQueue
 from corelet.runtime._plugins import Plugins
 from corelet.runtime._seats import Seat
-from corelet.runtime._store import Store, StoreError, open_store
+from corelet.runtime._store import Store, StoreError, open_store, wait_durable
 from corelet.runtime._validation import (
     DriverFindings,
     ask_no_cgroup,
@@ -36,12 +37,14 @@ __all__ = [
     "CallQueue",
     "Client",
     "Clock",
+    "CollectionSettings",
     "Context",
     "ControlPlane",
     "CoreCounts",
     "Cores",
     "DeclaredDevice",
     "DeclaredNetwork",
+    "DiskUsage",
     "DriverFindings",
     "FingerprintError",
     "LogChunk",
@@ -67,6 +70,8 @@ __all__ = [
     "open_store",
     "open_watcher",
     "run_event_loop",
+    "wait_durable",
+    "watch_disk",
     "watch_machine",
     "with_driver",
     "with_machine",

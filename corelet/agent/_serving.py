@@ -14,7 +14,8 @@ from corelet.agent._config import AgentConfig, HttpConfig, TlsFiles
 from corelet.agent._data_dir import DataDir
 from corelet.api import ApiLimits, ApiSettings, TlsSettings
 from corelet.model import Node
-from corelet.scheduler import DiskUsage, SchedulerSettings
+from corelet.runtime import DiskUsage
+from corelet.scheduler import SchedulerSettings
 
 _MAX_SOCKET_PATH_BYTES = 107
 

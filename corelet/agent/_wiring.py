@@ -1,6 +1,7 @@
 """Puts the runtime together from the real kernel, keeper, drivers and hooks."""
 
 import contextlib
+import functools
 import os
 import resource
 import uuid
@@ -137,9 +138,10 @@ async def open_runtime(
         )
         renderer = hooks.Renderer()
         nursery.start_soon(renderer.serve)
-        templates = hooks.Templates(
-            renderer, store, catalogue, variables if has_variables else None
+        directory_of = functools.partial(
+            hooks.HostDirectory, catalogue, variables if has_variables else None
         )
+        templates = hooks.Templates(renderer, store, directory_of)
         services = hooks.Services(catalogue, lambda: runtime.node)
         for saved in (catalogue, variables, results, templates):
             await saved.restore()

@@ -26,7 +26,7 @@ from corelet.model._discovery import Registration, Variable, choose_instances, t
 from corelet.model._isolation import NO_CGROUP_ATTRIBUTE, task_level, why_too_weak
 from corelet.model._job import PREEMPT_BY_DEFAULT, Job, JobType, TaskGroup, Ui, UiLink
 from corelet.model._meta import HOOK_KEYS, PRESTOP_KEY, READY_DEADLINE_KEY, READY_KEY
-from corelet.model._names import quote
+from corelet.model._names import quote, wire_name
 from corelet.model._node import (
     DeviceInstance,
     DriverInfo,
@@ -84,6 +84,11 @@ from corelet.model._status import (
     TaskEvent,
     TaskState,
 )
+from corelet.model._status_wire import (
+    CLIENT_DESCRIPTIONS,
+    network_status_to_wire,
+    task_states_to_wire,
+)
 from corelet.model._task import (
     Action,
     Artifact,
@@ -115,6 +120,7 @@ from corelet.model._wire import job_from_wire, job_to_wire
 __all__ = [
     "ARCHIVES",
     "BRIDGE_INTERFACE",
+    "CLIENT_DESCRIPTIONS",
     "HOOK_KEYS",
     "MAX_COUNT",
     "NO_CGROUP_ATTRIBUTE",
@@ -212,6 +218,7 @@ __all__ = [
     "job_from_wire",
     "job_to_wire",
     "network_of",
+    "network_status_to_wire",
     "next_launch_ns",
     "node_variables",
     "parse_checksum",
@@ -223,6 +230,7 @@ __all__ = [
     "redacted",
     "tags_by_service",
     "task_level",
+    "task_states_to_wire",
     "to_plain",
     "under",
     "unsupported",
@@ -232,4 +240,5 @@ __all__ = [
     "why_not_a_mount_point",
     "why_not_headers",
     "why_too_weak",
+    "wire_name",
 ]

@@ -38,6 +38,7 @@ class EventType(enum.StrEnum):
     LEADER_DEAD = "Leader Task Dead"
     MAIN_DEAD = "Main Tasks Dead"
     ALLOC_UNHEALTHY = "Alloc Unhealthy"
+    RECONNECTED = "Reconnected"
 
 
 @attrs.frozen(kw_only=True)

@@ -29,7 +29,7 @@ from corelet.scheduler._records import (
 )
 from corelet.scheduler._requests import Receipt
 from corelet.scheduler._scheduler import Scheduler
-from corelet.scheduler._settings import DiskUsage, SchedulerSettings
+from corelet.scheduler._settings import SchedulerSettings
 from corelet.scheduler._state import AllocView, JobView, NodeView, State
 from corelet.scheduler._updates import task_needs_replacing
 from corelet.scheduler._variables import StaleIndexError, Variables
@@ -40,7 +40,6 @@ __all__ = [
     "Catalogue",
     "ConflictError",
     "Deployment",
-    "DiskUsage",
     "Dispatch",
     "Evaluation",
     "Event",

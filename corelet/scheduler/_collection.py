@@ -11,15 +11,8 @@ import attrs
 
 from corelet.scheduler._deployments import last_stable
 from corelet.scheduler._records import JobRecord
-from corelet.scheduler._settings import DiskUsage, SchedulerSettings
+from corelet.scheduler._settings import SchedulerSettings
 from corelet.scheduler._state import Draft
-
-
-def is_too_full(usage: DiskUsage, settings: SchedulerSettings) -> bool:
-    return (
-        usage.space_percent > settings.gc_disk_usage_threshold
-        or usage.inodes_percent > settings.gc_inode_usage_threshold
-    )
 
 
 def collect_files(draft: Draft, *, keep: int) -> None:

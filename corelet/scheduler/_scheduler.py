@@ -23,7 +23,7 @@ from corelet.model import (
     Problem,
     unsupported,
 )
-from corelet.runtime import CallQueue, Clock, Store, StoreError
+from corelet.runtime import CallQueue, Clock, Store, StoreError, watch_disk
 from corelet.scheduler import _collection, _deployments, _requests, _saving
 from corelet.scheduler._catalogue import Catalogue
 from corelet.scheduler._errors import ConflictError
@@ -357,16 +357,8 @@ class Scheduler:
         self._apply_now(draft)
 
     async def _watch_disk(self) -> None:
-        while (measure := self.settings.disk_usage) is not None:
-            await trio.sleep(self.settings.gc_interval)
-            try:
-                while self.state.finished_with_files and _collection.is_too_full(
-                    await trio.to_thread.run_sync(measure), self.settings
-                ):
-                    await self._calls.call(self._collect_oldest)
-                    await trio.sleep(RETRY_S)  # For the runtime to delete the files.
-            except OSError as error:
-                log.warning(f"cannot see how full the disk is: {error}")
+        collect_oldest = functools.partial(self._calls.call, self._collect_oldest)
+        await watch_disk(self.settings, lambda: self.state.finished_with_files, collect_oldest)
 
     async def _collect_oldest(self) -> None:
         draft = self._draft()

@@ -5,6 +5,7 @@ import attrs
 import pytest
 
 from corelet.gotemplate import TemplateError, render
+from corelet.hooks import HostDirectory
 from corelet.hooks._template_inputs import Inputs
 from corelet.model import Registration
 from corelet.scheduler import Catalogue, Variables
@@ -25,7 +26,7 @@ async def rendered():
     one = alloc(task("t"))
     one = attrs.evolve(one, job=attrs.evolve(one.job, id="j"))
     env = {"SECRET": "hunter2"}
-    inputs = Inputs(alloc=one, task_name="t", env=env, services=catalogue, variables=variables)
+    inputs = Inputs(alloc=one, env=env, directory=HostDirectory(catalogue, variables, one, "t"))
     return lambda source, delimiters=("{{", "}}"), is_strict=False: render(
         source, delimiters, lambda *query: inputs.look_up(query), is_strict=is_strict
     )

@@ -1,6 +1,7 @@
 """The hooks for services and templates, on the runtime's pretend host."""
 
 import contextlib
+import functools
 
 import attrs
 import trio
@@ -45,7 +46,8 @@ class Site(Host):
         self.catalogue, self.variables = Catalogue(self.store), Variables(self.store)
         self.results = hooks.CheckResults(self.store)
         variables = self.variables if self.has_variables else None
-        templates = hooks.Templates(self, self.store, self.catalogue, variables)
+        directory_of = functools.partial(hooks.HostDirectory, self.catalogue, variables)
+        templates = hooks.Templates(self, self.store, directory_of)
         services = hooks.Services(self.catalogue, lambda: NODE)
         for saved in (self.catalogue, self.variables, self.results, templates):
             await saved.restore()

@@ -1,6 +1,6 @@
 import pytest
 
-from corelet.scheduler import DiskUsage
+from corelet.runtime import DiskUsage
 from tests.scheduler.harness import Site
 
 

@@ -7,45 +7,15 @@ from corelet.api.server._wire.common import Wire, indexes_and_times, timestamp
 from corelet.api.server._wire.devices import allocated_devices
 from corelet.api.server._wire.evals import metrics
 from corelet.model import (
-    BRIDGE_INTERFACE,
+    CLIENT_DESCRIPTIONS,
     AllocatedPort,
     Allocation,
     AllocStatus,
     Node,
-    TaskEvent,
-    TaskState,
+    network_status_to_wire,
+    task_states_to_wire,
 )
 from corelet.scheduler import AllocRecord, AllocView, JobView
-
-_DESCRIPTIONS = {
-    "pending": "No tasks have started",
-    "running": "Tasks are running",
-    "complete": "All tasks have completed",
-    "failed": "Failed tasks",
-}
-# An event's older fields, and the details that they repeat.
-_EVENT_TEXTS = {
-    "DownloadError": "download_error",
-    "DriverError": "driver_error",
-    "DriverMessage": "driver_message",
-    "FailedSibling": "failed_sibling",
-    "GenericSource": "source",
-    "KillError": "kill_error",
-    "KillReason": "kill_reason",
-    "Message": "message",
-    "RestartReason": "restart_reason",
-    "SetupError": "setup_error",
-    "TaskSignal": "task_signal",
-    "TaskSignalReason": "task_signal_reason",
-    "ValidationError": "validation_error",
-    "VaultError": "vault_renewal_error",
-}
-_EVENT_NUMBERS = {
-    "DiskLimit": "disk_limit",
-    "ExitCode": "exit_code",
-    "Signal": "signal",
-    "StartDelay": "start_delay",
-}
 
 
 def alloc_stub(
@@ -71,7 +41,7 @@ def own_stub(alloc: Allocation, status: AllocStatus) -> Wire:
         "TaskGroup": alloc.group_name,
         "DesiredStatus": alloc.desired_status,
         "ClientStatus": status.client_status,
-        "TaskStates": {name: _task_state(state) for name, state in status.tasks.items()},
+        "TaskStates": task_states_to_wire(status.tasks, timestamp) or {},
         "AllocatedResources": {"TaskLifecycles": _lifecycles(alloc)},
     }
 
@@ -91,12 +61,7 @@ def allocation(view: AllocView, node: Node, job: Wire | None) -> Wire:
         "PreviousAllocation": record.previous_id,
         "DeploymentID": record.deployment_id,
         "Metrics": metrics(node),
-        "NetworkStatus": {
-            "Address": record.status.bridge_address,
-            "AddressIPv6": "",
-            "DNS": None,
-            "InterfaceName": record.status.bridge_address and BRIDGE_INTERFACE,
-        },
+        "NetworkStatus": network_status_to_wire(record.status),
         "AllocatedResources": _allocated(record, alloc, node),
         "Resources": _resources(usage.cpu_mhz, usage.memory_mb, usage.disk_mb, networks),
         "SharedResources": _resources(0, 0, usage.disk_mb, networks),
@@ -133,8 +98,8 @@ def _common(view: AllocView, node: Node, with_states: bool) -> Wire:
         "DesiredTransition": dict.fromkeys(transition)
         | {"NoShutdownDelay": record.skip_shutdown_delay or None},
         "ClientStatus": record.status.client_status,
-        "ClientDescription": _DESCRIPTIONS[record.status.client_status],
-        "TaskStates": {name: _task_state(state) for name, state in states.items()} or None,
+        "ClientDescription": CLIENT_DESCRIPTIONS[record.status.client_status],
+        "TaskStates": task_states_to_wire(states, timestamp),
         "DeploymentStatus": _deployment_status(record),
         "FollowupEvalID": record.followup_eval_id,
         "NextAllocation": record.next_id,
@@ -166,35 +131,6 @@ def _tracker(record: AllocRecord, node: Node) -> Wire | None:
         for one in record.reschedules
     ]
     return {"Events": events, "LastReschedule": "ok"} if events else None
-
-
-def _task_state(state: TaskState) -> Wire:
-    return {
-        "State": state.state,
-        "Failed": state.failed,
-        "Restarts": state.restarts,
-        "StartedAt": timestamp(state.started_at_ns),
-        "FinishedAt": timestamp(state.finished_at_ns),
-        "LastRestart": timestamp(state.last_restart_ns),
-        "Paused": "",
-        "Events": [_task_event(event) for event in state.events],
-    }
-
-
-def _task_event(event: TaskEvent) -> Wire:
-    wire: Wire = {
-        "Type": event.type.value,
-        "Time": event.time_ns,
-        "DisplayMessage": event.message,
-        "FailsTask": event.fails_task,
-        "Details": event.details,
-        "KillTimeout": 0,  # It is in the details, as text.
-    }
-    wire |= {field: event.details.get(key, "") for field, key in _EVENT_TEXTS.items()}
-    for field, key in _EVENT_NUMBERS.items():
-        text = event.details.get(key, "")
-        wire[field] = int(text) if text.removeprefix("-").isdecimal() else 0
-    return wire
 
 
 def _allocated(record: AllocRecord, alloc: Allocation, node: Node) -> Wire:

@@ -1,0 +1,75 @@
+"""The services and variables of a host that has no servers, as one task may read them."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from typing import Protocol
+
+import attrs
+import trio
+
+from corelet.hooks._renderer import RenderError
+from corelet.hooks._template_inputs import Subject
+from corelet.model import Allocation, Registration, Variable, tags_by_service
+
+
+class ServiceSource(Protocol):
+    def __iter__(self) -> Iterator[Registration]: ...
+
+    def instances(self, namespace: str, name: str) -> list[Registration]: ...
+
+    async def wait_until(self, condition: Callable[[], object]) -> None: ...
+
+
+class VariableSource(Protocol):
+    def get(self, namespace: str, path: str) -> Variable | None: ...
+
+    async def wait_until(self, condition: Callable[[], object]) -> None: ...
+
+
+@attrs.frozen
+class HostDirectory:
+    _services: ServiceSource
+    _variables: VariableSource | None  # None where nobody could ever put one.
+    _alloc: Allocation
+    _task_name: str
+
+    @property
+    def has_variables(self) -> bool:
+        return self._variables is not None
+
+    def service_tags(self) -> dict[str, list[str]]:
+        namespace = self._alloc.job.namespace
+        return tags_by_service(one for one in self._services if one.namespace == namespace)
+
+    def instances(self, name: str) -> list[Registration]:
+        return self._services.instances(self._alloc.job.namespace, name)
+
+    def variable(self, namespace: str, path: str) -> Variable | None:
+        if namespace != self._alloc.job.namespace:
+            raise RenderError("a task may read no variable of another namespace")
+        if path not in (own := self._own_paths()):
+            raise RenderError(f"this task may read only the variables {', '.join(own)}")
+        return self._variables.get(namespace, path) if self._variables else None
+
+    def variables(self, namespace: str, prefix: str) -> list[Variable]:
+        found = (self.variable(namespace, path) for path in self._own_paths())
+        return [one for one in found if one and one.path.startswith(prefix)]
+
+    async def wait_until(
+        self, subjects: Collection[Subject], condition: Callable[[], object]
+    ) -> None:
+        async def wait(source: ServiceSource | VariableSource) -> None:
+            await source.wait_until(condition)
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            if "services" in subjects:
+                nursery.start_soon(wait, self._services)
+            if "variables" in subjects and self._variables is not None:
+                nursery.start_soon(wait, self._variables)
+            await trio.sleep_forever()
+
+    def _own_paths(self) -> list[str]:
+        job = self._alloc.job
+        names = ("nomad/jobs", job.parent_id or job.id, self._alloc.group_name, self._task_name)
+        return list(itertools.accumulate(names, lambda path, name: f"{path}/{name}"))

@@ -1,6 +1,6 @@
 """The settings of the part that runs tasks, under `corelet run` and in an agent alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,7 +14,7 @@ from corelet.hooks import (
     DeniedUsers,
     HookChecks,
 )
-from corelet.model import Job
+from corelet.model import Job, Problem
 from corelet.runtime import (
     AnyDriver,
     DriverFindings,
@@ -41,6 +41,7 @@ class ClientConfig:
     bridge: BridgeSettings = BridgeSettings()
     artifacts: ArtifactSettings = ArtifactSettings()
     registers_consul_services: bool = False
+    disable_remote_exec: bool = False
     # Each `plugin` block's `config`, as Nomad's JSON would hold it.
     plugins: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
 
@@ -55,6 +56,11 @@ class ClientConfig:
             registers_consul_services=self.registers_consul_services,
         )
         return attrs.evolve(findings, refusals=(*findings.refusals, *hooks.refusals(job)))
+
+    def problems_with(self, job: Job) -> Sequence[Problem]:
+        """Blocks. Every reason not to run it here."""
+        findings = self.check_job(job)
+        return (*findings.mistakes, *findings.refusals)
 
     def allows_driver(self, name: str) -> bool:
         return name in (self.allowed_drivers or {name}) - self.denied_drivers

@@ -7,6 +7,7 @@ from pathlib import Path
 import attrs
 
 from corelet.agent._client_config import ClientConfig
+from corelet.agent._cluster_config import ClusterConfig, cluster_config
 from corelet.agent._config_files import config_files
 from corelet.agent._host_config import artifact_settings, bridge_settings
 from corelet.agent._placement_config import alignment, preempting_types
@@ -24,6 +25,10 @@ _FLAGS = {
     "log_json": "log_json",
     "log_level": "log_level",
     "node": "name",
+    "node_class": "client.node_class",
+    "node_pool": "client.node_pool",
+    "region": "region",
+    "servers": "client.servers",
 }
 
 
@@ -57,6 +62,7 @@ class AgentConfig:
     client: ClientConfig = ClientConfig()
     http: HttpConfig = HttpConfig()
     scheduler: SchedulerSettings = SchedulerSettings()
+    cluster: ClusterConfig | None = None  # None for a lone host.
     data_dir: Path | None = None
     log_level: str = "info"
     log_json: bool = False
@@ -65,14 +71,16 @@ class AgentConfig:
 
 def load_config(paths: Sequence[Path], flags: Mapping[str, object] | None = None) -> AgentConfig:
     """Blocks. Each path is a file or a folder. Later files override earlier, and flags all."""
-    settings = Settings()
+    settings, flags = Settings(), dict(flags or {})
+    introduction_token = str(flags.pop("client_intro_token", None) or "")
     try:
         for path in config_files(paths):
             settings.add_file(path)
-        for flag, value in (flags or {}).items():
+        for flag, value in flags.items():
             if value:
                 settings.add_flag(flag.replace("_", "-"), _FLAGS[flag], value)
         return AgentConfig(
+            cluster=cluster_config(settings, introduction_token),
             client=_client(settings),
             http=_http(settings),
             scheduler=_scheduler(settings),
@@ -118,6 +126,7 @@ def _client(settings: Settings) -> ClientConfig:
             pids_limit="corelet.pids_limit",
             max_kill_timeout_s="client.max_kill_timeout",
             chroot_env="client.chroot_env",
+            disable_remote_exec="client.disable_remote_exec",
             registers_consul_services="corelet.register_consul_services",
             allowed_drivers=f"{option}driver.allowlist",
             denied_drivers=f"{option}driver.denylist",

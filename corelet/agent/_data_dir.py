@@ -49,6 +49,10 @@ class DataDir:
     def token(self) -> Path:
         return self.root / "operator.token"
 
+    @property
+    def introduction_token(self) -> Path:
+        return self.root / "client" / "intro_token.jwt"  # Where Nomad looks for it.
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Make the directory if need be, and keep every other corelet out of it."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from corelet.agent import _values as read
+from corelet.agent._cluster_config import CLUSTER_SETTINGS
 from corelet.agent._host_config import HOST_SETTINGS, NAMED_BLOCKS
 from corelet.agent._placement_config import PLACEMENT_SETTINGS
 from corelet.jobspec.hcl import to_bool, to_string
@@ -37,6 +38,7 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "server.job_max_count": read.count,
     "server.job_tracked_versions": read.count,
     "client.enabled": to_bool,
+    "client.disable_remote_exec": to_bool,
     "client.node_class": to_string,
     "client.node_pool": to_string,
     "client.network_interface": read.interface,
@@ -71,6 +73,7 @@ HONOURED: Mapping[str, Callable[[Any], Any]] = {
     "corelet.isolation": read.isolation,
     **PLACEMENT_SETTINGS,
     **HOST_SETTINGS,
+    **CLUSTER_SETTINGS,
 }
 
 # Blocks whose keys the operator chooses.
@@ -90,8 +93,8 @@ FORMER_NAMES = {
 _WITHOUT_EFFECT = {
     "": """
         autopilot consul disable_anonymous_signature disable_update_check enable_debug
-        enable_syslog eventlog http_api_response_headers keyring leave_on_interrupt
-        leave_on_terminate log_file log_include_location log_rotate_bytes log_rotate_duration
+        enable_syslog eventlog http_api_response_headers keyring
+        log_file log_include_location log_rotate_bytes log_rotate_duration
         log_rotate_max_files plugin_dir reporting rpc sentinel syslog_facility telemetry ui vault
     """,
     "acl": """
@@ -103,10 +106,7 @@ _WITHOUT_EFFECT = {
     "audit": "filter sink",
     "ports": "rpc serf",
     "limits": "rpc_handshake_timeout rpc_max_conns_per_client",
-    "tls": """
-        rpc rpc_upgrade_mode tls_cipher_suites tls_prefer_server_cipher_suites
-        verify_server_hostname
-    """,
+    "tls": "rpc_upgrade_mode tls_cipher_suites tls_prefer_server_cipher_suites",
     "server": """
         acl_token_gc_threshold authoritative_region batch_eval_gc_threshold client_introduction
         csi_plugin_gc_threshold csi_volume_claim_gc_interval csi_volume_claim_gc_threshold data_dir
@@ -126,9 +126,9 @@ _WITHOUT_EFFECT = {
     "client": """
         alloc_mounts_dir bridge_network_subnet_ipv6 client_max_port
         client_min_port cni_config_dir cni_path common_plugin_dir cpu_disable_dmidecode
-        disk_free_mb drain_on_shutdown fingerprint gc_parallel_destroys gc_volumes_on_node_gc
+        disk_free_mb fingerprint gc_parallel_destroys gc_volumes_on_node_gc
         host_volume_plugin_dir host_volumes_dir log_file
-        no_host_uuid node_max_allocs nomad_service_discovery preferred_address_family
+        no_host_uuid nomad_service_discovery preferred_address_family
         template users
     """,
     "client.artifact": """
@@ -146,19 +146,17 @@ WITHOUT_EFFECT = frozenset(
     for name in names.split()
 )
 
-_ALONE = "corelet does not join Nomad servers. Remove it, and jobs are placed on this host."
+_NO_SERVER = "corelet is never one of Nomad's servers. To join them as a node, set client.servers."
 _ONE_DIRECTORY = "corelet keeps all its files under data_dir. Remove it, or move data_dir."
 
 # Each with the reason. One that is false or empty asks for nothing, and is let through.
 REFUSED = {
-    "client.servers": _ALONE,
-    "client.server_join": _ALONE,
-    "server.server_join": _ALONE,
-    "server.retry_join": _ALONE,
-    "server.start_join": _ALONE,
+    "client.server_join.start_join": "it is only for servers. Write retry_join.",
+    "server.server_join": _NO_SERVER,
+    "server.retry_join": _NO_SERVER,
+    "server.start_join": _NO_SERVER,
     "client.alloc_dir": _ONE_DIRECTORY,
     "client.state_dir": _ONE_DIRECTORY,
-    "client.disable_remote_exec": "whoever may call the API may run commands in tasks. Remove it.",
     "audit.enabled": "corelet keeps no audit log. Remove it.",
     "server.default_scheduler_config.pause_eval_broker": "jobs would still be placed. Remove it.",
     "server.default_scheduler_config.reject_job_registration": (

@@ -1,4 +1,4 @@
-"""`corelet agent`: the runtime, the scheduler and the API, until a signal ends them."""
+"""`corelet agent`: the runtime, its control plane and the API, until a signal ends them."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import signal
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import attrs
 import structlog
@@ -32,9 +33,12 @@ from corelet.api.server import server_routes
 from corelet.cgroupslib import Topology, claim_cpus, read_topology, usable_cpus
 from corelet.hooks import remove_tree
 from corelet.model import Job, Problem
-from corelet.runtime import Client, StoreError, open_watcher, run_event_loop
+from corelet.runtime import Client, ControlPlane, StoreError, open_watcher, run_event_loop
 from corelet.runtime.operations import Operations
 from corelet.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from corelet.agent._joining import Joining
 
 log = structlog.get_logger()
 
@@ -45,6 +49,11 @@ def serve(load: Callable[[], AgentConfig], *, dev: bool) -> None:
         raise ConfigError(
             "cannot start without a data directory. Give -data-dir=DIR or set data_dir; "
             "to try things out, give -dev."
+        )
+    if dev and config.cluster:
+        raise ConfigError(
+            "cannot join servers with -dev, which forgets the node and stops its tasks when it "
+            "ends. Give -data-dir=DIR instead."
         )
     with open_log(level=config.log_level, as_json=config.log_json) as output:
         for warning in config.warnings:
@@ -61,6 +70,8 @@ class _Agent:
     _supervisor: Supervisor = attrs.Factory(Supervisor.from_environment)
     _starting: trio.CancelScope = attrs.Factory(trio.CancelScope)
     _stop_wanted: trio.Event = attrs.Factory(trio.Event)
+    _is_interrupted: bool = False
+    _joining: "Joining | None" = None
     # Both are None until the agent is ready.
     _api: ApiHandle | None = None
     _client: Client | None = None
@@ -97,20 +108,31 @@ class _Agent:
     async def _serve(self, data: DataDir, topology: Topology) -> None:
         config = self._config.client.for_one_user() if self._is_dev else self._config.client
         with self._starting:
+            joining = self._joining = await _prepare_to_join(self._config, data)
             async with (
                 open_runtime(
-                    config, data, topology, outlive=not self._is_dev, has_variables=True
+                    config,
+                    data,
+                    topology,
+                    outlive=not self._is_dev,
+                    has_variables=True,
+                    join=joining.restore if joining else None,
                 ) as runtime,
                 trio.open_nursery() as nursery,
             ):
                 _log_isolation(runtime)
                 await take_first_look(runtime)
-                scheduler = _make_scheduler(self._config, data, runtime)
-                client = Client(runtime.context, scheduler)
-                await nursery.start(scheduler.serve)
+                plane: ControlPlane
+                if joining:
+                    scheduler, plane = None, joining.cluster.plane
+                    await nursery.start(joining.cluster.serve, runtime)
+                else:
+                    scheduler = plane = _make_scheduler(self._config, data, runtime)
+                    await nursery.start(scheduler.serve)
+                client = Client(runtime.context, plane)
                 await nursery.start(client.serve)
-                nursery.start_soon(tend_drivers, runtime, client, scheduler.update_node)
-                nursery.start_soon(runtime.follow_machine, scheduler.update_node)
+                nursery.start_soon(tend_drivers, runtime, client, plane.update_node)
+                nursery.start_soon(runtime.follow_machine, plane.update_node)
                 async with self._open_api(data, runtime, scheduler, client) as api:
                     self._api, self._client = api, client
                     log.info(
@@ -118,17 +140,29 @@ class _Agent:
                     )
                     self._supervisor.notify("READY=1")
                     await self._stop_wanted.wait()
-                if self._is_dev:
+                    if joining:
+                        await joining.leave(is_interrupt=self._is_interrupted)
+                if self._is_dev and scheduler:
                     await _remove_every_job(scheduler, client)
+                else:
+                    log.info("agent is stopping; its tasks keep running")
                 nursery.cancel_scope.cancel()
 
     @contextlib.asynccontextmanager
     async def _open_api(
-        self, data: DataDir, runtime: Runtime, scheduler: Scheduler, client: Client
+        self, data: DataDir, runtime: Runtime, scheduler: Scheduler | None, client: Client
     ) -> AsyncIterator[ApiHandle]:
         settings = await trio.to_thread.run_sync(api_settings, self._config.http, data)
         async with open_watcher() as watcher, trio.open_nursery() as nursery:
-            operations = Operations(client, runtime.context, watcher, runtime.check_results)
+            operations = Operations(
+                client,
+                runtime.context,
+                watcher,
+                runtime.check_results,
+                disable_remote_exec=runtime.config.disable_remote_exec,
+            )
+            if self._joining:
+                nursery.start_soon(self._joining.serve_link, operations)
             exclusions = Exclusions(
                 for_host=runtime.config.host_cpus, reservable=runtime.config.reservable_cpus
             )
@@ -137,7 +171,7 @@ class _Agent:
                 *client_routes(operations),
                 *core_routes(operations, exclusions),
                 *page_routes(),
-                *server_routes(scheduler),
+                *(server_routes(scheduler) if scheduler else ()),
             ]
             try:
                 api = await nursery.start(serve_api, routes, settings)
@@ -155,6 +189,7 @@ class _Agent:
                 if number == signal.SIGHUP:
                     await self._reload()
                 elif (stops := stops + 1) == 1:
+                    self._is_interrupted = number == signal.SIGINT
                     self._stop()
                 elif stops == 2 and self._is_dev and self._client:
                     log.info("killing the tasks")
@@ -167,8 +202,6 @@ class _Agent:
         self._supervisor.notify("STOPPING=1")
         if self._is_dev:
             log.info("stopping the tasks in order; press Ctrl-C again to kill them")
-        else:
-            log.info("agent is stopping; its tasks keep running")
         self._stop_wanted.set()
         if self._api is None:
             self._starting.cancel()
@@ -180,21 +213,32 @@ class _Agent:
             log.error("cannot reload, so nothing has changed", reason=str(error))
             return
         self._output.level = config.log_level
-        if self._api is not None:
-            try:
+        try:
+            if self._joining is not None:
+                await self._joining.load_certificates()
+            if self._api is not None:
                 await self._api.reload_certificates()
-            except ApiStartError as error:
-                log.error("the old certificates stay in use", reason=str(error))
-                return
+        except (ApiStartError, ConfigError) as error:
+            log.error("the old certificates stay in use", reason=str(error))
+            return
         log.info("reloaded the log level and the certificates", log_level=config.log_level)
         if attrs.evolve(config, log_level=self._config.log_level) != self._config:
             log.warning("other settings have changed too, and need a restart of the agent")
 
 
+async def _prepare_to_join(config: AgentConfig, data: DataDir) -> "Joining | None":
+    if config.cluster is None:
+        return None
+    from corelet.agent._joining import Joining
+
+    joining = Joining(config, config.cluster, data)
+    await joining.load_certificates()
+    return joining
+
+
 def _make_scheduler(config: AgentConfig, data: DataDir, runtime: Runtime) -> Scheduler:
     async def check_job(job: Job) -> Sequence[Problem]:
-        findings = await trio.to_thread.run_sync(runtime.config.check_job, job)
-        return (*findings.mistakes, *findings.refusals)
+        return await trio.to_thread.run_sync(runtime.config.problems_with, job)
 
     return Scheduler(
         store=runtime.context.store,

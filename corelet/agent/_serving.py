@@ -42,11 +42,14 @@ def api_settings(http: HttpConfig, data: DataDir) -> ApiSettings:
 
 def scheduler_settings(config: AgentConfig, data: DataDir, node: Node) -> SchedulerSettings:
     return attrs.evolve(
-        config.scheduler,
+        collection_settings(config, data),
         http_address=advertised_address(config.http, node.addresses[0]),
         tls_enabled=config.http.tls is not None,
-        disk_usage=functools.partial(_disk_usage, data.allocs),
     )
+
+
+def collection_settings(config: AgentConfig, data: DataDir) -> SchedulerSettings:
+    return attrs.evolve(config.scheduler, disk_usage=functools.partial(_disk_usage, data.allocs))
 
 
 def advertised_address(http: HttpConfig, node_address: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from corelet.agent import _schema as schema
+from corelet.agent._cluster_config import SERVER_LISTS
 from corelet.agent._config_files import locate, members, plain, read_tree
 from corelet.agent._host_config import NAMED_BLOCKS, read_named_blocks
 from corelet.agent._placement_config import add_devices
@@ -26,6 +27,7 @@ class Settings:
     places: dict[str, Position] = attrs.Factory(dict)
     plugins: dict[str, dict[str, Any]] = attrs.Factory(dict)
     devices: dict[str, DeclaredDevice] = attrs.Factory(dict)
+    blocks: set[str] = attrs.Factory(set)  # Those that are written, even if empty.
     without_effect: set[str] = attrs.Factory(set)
 
     def add_file(self, path: Path) -> None:
@@ -33,7 +35,7 @@ class Settings:
 
     def add_flag(self, flag: str, name: str, value: object) -> None:
         try:
-            self.values[name] = schema.HONOURED[name](value)
+            self._put(name, schema.HONOURED[name](value))
         except HclError as error:
             raise HclError(f"cannot use -{flag}: {error}") from None
         self.places.pop(name, None)
@@ -75,6 +77,7 @@ class Settings:
             for driver, member in members(name, node):
                 self._add_plugin(driver, member)
         elif block != _OPTIONS and _names_in(name):
+            self.blocks.add(name)
             self._add_block(name, node)
         else:
             raise _unknown(block, key, node.at)
@@ -88,7 +91,11 @@ class Settings:
                 f"(it cannot undo {earlier.source.name}:{earlier.line})"
             )
         else:
-            self.values[name], self.places[name] = value, at
+            self._put(name, value)
+            self.places[name] = at
+
+    def _put(self, name: str, value: Any) -> None:
+        self.values[name] = (*self.values.get(name, ()), *value) if name in SERVER_LISTS else value
 
     def _add_plugin(self, driver: str, node: Located) -> None:
         installed = installed_drivers()

@@ -5,8 +5,9 @@ import functools
 import os
 import resource
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import attrs
 import structlog
@@ -15,6 +16,7 @@ import trio
 from corelet import hooks
 from corelet.agent._client_config import ClientConfig
 from corelet.agent._data_dir import DataDir
+from corelet.agent._data_use import claim_for
 from corelet.agent._systemd import keeper_launcher
 from corelet.cgroupslib import (
     CpuSet,
@@ -46,6 +48,9 @@ from corelet.runtime import (
 )
 from corelet.scheduler import Catalogue, Variables
 
+if TYPE_CHECKING:  # A lone host never imports it.
+    from corelet.cluster import Cluster
+
 _STARTED_ON = CpuSet.of(os.sched_getaffinity(0))
 NOT_ALLOWED = DriverInfo(
     detected=False,
@@ -73,6 +78,10 @@ class Runtime:
     @property
     def shortfalls(self) -> tuple[str, ...]:
         return (*self.context.cores.partitions.shortfalls, *self._own_shortfalls)
+
+    @property
+    def free_cpus(self) -> CpuSet:
+        return self.context.cores.statistics().split.share
 
     async def follow_machine(self, on_change: Callable[[Node], None]) -> None:
         """Describe the node afresh whenever its cpus, memory or isolation level change."""
@@ -111,17 +120,24 @@ class Runtime:
 
 @contextlib.asynccontextmanager
 async def open_runtime(
-    config: ClientConfig, data: DataDir, topology: Topology, *, outlive: bool, has_variables: bool
+    config: ClientConfig,
+    data: DataDir,
+    topology: Topology,
+    *,
+    outlive: bool,
+    has_variables: bool,
+    join: Callable[[Store, str], Awaitable["Cluster"]] | None = None,
 ) -> AsyncIterator[Runtime]:
     """The caller holds the data directory's lock and the claim on the cpus.
 
     With `outlive`, tasks stay when the block ends. The cgroups go once no allocation is left.
+    `join` is given the store and the node's id, on a host that has servers.
     """
     in_thread = trio.to_thread.run_sync
     allowed = config.allowed_cpus(topology.cpus)
     launcher = keeper_launcher() if outlive else ()
     async with (
-        open_store(data.state) as store,
+        _open_store(data, is_cluster=join is not None) as store,
         open_keeper(data.keeper, outlive=outlive, launcher=launcher) as keeper,
         trio.open_nursery() as nursery,
     ):
@@ -129,6 +145,7 @@ async def open_runtime(
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         node_id = await _node_id(store)
+        cluster = await join(store, node_id) if join else None
         artifact_store = hooks.ArtifactStore(data.artifacts)
         artifacts = hooks.Artifacts(config.artifacts, artifact_store, dict(os.environ))
         catalogue, variables, results = (
@@ -141,8 +158,10 @@ async def open_runtime(
         directory_of = functools.partial(
             hooks.HostDirectory, catalogue, variables if has_variables else None
         )
-        templates = hooks.Templates(renderer, store, directory_of)
-        services = hooks.Services(catalogue, lambda: runtime.node)
+        templates = hooks.Templates(
+            renderer, store, cluster.lookups.directory_of if cluster else directory_of
+        )
+        services = hooks.Services(cluster.services if cluster else catalogue, lambda: runtime.node)
         for saved in (catalogue, variables, results, templates):
             await saved.restore()
         partitions = await in_thread(
@@ -196,6 +215,7 @@ async def open_runtime(
                 keeper=keeper,
                 alloc_hooks=(
                     hooks.StickyDisk(),
+                    *(cluster.alloc_hooks if cluster else ()),
                     hooks.CpuPartitions(cores, lambda: runtime.node),
                     hooks.AllocDirectories(secrets_in_memory=has_tmpfs),
                     hooks.Networks(config.bridge, data.networks, lambda: runtime.node),
@@ -203,13 +223,14 @@ async def open_runtime(
                     templates.for_allocs(),
                     services,
                     hooks.Checks(results, lambda: runtime.node),
-                    hooks.DeploymentHealth(results),
+                    hooks.DeploymentHealth(results, judges_migrations=cluster is not None),
                     hooks.GroupShutdownDelay(),
                 ),
                 task_hooks=(
                     hooks.AnnounceTaskDirectory(),
                     hooks.Logs(),
                     hooks.Environment(dict(os.environ), config.cgroup_parent, config.denied_env),
+                    *(cluster.task_hooks if cluster else ()),
                     hooks.Devices(),
                     hooks.Volumes(),
                     hooks.DispatchPayload(),
@@ -234,6 +255,13 @@ async def open_runtime(
                 with trio.CancelScope(shield=True):
                     await cores_ended.wait()  # An audit under way would make the tree again.
                     await in_thread(partitions.tear_down)
+
+
+@contextlib.asynccontextmanager
+async def _open_store(data: DataDir, *, is_cluster: bool) -> AsyncIterator[Store]:
+    async with open_store(data.state) as store:
+        await claim_for(store, data, is_cluster=is_cluster)
+        yield store
 
 
 async def _run_cores(cores: Cores, ended: trio.Event, task_status: trio.TaskStatus[None]) -> None:

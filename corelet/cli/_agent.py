@@ -18,6 +18,16 @@ from corelet.cli._options import config_paths, reported
 @option("bind", metavar="ADDRESS", help="Serve the API on this address.  [default: 127.0.0.1]")
 @option("node", metavar="NAME", help="The node's name.  [default: the host's]")
 @option("dc", metavar="NAME", help="The node's datacenter.  [default: dc1]")
+@option("region", metavar="NAME", help="The node's region.  [default: global]")
+@option("node-class", metavar="NAME", help="The node's class, for constraints.")
+@option("node-pool", metavar="NAME", help="The node's pool.  [default: default]")
+@option(
+    "servers",
+    metavar="HOST:PORT,...",
+    read=lambda text: [one.strip() for one in text.split(",")],
+    help="Join these Nomad servers, and run what they place here.",
+)
+@option("client-intro-token", metavar="JWT", help="Show this token when first joining the servers.")
 @option("log-level", metavar="LEVEL", help="debug, info, warn, error or off.  [default: info]")
 @flag("log-json", help="Write the log as JSON.")
 def agent(configs: Sequence[Path], data_dir: Path | None, dev: bool, **flags: object) -> None:

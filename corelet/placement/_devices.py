@@ -80,12 +80,17 @@ def _holds(rule: Constraint | Affinity, instance: DeviceInstance) -> bool:
     return compare(rule.operand, left, right)
 
 
+def split_quantity(text: str) -> tuple[str, str] | None:
+    """A number and its unit, which may be blank. None for any other text."""
+    match = _QUANTITY.fullmatch(text)
+    return (match[1], match[2]) if match and (not match[2] or match[2] in _UNITS) else None
+
+
 def _measure(text: str | None) -> tuple[str, Fraction] | None:
-    match = _QUANTITY.fullmatch(text or "")
-    if not match or (match[2] and match[2] not in _UNITS):
+    if (quantity := split_quantity(text or "")) is None:
         return None
-    kind, factor = _UNITS.get(match[2], ("number", 1))
-    return kind, Fraction(match[1]) * factor
+    kind, factor = _UNITS.get(quantity[1], ("number", 1))
+    return kind, Fraction(quantity[0]) * factor
 
 
 def _resolve(target: str, instance: DeviceInstance) -> str | None:

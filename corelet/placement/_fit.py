@@ -10,12 +10,15 @@ from corelet.placement._refusal import Refusal
 _HOLDERS_SHOWN = 5
 
 
+def mhz_per_core(node: Node) -> int:
+    """A share of the MHz that tasks may use, not of the total, so that all the cores always fit."""
+    return max(node.cpu_mhz - node.reserved_cpu_mhz, 0) // max(len(node.cpus), 1)
+
+
 def task_resources(task: Task, node: Node) -> TaskResources:
     asked = task.resources
-    # A share of the MHz that tasks may use, not of the total, so that all the cores always fit.
-    core_mhz = max(node.cpu_mhz - node.reserved_cpu_mhz, 0) // max(len(node.cpus), 1)
     return TaskResources(
-        cpu_mhz=asked.cores * core_mhz if asked.cores else asked.cpu,
+        cpu_mhz=asked.cores * mhz_per_core(node) if asked.cores else asked.cpu,
         cores=asked.cores,
         memory_mb=asked.memory_mb,
         memory_max_mb=asked.memory_max_mb,

@@ -1,0 +1,39 @@
+"""Keeps a data directory's tasks from passing between a lone host and a cluster unnoticed.
+
+Whichever control plane took over would not know them, so it would stop them and delete their files.
+"""
+
+from collections.abc import Collection
+
+from corelet.agent._data_dir import DataDir, DataDirError
+from corelet.cgroupslib import Holding
+from corelet.runtime import Store
+from corelet.scheduler import JobRecord
+
+_KIND, _KEY = "node", "use"
+_SHOWN = 3
+
+
+async def claim_for(store: Store, data: DataDir, *, is_cluster: bool) -> None:
+    was_cluster = (await store.load(_KIND, str)).get(_KEY) == "cluster"
+    if is_cluster and not was_cluster:
+        if jobs := {one.id for one in (await store.load("job", JobRecord)).values()}:
+            raise DataDirError(
+                f"cannot join servers with the data directory {data.root}: it has jobs from when "
+                f"this host ran alone ({_some(jobs)}). Start without servers and remove them with "
+                "`corelet job stop -purge`, or choose another directory."
+            )
+        store.stage(_KIND, _KEY, "cluster")
+    elif was_cluster and not is_cluster:
+        if allocs := {one.label for one in (await store.load("grant", Holding)).values()}:
+            raise DataDirError(
+                f"cannot run alone with the data directory {data.root}: it has unfinished "
+                f"allocations from a cluster ({_some(allocs)}). Start with the servers again and "
+                "drain the node with `nomad node drain -enable`, or choose another directory."
+            )
+        store.stage(_KIND, _KEY, None)
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(sorted(names)[:_SHOWN]) + more

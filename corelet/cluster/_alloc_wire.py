@@ -1,0 +1,140 @@
+"""An allocation, from the form in which servers send it."""
+
+import re
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from corelet.cluster._job_wire import CheckJob, read_job
+from corelet.model import AllocatedPort, Allocation, DesiredStatus, InvalidError, Job, TaskResources
+
+Wire = Mapping[str, Any]
+
+FINISHED = ("complete", "failed", "lost")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_INDEX = re.compile(r"\[(\d{1,10})\]\Z")
+_MAX_REFUSAL = 2000  # Characters. It goes into the servers' log with every report.
+
+
+@attrs.frozen(kw_only=True)
+class Placement:
+    """The servers' word on one allocation. What stops it is read even if the rest cannot be."""
+
+    id: str
+    modify_index: int = 0
+    create_index: int = 0
+    desired_status: DesiredStatus = "run"
+    client_status: str = "pending"  # As the servers have it.
+    skip_shutdown_delay: bool = False
+    deployment_id: str = ""
+    slot: str = ""  # The same for an allocation and those that are rescheduled in its place.
+    task_names: tuple[str, ...] = ()
+    tokens: Mapping[str, str] = attrs.field(factory=dict, repr=False)  # By task.
+    disconnections: int = 0
+    # Neither is set for one that is not to run.
+    alloc: Allocation | None = None
+    refusal: str = ""
+
+
+@attrs.define(eq=False)
+class Reader:
+    """Blocks. Allocations of the same group and version share one `Job`."""
+
+    _check: CheckJob
+    _jobs: weakref.WeakValueDictionary[object, Job] = attrs.Factory(weakref.WeakValueDictionary)
+
+    def read_all(self, wires: Sequence[Wire]) -> list[Placement]:
+        return [self._read(wire) for wire in wires]
+
+    def _read(self, wire: Wire) -> Placement:
+        placement = _envelope(wire)
+        if placement.desired_status != "run" or placement.client_status in FINISHED:
+            return placement
+        try:
+            return attrs.evolve(placement, alloc=_allocation(wire, self._job(wire)))
+        except InvalidError as error:
+            why = str(error)
+        except Exception as error:  # Whatever is wrong with it, it must not take the others down.
+            why = f"cannot read the allocation that the servers sent: {error!r}"
+        return attrs.evolve(placement, refusal=why[:_MAX_REFUSAL])
+
+    def _job(self, wire: Wire) -> Job:
+        job, group = wire["Job"], wire["TaskGroup"]
+        key = (job["Namespace"], job["ID"], job["JobModifyIndex"], group)
+        if (found := self._jobs.get(key)) is None:
+            found = self._jobs[key] = read_job(job, group, self._check)
+        return found
+
+
+def _part(wire: Wire, *keys: str) -> Wire:
+    """Missing, nil and empty are alike."""
+    for key in keys:
+        wire = wire.get(key) or {}
+    return wire
+
+
+def _envelope(wire: Wire) -> Placement:
+    desired, version = wire.get("DesiredStatus"), _part(wire, "Job").get("JobModifyIndex")
+    return Placement(
+        id=wire["ID"],
+        modify_index=wire.get("AllocModifyIndex", 0),
+        create_index=wire.get("CreateIndex", 0),
+        desired_status=desired if desired in ("stop", "evict") else "run",
+        client_status=wire.get("ClientStatus", ""),
+        skip_shutdown_delay=bool(_part(wire, "DesiredTransition").get("NoShutdownDelay")),
+        deployment_id=wire.get("DeploymentID", ""),
+        slot=f"{wire.get('Namespace')}/{wire.get('Name')}@{version}",
+        task_names=tuple(_part(wire, "AllocatedResources", "Tasks")),
+        tokens=_part(wire, "SignedIdentities"),
+        disconnections=sum(one.get("Value") == "unknown" for one in wire.get("AllocStates") or ()),
+    )
+
+
+def _allocation(wire: Wire, job: Job) -> Allocation:
+    alloc_id, previous_id = wire["ID"], wire.get("PreviousAllocation", "")
+    if not (_UUID.fullmatch(alloc_id) and _UUID.fullmatch(previous_id or alloc_id)):
+        raise ValueError("an id, which would name a directory, is not a UUID")
+    (group,), granted = job.task_groups, wire["AllocatedResources"]
+    index = _INDEX.search(wire["Name"])
+    return Allocation(
+        id=alloc_id,
+        job=job,
+        group_name=group.name,
+        index=int(index[1]) if index else 0,
+        resources={
+            task.name: _resources(granted["Tasks"][task.name], task.resources.cores)
+            for task in group.tasks
+        },
+        ports=tuple(_ports(granted)),
+        preempts=tuple(wire.get("PreemptedAllocations") or ()),
+        previous_id=previous_id,
+        deployment_id=wire.get("DeploymentID", ""),
+        is_canary=bool(_part(wire, "DeploymentStatus").get("Canary")),
+    )
+
+
+def _resources(granted: Wire, cores: int) -> TaskResources:
+    """The servers' ids of cores say no more than the job's count, and are not even a proposal."""
+    memory = _part(granted, "Memory")
+    return TaskResources(
+        cpu_mhz=granted["Cpu"]["CpuShares"],
+        cores=cores,
+        devices=tuple(id_ for one in granted.get("Devices") or () for id_ in one["DeviceIDs"]),
+        memory_mb=memory["MemoryMB"],
+        memory_max_mb=memory.get("MemoryMaxMB", 0),
+    )
+
+
+def _ports(granted: Wire) -> Iterator[AllocatedPort]:
+    def port(wire: Wire, host_ip: str, task: str = "") -> AllocatedPort:
+        label, value, to = wire["Label"], wire["Value"], wire.get("To", 0)
+        return AllocatedPort(label=label, value=value, to=to, host_ip=host_ip, task=task)
+
+    for one in _part(granted, "Shared").get("Ports") or ():
+        yield port(one, one["HostIP"])
+    for task, own in granted["Tasks"].items():
+        for network in own.get("Networks") or ():
+            for key in ("ReservedPorts", "DynamicPorts"):
+                yield from (port(one, network["IP"], task) for one in network.get(key) or ())

@@ -1,0 +1,125 @@
+"""What the node knows of one allocation that the servers gave it, and the rules for changing it."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+from corelet.cluster._alloc_wire import Placement
+from corelet.cluster._reports import Report
+from corelet.cluster._statuses import as_cut_off, has_started, with_notes
+from corelet.model import Allocation, AllocHealth, AllocStatus, TaskEvent, TaskGroup
+
+
+@attrs.frozen(kw_only=True)
+class Saved:
+    """The runtime saves the allocation itself."""
+
+    create_index: int = 0
+    slot: str = ""
+    tokens: Mapping[str, str] = attrs.field(factory=dict, repr=False)  # Identities, by task.
+    notes: tuple[TaskEvent, ...] = ()  # Added to every task's events.
+    disconnections: int = 0
+    is_cut_off: bool = False  # The node stopped it, for lack of servers.
+    is_reported: bool = False  # The servers have its last status.
+
+
+@attrs.define(eq=False, kw_only=True)
+class Entry:
+    id: str
+    alloc: Allocation | None  # None for one that the runtime never gets.
+    saved: Saved
+    status: AllocStatus | None = None
+    deployment_id: str = ""
+    # Not saved, so that a new agent fetches it again: a crash may have lost the last change.
+    modify_index: int = 0
+    is_listed: bool = True
+    held_until: float = -math.inf
+    update_refused_at_ns: int = 0
+
+    @property
+    def is_live(self) -> bool:
+        return self.alloc is not None and self.status is not None and not self.status.is_terminal
+
+    @property
+    def is_stopping(self) -> bool:
+        return not self.is_listed or self.alloc is None or self.alloc.desired_status != "run"
+
+    def report(self) -> Report | None:
+        if self.status is None or self.saved.is_reported or not self.is_listed:
+            return None
+        status = with_notes(self.status, self.saved.notes)
+        if self.saved.is_cut_off:
+            status = as_cut_off(status)
+        if self.update_refused_at_ns and self.deployment_id:
+            verdict = AllocHealth(self.deployment_id, False, self.update_refused_at_ns)
+            status = attrs.evolve(status, health=verdict)
+        return Report(status, self.deployment_id, self.held_until)
+
+
+def updated(alloc: Allocation, placement: Placement) -> Allocation:
+    """A stop is for good, and what was granted stays, even if the servers move its cores."""
+    if placement.desired_status != "run" or placement.client_status == "lost":
+        return attrs.evolve(
+            alloc,
+            desired_status="evict" if placement.desired_status == "evict" else "stop",
+            skip_shutdown_delay=placement.skip_shutdown_delay,
+        )
+    new = placement.alloc
+    if (
+        new is None
+        or alloc.desired_status != "run"
+        or new.resources.keys() != alloc.resources.keys()
+    ):
+        return alloc
+    return attrs.evolve(
+        alloc, job=new.job, deployment_id=new.deployment_id, is_canary=new.is_canary
+    )
+
+
+def in_the_way(entry: Entry, others: Iterable[Entry]) -> dict[str, str]:
+    """Those that must be over before it starts, each with why. Cores are the ledger's matter."""
+    alloc, found = entry.alloc, {}
+    if alloc is None or (entry.status and has_started(entry.status)):
+        return {}
+    endpoints = {(port.host_ip, port.value) for port in alloc.ports}
+    for other in others:
+        if other is entry or other.alloc is None or not other.is_live:
+            continue
+        name = f"{other.alloc.name} ({other.id[:8]})"
+        is_older = (other.saved.create_index, other.id) < (entry.saved.create_index, entry.id)
+        held = [one.value for one in other.alloc.ports if (one.host_ip, one.value) in endpoints]
+        is_namesake = (other.alloc.job.namespace, other.alloc.name) == (
+            alloc.job.namespace,
+            alloc.name,
+        )
+        if held and (is_older or other.is_stopping):
+            found[other.id] = f"Waiting for port {held[0]}: {name} holds it"
+        elif other.is_stopping and (is_namesake or other.id == alloc.previous_id):
+            found[other.id] = f"Waiting for the previous allocation, {name}, to stop"
+    return found
+
+
+def collectable(entries: Iterable[Entry]) -> list[Entry]:
+    """The first to have finished come first. A sticky disk stays for whoever is to take it over."""
+    entries = list(entries)
+    wanted = {
+        one.alloc.previous_id
+        for one in entries
+        if one.alloc and one.alloc.group.ephemeral_disk.sticky and not one.saved.is_reported
+        if not (one.status and has_started(one.status))
+    }
+
+    def finished_at_ns(entry: Entry) -> int:
+        states = entry.status.tasks.values() if entry.status else ()
+        return max((state.finished_at_ns for state in states), default=0)
+
+    finished = [one for one in entries if one.saved.is_reported and one.id not in wanted]
+    return sorted(finished, key=finished_at_ns)
+
+
+def stop_after_s(group: TaskGroup) -> float:
+    """How long the group may run with no server in reach."""
+    newer = group.disconnect.stop_on_client_after_ns if group.disconnect else None
+    after_ns = group.stop_after_client_disconnect_ns if newer is None else newer
+    return math.inf if after_ns is None else after_ns / 1e9

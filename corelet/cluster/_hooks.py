@@ -1,0 +1,51 @@
+"""What is done around an allocation only because servers placed it."""
+
+import attrs
+import trio
+
+from corelet.cluster._entry import stop_after_s
+from corelet.cluster._membership import Membership
+from corelet.cluster._plane import Plane
+from corelet.hooks import AllocControl, AllocHook, AllocSetup, TaskHook, TaskSetup
+from corelet.model import EventType
+
+
+@attrs.frozen
+class WaitForPredecessors(AllocHook):
+    """Servers place an allocation in the same plan that stops the one whose ports it takes."""
+
+    _plane: Plane
+
+    async def prerun(self, setup: AllocSetup) -> AllocSetup:
+        for other_id, why in self._plane.in_the_way(setup.alloc.id).items():
+            setup.emit(EventType.SETUP, why)
+            await self._plane.wait_over(other_id)
+        return setup
+
+
+@attrs.frozen
+class StopWhenCutOff(AllocHook):
+    """`stop_on_client_after`, counted from when the last heartbeat ran out."""
+
+    _plane: Plane
+    _membership: Membership
+
+    async def attend(self, control: AllocControl) -> None:
+        while True:
+            after_s, now = stop_after_s(control.setup.alloc.group), trio.current_time()
+            deadline = self._membership.in_contact_until + after_s
+            if deadline <= now:
+                why = f"No server has been in reach for the stop_on_client_after of {after_s:g}s"
+                return self._plane.cut_off(control.setup.alloc.id, why)
+            # A heartbeat with a shorter TTL brings the deadline nearer, but never nearer than this.
+            with trio.move_on_at(min(deadline, now + after_s + 1)):
+                await control.wait_changed()
+
+
+class AnnounceCpus(TaskHook):
+    """The servers go on showing ids of their own, so this is where a user finds the real ones."""
+
+    async def prestart(self, setup: TaskSetup) -> TaskSetup:
+        if cpus := setup.parent.cpus.get(setup.task.name):
+            setup.emit(EventType.SETUP, f"Reserved cpus {cpus} on this node")
+        return setup

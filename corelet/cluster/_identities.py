@@ -1,0 +1,207 @@
+"""Gives a task the workload identities that its `identity` blocks ask for, and renews them.
+
+The default one comes with the allocation. The others are signed on request, and are saved, so
+that a task can start again with no server in reach.
+"""
+
+import contextlib
+import math
+import pwd
+from signal import Signals
+
+import attrs
+import trio
+
+from corelet.cluster._membership import Membership
+from corelet.cluster._plane import Plane
+from corelet.cluster._waiting import CALL_ERRORS, Retries
+from corelet.cluster.link import RpcError
+from corelet.drivers import DriverError
+from corelet.hooks import (
+    AllocHook,
+    AllocSetup,
+    Beneath,
+    HookError,
+    RunningTask,
+    TaskControl,
+    TaskHook,
+    TaskSetup,
+    why_refused,
+)
+from corelet.model import EventType, Identity, Task, quote
+from corelet.runtime import Clock, Store
+
+PATIENCE_S = 5.0  # For a fresh identity, before a task starts with the old one or is told why not.
+_KIND = "identity"
+_SIGN = "Alloc.SignIdentities"
+
+
+@attrs.frozen
+class _Signed:
+    jwt: str = attrs.field(repr=False)
+    renew_at_s: float | None  # By `Clock`. None if it does not expire.
+
+
+@attrs.define(eq=False)
+class Identities(TaskHook):
+    """Comes after `Environment`. `for_allocs()` is its other half."""
+
+    _membership: Membership
+    _plane: Plane
+    _store: Store
+    _clock: Clock = attrs.Factory(Clock)
+    _signed: dict[str, _Signed] = attrs.field(factory=dict, init=False)
+
+    async def restore(self) -> None:
+        self._signed = await self._store.load(_KIND, _Signed)
+
+    def for_allocs(self) -> AllocHook:
+        return _ForgetIdentities(self)
+
+    async def prestart(self, setup: TaskSetup) -> TaskSetup:
+        parent, task, env = setup.parent, setup.task, {}
+        for identity in _wanted(task):
+            jwt = await self._obtain(setup, identity)
+            if identity.env:
+                suffix = "" if identity is task.identity else f"_{identity.name}"
+                env[f"NOMAD_TOKEN{suffix}"] = jwt
+            await _write(parent, task, identity, jwt)
+        return attrs.evolve(setup, env={**setup.env, **env}) if env else setup
+
+    async def attend(self, running: RunningTask) -> None:
+        async with trio.open_nursery() as nursery:
+            for identity in _wanted(running.task):
+                if identity is not running.task.identity:
+                    nursery.start_soon(self._keep_renewed, running, identity)
+                elif identity.file:
+                    nursery.start_soon(self._follow_default, running)
+
+    def forget(self, setup: AllocSetup) -> None:
+        for task in setup.alloc.group.tasks:
+            for key in (_key(setup, task, identity) for identity in task.identities):
+                if self._signed.pop(key, None):
+                    self._store.stage(_KIND, key, None)
+
+    def _default(self, parent: AllocSetup, task: Task) -> str:
+        return self._plane.saved(parent.alloc.id).tokens.get(task.name, "")
+
+    async def _obtain(self, setup: TaskSetup, identity: Identity) -> str:
+        parent, task = setup.parent, setup.task
+        if identity is task.identity:
+            return self._default(parent, task)
+        key = _key(parent, task, identity)
+        if self._left_s(key) <= 0:
+            with trio.move_on_after(PATIENCE_S):
+                await self._sign(parent, task, identity)
+        if key not in self._signed:
+            message = f"Waiting for the servers to sign the identity {quote(identity.name)}"
+            setup.emit(EventType.SETUP, message)
+            await self._sign(parent, task, identity)
+        return self._signed[key].jwt
+
+    def _left_s(self, key: str) -> float:
+        if (signed := self._signed.get(key)) is None:
+            return 0
+        due_s = math.inf if signed.renew_at_s is None else signed.renew_at_s
+        return max(due_s - self._clock.now().steady_s, 0)
+
+    async def _follow_default(self, running: RunningTask) -> None:
+        """An update in place signs it anew, and the old one's key may then be dropped."""
+        parent, task = running.parent, running.task
+        written = self._default(parent, task)
+
+        def is_new() -> bool:
+            return self._default(parent, task) not in (written, "")
+
+        while True:
+            await self._plane.wait_until(is_new)
+            written = self._default(parent, task)
+            await _rewrite(running, task.identity, written)
+
+    async def _keep_renewed(self, running: RunningTask, identity: Identity) -> None:
+        key = _key(running.parent, running.task, identity)
+        while True:
+            await trio.sleep(self._left_s(key))
+            await self._sign(running.parent, running.task, identity)
+            await _rewrite(running, identity, self._signed[key].jwt)
+            await _tell(running.control, identity)
+
+    async def _sign(self, parent: AllocSetup, task: Task, identity: Identity) -> None:
+        alloc_id, retries = parent.alloc.id, Retries()
+        one = {"AllocID": alloc_id, "IdentityName": identity.name, "WorkloadIdentifier": task.name}
+        request = {
+            "Identities": [one],
+            "MinQueryIndex": max(self._plane.saved(alloc_id).create_index - 1, 0),
+            "MaxQueryTime": 5 * 10**9,
+            "AllowStale": True,
+        }
+        while True:
+            try:
+                reply = await self._membership.call(_SIGN, request)
+                if signed := reply.get("SignedIdentities"):
+                    break
+                reasons = (rejection["Reason"] for rejection in reply.get("Rejections") or ())
+                raise RpcError(_SIGN, ", ".join(reasons) or "it signed nothing")
+            except CALL_ERRORS as error:
+                await retries.failed(error)
+        # By our own clock and the TTL, so that it does not matter if the servers' is off.
+        renew_at_s = self._clock.now().steady_s + max(identity.ttl_ns / 2e9, 1)
+        key = _key(parent, task, identity)
+        self._signed[key] = _Signed(signed[0]["JWT"], renew_at_s if identity.ttl_ns else None)
+        self._store.stage(_KIND, key, self._signed[key])
+
+
+@attrs.frozen
+class _ForgetIdentities(AllocHook):
+    _identities: Identities
+
+    async def postrun(self, setup: AllocSetup) -> None:
+        self._identities.forget(setup)
+
+
+def _wanted(task: Task) -> list[Identity]:
+    return [one for one in (task.identity, *task.identities) if one.env or one.file]
+
+
+def _key(parent: AllocSetup, task: Task, identity: Identity) -> str:
+    return f"{parent.alloc.id}/{task.name}/{identity.name}"
+
+
+async def _write(parent: AllocSetup, task: Task, identity: Identity, jwt: str) -> None:
+    name = "nomad_token" if identity is task.identity else f"nomad_{identity.name}.jwt"
+    path = identity.filepath or f"secrets/{name}"
+
+    def write() -> None:
+        # As in Nomad, all may read it unless the task names a user that this host knows.
+        mode, uid = 0o644, -1
+        with contextlib.suppress(KeyError):
+            mode, uid = 0o600, pwd.getpwnam(task.user).pw_uid
+        with Beneath(parent.task_dirs(task.name).root).replacing(path, mode=mode, uid=uid) as file:
+            file.write(jwt.encode())
+
+    try:
+        if identity.file:
+            await trio.to_thread.run_sync(write)
+    except OSError as error:
+        raise HookError(
+            f"cannot write an identity to {quote(path)}: {why_refused(error)}"
+        ) from None
+
+
+async def _rewrite(running: RunningTask, identity: Identity, jwt: str) -> None:
+    try:
+        await _write(running.parent, running.task, identity, jwt)
+    except HookError as error:
+        running.control.emit(EventType.HOOK_FAILED, str(error))
+
+
+async def _tell(control: TaskControl, identity: Identity) -> None:
+    why, name = f"Identity[{identity.name}]: new token acquired", identity.change_signal.upper()
+    if identity.change_mode == "restart":
+        control.restart(why)
+    elif identity.change_mode == "signal":
+        control.emit(EventType.SIGNALING, f"Task being sent signal {name}: {why}")
+        try:
+            await control.signal(Signals[name])
+        except (DriverError, KeyError) as error:
+            control.emit(EventType.HOOK_FAILED, f"cannot send {quote(name)}: {error}")

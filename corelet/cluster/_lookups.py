@@ -1,0 +1,180 @@
+"""Services and variables for templates, which the servers give by each task's own identity.
+
+The first lookup of a thing starts a blocking query, which lasts as long as the allocation. An
+answer stands until there is a newer one: no failure takes it back. None is written to disk.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import attrs
+import trio
+
+from corelet.cluster._plane import Plane
+from corelet.cluster._waiting import (
+    CALL_ERRORS,
+    LONG_POLL_NS,
+    LONG_POLL_TIMEOUT_S,
+    Changes,
+    Retries,
+)
+from corelet.cluster.link import Link, RpcError
+from corelet.hooks import AllocHook, AllocSetup, NoAnswerYetError, Subject
+from corelet.model import Allocation, Registration, Variable, quote
+
+Wire = Mapping[str, Any]
+
+MAX_WATCHES = 4000  # For one task: twice what one template may look up.
+_LEAST_INTERVAL_S = 0.1
+
+
+@attrs.frozen
+class _Question:
+    method: str
+    namespace: str
+    key: str = ""
+    value: str = ""
+
+
+@attrs.define(eq=False)
+class _Watch:
+    question: _Question
+    directory: "TaskDirectory"
+    answer: Wire | None = None
+    trouble: str = ""
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+
+
+@attrs.define(eq=False)
+class TaskDirectory:
+    alloc_id: str
+    task: str
+    _namespace: str
+    _start: Callable[[_Watch], None]
+    watches: dict[_Question, _Watch] = attrs.Factory(dict)
+    changes: Changes = attrs.Factory(Changes)
+    has_variables: bool = True
+
+    def service_tags(self) -> dict[str, list[str]]:
+        found = self._ask(_Question("ServiceRegistration.List", self._namespace))
+        stubs = [one for space in found.get("Services") or () for one in space["Services"] or ()]
+        return dict(sorted((one["ServiceName"], sorted(one["Tags"] or ())) for one in stubs))
+
+    def instances(self, name: str) -> list[Registration]:
+        question = _Question("ServiceRegistration.GetService", self._namespace, "ServiceName", name)
+        found = self._ask(question).get("Services") or ()
+        return sorted(map(_registration, found), key=lambda one: one.id)
+
+    def variable(self, namespace: str, path: str) -> Variable | None:
+        found = self._ask(_Question("Variables.Read", namespace, "Path", path)).get("Data")
+        return _variable(found) if found else None
+
+    def variables(self, namespace: str, prefix: str) -> list[Variable]:
+        found = self._ask(_Question("Variables.List", namespace, "Prefix", prefix)).get("Data")
+        return [_variable(one) for one in found or ()]
+
+    async def wait_until(
+        self, subjects: Collection[Subject], condition: Callable[[], object]
+    ) -> None:
+        await self.changes.wait_until(condition)
+
+    def _ask(self, question: _Question) -> Wire:
+        watch = self.watches.pop(question, None)
+        if watch is None:
+            self._start(watch := _Watch(question, self))
+        self.watches[question] = watch
+        if len(self.watches) > MAX_WATCHES:  # The first is the one unused for the longest.
+            self.watches.pop(next(iter(self.watches))).scope.cancel()
+        if watch.answer is None:
+            raise NoAnswerYetError(watch.trouble)
+        return watch.answer
+
+
+class Lookups(AllocHook):
+    def __init__(self, link: Link, plane: Plane) -> None:
+        self._link, self._plane = link, plane
+        self._directories: dict[tuple[str, str], TaskDirectory] = {}
+        self._start, self._new_watches = trio.open_memory_channel[_Watch](math.inf)
+
+    def directory_of(self, alloc: Allocation, task: str) -> TaskDirectory:
+        if (alloc.id, task) not in self._directories:
+            directory = TaskDirectory(alloc.id, task, alloc.job.namespace, self._start.send_nowait)
+            self._directories[alloc.id, task] = directory
+        return self._directories[alloc.id, task]
+
+    async def postrun(self, setup: AllocSetup) -> None:
+        for task in setup.alloc.group.tasks:
+            if directory := self._directories.pop((setup.alloc.id, task.name), None):
+                for watch in directory.watches.values():
+                    watch.scope.cancel()
+
+    async def serve(self) -> None:
+        async with trio.open_nursery() as nursery:
+            async for watch in self._new_watches:
+                nursery.start_soon(self._follow, watch)
+
+    async def _follow(self, watch: _Watch) -> None:
+        retries, index = Retries(), 0
+        with watch.scope:
+            while True:
+                try:
+                    watch.answer = await self._query(watch, index)
+                except CALL_ERRORS as error:
+                    watch.trouble, index = _describe(watch.question, error), 0
+                    watch.directory.changes.announce()
+                    await retries.pause()
+                    continue
+                watch.directory.changes.announce()
+                retries.succeeded()
+                index = max(watch.answer.get("Index") or 0, 1)
+                await trio.sleep(_LEAST_INTERVAL_S)
+
+    async def _query(self, watch: _Watch, index: int) -> Wire:
+        """Never a stale read: a value that went back would restart the task for nothing."""
+        question, directory = watch.question, watch.directory
+        request = {"Namespace": question.namespace, "MinQueryIndex": index}
+        request |= {
+            "MaxQueryTime": LONG_POLL_NS,
+            **({question.key: question.value} if question.key else {}),
+        }
+        token = self._plane.saved(directory.alloc_id).tokens.get(directory.task, "")
+        timeout_s = LONG_POLL_TIMEOUT_S if index else 15
+        return await self._link.call(question.method, request, token=token, timeout_s=timeout_s)
+
+
+def _describe(question: _Question, error: Exception) -> str:
+    what = "the variable" if question.method.startswith("Variables") else "the service"
+    what = f"{what} {quote(question.value)}" if question.value else f"the list of {what[4:]}s"
+    if not isinstance(error, RpcError):
+        return f"Missing: {what}, since no server answers."
+    if "Permission denied" in error.text:
+        return f"Missing: {what}, which this task may not read. Give its job an ACL policy for it."
+    return f"Missing: {what}. The servers answered: {error.text}"
+
+
+def _registration(wire: Wire) -> Registration:
+    return Registration(
+        id=wire["ID"],
+        name=wire["ServiceName"],
+        namespace=wire["Namespace"],
+        node_id=wire["NodeID"],
+        datacenter=wire["Datacenter"],
+        job_id=wire["JobID"],
+        alloc_id=wire["AllocID"],
+        tags=tuple(wire["Tags"] or ()),
+        address=wire["Address"],
+        port=wire["Port"],
+    )
+
+
+def _variable(wire: Wire) -> Variable:
+    return Variable(
+        namespace=wire["Namespace"],
+        path=wire["Path"],
+        items=wire.get("Items") or {},
+        create_index=wire["CreateIndex"],
+        modify_index=wire["ModifyIndex"],
+        create_time_ns=wire["CreateTime"],
+        modify_time_ns=wire["ModifyTime"],
+    )

@@ -1,0 +1,41 @@
+"""The node's meta: what its configuration says, and what was applied while it ran."""
+
+from collections.abc import Callable, Mapping
+
+import attrs
+
+from corelet.runtime import Store
+
+_KIND = "node-meta"
+
+
+@attrs.frozen
+class _Applied:
+    values: Mapping[str, str | None] = attrs.field(factory=dict)  # None hides a static key.
+
+
+@attrs.define(eq=False)
+class NodeMeta:
+    _store: Store
+    static: Mapping[str, str]
+    _on_change: Callable[[], None]
+    dynamic: Mapping[str, str | None] = attrs.field(factory=dict, init=False)
+
+    async def restore(self) -> None:
+        self.dynamic = (await self._store.load(_KIND, _Applied)).get(_KIND, _Applied()).values
+
+    @property
+    def effective(self) -> dict[str, str]:
+        merged = {**self.static, **self.dynamic}
+        return {key: value for key, value in merged.items() if value is not None}
+
+    async def apply(self, changes: Mapping[str, str | None]) -> None:
+        """After a `StoreError` it is in force all the same, and is saved once there is room."""
+        self.dynamic = {
+            key: value
+            for key, value in {**self.dynamic, **changes}.items()
+            if value is not None or key in self.static
+        }
+        self._store.stage(_KIND, _KIND, _Applied(self.dynamic))
+        self._on_change()
+        await self._store.flush()

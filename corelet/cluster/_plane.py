@@ -1,0 +1,246 @@
+"""The allocations that the servers have given this node, as the runtime's desired set.
+
+Nothing here waits for a server: a new agent's first set is what the last one ran. An allocation
+that was collected is remembered for as long as the servers list it, so it can never start again.
+"""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import structlog
+import trio
+
+from corelet.cluster._alloc_wire import FINISHED, Placement
+from corelet.cluster._entry import Entry, Saved, collectable, in_the_way, updated
+from corelet.cluster._membership import Membership
+from corelet.cluster._reports import Reports
+from corelet.cluster._statuses import LONGEST_HOLD_S, hold_s, is_refusal, refused
+from corelet.cluster._waiting import Bell, Changes
+from corelet.model import Allocation, AllocStatus, EventType, Node, TaskEvent
+from corelet.runtime import CollectionSettings, Store, watch_disk
+
+_SAVED, _COLLECTED = "placement", "collected"
+_NOTES_KEPT = 3
+_REFUSALS_KEPT_S = 4 * LONGEST_HOLD_S
+
+log = structlog.get_logger()
+
+
+class Plane:
+    def __init__(self, membership: Membership, store: Store, settings: CollectionSettings) -> None:
+        self._membership, self._store, self._settings = membership, store, settings
+        self._reports = Reports(membership, self._take_receipt)
+        self._entries: dict[str, Entry] = {}
+        self._collected: set[str] = set()
+        self._refusals: dict[str, tuple[int, float]] = {}  # By slot: how many, and the last's time.
+        self._desired_changed, self._changes = Bell(), Changes()
+
+    async def restore(self) -> None:
+        self._collected = set(await self._store.load(_COLLECTED, bool))
+        saved = await self._store.load(_SAVED, Saved)
+        for id_, alloc in (await self._store.load("alloc", Allocation)).items():
+            if id_ not in self._collected:
+                own = saved.pop(id_, Saved())
+                self._entries[id_] = Entry(
+                    id=id_, alloc=alloc, saved=own, deployment_id=alloc.deployment_id
+                )
+        for id_ in saved:
+            self._store.stage(_SAVED, id_, None)
+        self._desired_changed.ring()
+
+    async def serve(self) -> None:
+        async def collect_oldest() -> None:
+            self._collect(collectable(self._entries.values())[:1])
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._reports.serve)
+            await watch_disk(
+                self._settings, lambda: collectable(self._entries.values()), collect_oldest
+            )
+
+    # For the runtime.
+
+    async def next_desired(self) -> Sequence[Allocation]:
+        await self._desired_changed.wait()
+        return [one.alloc for one in self._entries.values() if one.alloc and one.is_listed]
+
+    def update_node(self, node: Node) -> None:
+        self._membership.reconsider()
+
+    def update_status(self, status: AllocStatus) -> None:
+        entry = self._entries.get(status.alloc_id)
+        if status.cpus:
+            self._membership.reconsider()  # Its meta says which cores are free.
+        if entry is None:
+            return
+        is_new_refusal = entry.is_live and not entry.is_stopping and is_refusal(status)
+        entry.status = status
+        if is_new_refusal:
+            self._hold_back(entry)
+        self._report(entry)
+        if status.is_terminal:
+            if not entry.is_listed:
+                self._drop(entry)
+            self._changes.announce()
+
+    # For the watch.
+
+    def out_of_date(self, listed: Mapping[str, int]) -> list[str]:
+        def is_wanted(alloc_id: str) -> bool:
+            if (entry := self._entries.get(alloc_id)) is None:
+                return alloc_id not in self._collected
+            return not entry.saved.is_reported and listed[alloc_id] > entry.modify_index
+
+        return list(filter(is_wanted, listed))
+
+    def take(self, listed: Mapping[str, int], fetched: Sequence[Placement]) -> None:
+        for entry in [one for one in self._entries.values() if one.id not in listed]:
+            entry.is_listed = False
+            self._reports.forget(entry.id)
+            self._desired_changed.ring()
+            if not entry.is_live:
+                self._drop(entry)
+        for alloc_id in self._collected - listed.keys():
+            self._collected.remove(alloc_id)
+            self._store.stage(_COLLECTED, alloc_id, None)
+        for placement in sorted(fetched, key=lambda one: one.create_index):
+            if known := self._entries.get(placement.id):
+                self._update(known, placement)
+            elif placement.client_status in FINISHED:
+                self._remember_collected(placement.id)
+            elif placement.id not in self._collected:
+                self._add(placement)
+        if fetched:
+            self._desired_changed.ring()
+        self._changes.announce()
+
+    # For the hooks, the calls from the servers and the agent.
+
+    def saved(self, alloc_id: str) -> Saved:
+        return entry.saved if (entry := self._entries.get(alloc_id)) else Saved()
+
+    def in_the_way(self, alloc_id: str) -> dict[str, str]:
+        entry = self._entries.get(alloc_id)
+        return in_the_way(entry, self._entries.values()) if entry else {}
+
+    def live(self) -> list[Allocation]:
+        return [one.alloc for one in self._entries.values() if one.alloc and one.is_live]
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """The condition is tested whenever an allocation ends, or the servers change one."""
+        await self._changes.wait_until(condition)
+
+    async def wait_over(self, alloc_id: str) -> None:
+        await self.wait_until(lambda: not ((one := self._entries.get(alloc_id)) and one.is_live))
+
+    async def wait_reported(self) -> None:
+        await self._reports.wait_sent()
+
+    def cut_off(self, alloc_id: str, why: str) -> None:
+        entry = self._entries.get(alloc_id)
+        if entry and entry.alloc and not entry.is_stopping:
+            log.warning("stopping an allocation", alloc=entry.alloc.name, why=why)
+            entry.alloc = attrs.evolve(entry.alloc, desired_status="stop")
+            self._save(entry, is_cut_off=True)
+            self._note(entry, EventType.KILLING, why)
+            self._desired_changed.ring()
+
+    def collect(self, alloc_id: str) -> bool:
+        chosen = [one for one in collectable(self._entries.values()) if one.id == alloc_id]
+        self._collect(chosen)
+        return bool(chosen)
+
+    def collect_all(self) -> None:
+        self._collect(collectable(self._entries.values()))
+
+    def _add(self, placement: Placement) -> None:
+        entry = self._entries[placement.id] = Entry(
+            id=placement.id, alloc=placement.alloc, saved=Saved()
+        )
+        self._take_facts(entry, placement)
+        if placement.refusal:
+            log.warning("refused an allocation", alloc_id=entry.id, why=placement.refusal)
+            entry.status = refused(
+                entry.id, placement.task_names, placement.refusal, time.time_ns()
+            )
+            self._hold_back(entry)
+        elif placement.alloc is None:  # The servers count its resources until they hear this.
+            entry.status = AllocStatus(alloc_id=entry.id, client_status="complete")
+        self._report(entry)
+
+    def _update(self, entry: Entry, placement: Placement) -> None:
+        if placement.disconnections > entry.saved.disconnections and entry.is_live:
+            self._note(entry, EventType.RECONNECTED, "Client reconnected")
+        if entry.alloc is not None:
+            entry.alloc = updated(entry.alloc, placement)
+            entry.update_refused_at_ns = time.time_ns() if placement.refusal else 0
+            if placement.refusal:
+                why = f"The allocation runs on without its update: {placement.refusal}"
+                self._note(entry, EventType.FAILED_VALIDATION, why)
+        if placement.desired_status != "run":
+            entry.held_until = -math.inf
+        self._take_facts(entry, placement)
+        self._report(entry, repeats_verdict=True)
+
+    def _take_facts(self, entry: Entry, placement: Placement) -> None:
+        entry.modify_index, entry.deployment_id = placement.modify_index, placement.deployment_id
+        self._save(
+            entry,
+            create_index=placement.create_index,
+            slot=placement.slot,
+            tokens=placement.tokens or entry.saved.tokens,
+            disconnections=placement.disconnections,
+        )
+
+    def _hold_back(self, entry: Entry) -> None:
+        now, slot = trio.current_time(), entry.saved.slot
+        self._refusals = {
+            key: last for key, last in self._refusals.items() if now - last[1] < _REFUSALS_KEPT_S
+        }
+        earlier, _ = self._refusals.get(slot, (0, now))
+        self._refusals[slot] = earlier + 1, now
+        if hold := hold_s(earlier):
+            entry.held_until = now + hold
+            message = (
+                f"This node has refused the allocation {earlier + 1} times in a row, so the "
+                f"servers are told of its failure only after {hold:g}s"
+            )
+            self._note(entry, EventType.SETUP, message)
+
+    def _note(self, entry: Entry, type_: EventType, message: str) -> None:
+        note = TaskEvent(type=type_, time_ns=time.time_ns(), message=message)
+        self._save(entry, notes=(*entry.saved.notes, note)[-_NOTES_KEPT:])
+
+    def _save(self, entry: Entry, **changes: Any) -> None:
+        entry.saved = attrs.evolve(entry.saved, **changes)
+        if entry.alloc is not None:
+            self._store.stage(_SAVED, entry.id, entry.saved)
+
+    def _report(self, entry: Entry, *, repeats_verdict: bool = False) -> None:
+        if report := entry.report():
+            self._reports.submit(report, repeats_verdict=repeats_verdict)
+
+    def _take_receipt(self, alloc_id: str) -> None:
+        entry = self._entries[alloc_id]
+        self._save(entry, is_reported=True, tokens={})
+        if entry.alloc is None:
+            self._collect([entry])
+        finished = collectable(self._entries.values())
+        self._collect(finished[: max(len(finished) - self._settings.gc_max_allocs, 0)])
+
+    def _collect(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self._remember_collected(entry.id)
+            self._drop(entry)
+            self._desired_changed.ring()
+
+    def _remember_collected(self, alloc_id: str) -> None:
+        self._collected.add(alloc_id)
+        self._store.stage(_COLLECTED, alloc_id, True)
+
+    def _drop(self, entry: Entry) -> None:
+        del self._entries[entry.id]
+        self._store.stage(_SAVED, entry.id, None)

@@ -2,26 +2,17 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Literal, Protocol, TypeVar
+from typing import Literal
 
 import attrs
 import trio
 
 from corelet.hooks._environment import job_variables
+from corelet.hooks._interface import Records
 from corelet.hooks._interpolation import Interpolator
 from corelet.model import Allocation, Check, Node, Service, Task
 
-T = TypeVar("T")
-
 _KIND = "checks"
-
-
-class Records(Protocol):
-    """Where a hook keeps frozen values that must outlive the agent."""
-
-    async def load(self, kind: str, cls: type[T]) -> dict[str, T]: ...
-
-    def stage(self, kind: str, key: str, value: object | None) -> None: ...
 
 
 @attrs.frozen(kw_only=True)

@@ -133,13 +133,13 @@ def _bridge_variables(setup: AllocSetup) -> Iterator[tuple[str, str]]:
         for port in setup.alloc.ports:
             yield f"NOMAD_ALLOC_INTERFACE_{port.label}", BRIDGE_INTERFACE
             yield f"NOMAD_ALLOC_IP_{port.label}", address
-            yield f"NOMAD_ALLOC_ADDR_{port.label}", f"{address}:{max(port.to, 0) or port.value}"
+            yield f"NOMAD_ALLOC_ADDR_{port.label}", f"{address}:{port.inside}"
 
 
 def _port_variables(port: AllocatedPort, task: str) -> Iterator[tuple[str, str]]:
     is_v6 = ":" in port.host_ip
     address = f"[{port.host_ip}]:{port.value}" if is_v6 else f"{port.host_ip}:{port.value}"
-    inner = str(port.to if port.to > 0 else port.value)
+    inner = str(port.inside)
     # Another task's own port is known by that task's name too.
     label = port.label if port.task in ("", task) else f"{port.task}_{port.label}"
     for prefix, value in (

@@ -18,9 +18,8 @@ from corelet.model import EventType, TaskGroup
 class StickyDisk(AllocHook):
     """Runs first, so that an allocation which never starts still passes the files on."""
 
-    _over: dict[str, trio.Event] = attrs.field(
-        factory=dict, init=False
-    )  # By unfinished allocation.
+    # By unfinished allocation.
+    _over: dict[str, trio.Event] = attrs.field(factory=dict, init=False)
 
     async def prerun(self, setup: AllocSetup) -> AllocSetup:
         alloc, disk = setup.alloc, setup.alloc.group.ephemeral_disk

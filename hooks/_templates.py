@@ -14,12 +14,12 @@ import attrs
 import trio
 
 from corelet.drivers import DriverError
-from corelet.hooks._check_results import Records
 from corelet.hooks._commands import run_inside
 from corelet.hooks._interface import (
     AllocHook,
     AllocSetup,
     HookError,
+    Records,
     RunningTask,
     TaskControl,
     TaskHook,

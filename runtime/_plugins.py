@@ -1,7 +1,7 @@
 """The agent's driver instances: making them, keeping them served, and asking after their health."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -58,9 +58,6 @@ class Plugins:
                 self._drivers[name] = driver
                 self._nursery.start_soon(self._serve, name, driver)
         return self._drivers[name]
-
-    def loaded(self) -> Mapping[str, AnyDriver]:
-        return dict(self._drivers)
 
     async def fingerprint(self, name: str) -> DriverInfo:
         try:

@@ -17,9 +17,14 @@ DesiredStatus = Literal["run", "stop", "evict"]
 class AllocatedPort:
     label: str
     value: int
-    to: int = 0  # The port inside the task. Zero or less means the same as `value`.
+    to: int = 0  # As the job has it: see `inside`.
     host_ip: str
     task: str = ""  # Set for a port from a task's own `resources.network` block.
+
+    @property
+    def inside(self) -> int:
+        """The port that the task listens on."""
+        return self.to if self.to > 0 else self.value
 
 
 @attrs.frozen(kw_only=True)

@@ -40,12 +40,9 @@ class TaskGroup:
     networks: tuple[Network, ...] = ()
     shutdown_delay_ns: int = 0
     ephemeral_disk: EphemeralDisk = attrs.field(factory=EphemeralDisk)
-    restart_policy: RestartPolicy = attrs.field(
-        factory=RestartPolicy
-    )  # Already merged into each task's.
-    reschedule_policy: ReschedulePolicy | None = attrs.field(
-        factory=ReschedulePolicy
-    )  # None for system types.
+    restart_policy: RestartPolicy = attrs.field(factory=RestartPolicy)  # Merged into each task's.
+    # None for system types.
+    reschedule_policy: ReschedulePolicy | None = attrs.field(factory=ReschedulePolicy)
     update: UpdateStrategy | None = None
     migrate: MigrateStrategy | None = None
     constraints: tuple[Constraint, ...] = ()

@@ -234,7 +234,7 @@ def _port_bindings(run: Run) -> Json:
     bindings: Json = {}
     for label in dict.fromkeys([*config.ports, *own]):
         port = known[label]
-        inner = config.port_map.get(label, port.to if port.to > 0 else port.value)
+        inner = config.port_map.get(label, port.inside)
         for protocol in ("tcp", "udp"):
             outer = {"HostIp": port.host_ip, "HostPort": str(port.value)}
             bindings.setdefault(f"{inner}/{protocol}", []).append(outer)

@@ -110,7 +110,7 @@ def host_endpoints(alloc: Allocation, node: Node, settings: BridgeSettings) -> d
     for port in alloc.ports:
         widens = is_wide and offered == [port.host_ip] and not port.host_ip.startswith("127.")
         address = EVERY_ADDRESS if widens else port.host_ip
-        endpoints[address, port.value] = port.to if port.to > 0 else port.value
+        endpoints[address, port.value] = port.inside
     return endpoints
 
 

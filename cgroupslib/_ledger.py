@@ -44,14 +44,13 @@ class Holding:
     mems: Mapping[str, CpuSet] = attrs.field(factory=dict)  # By task, where memory is bound.
     bound_memory_mb: Mapping[int, int] = attrs.field(factory=dict)  # By NUMA node.
     devices: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)  # Instance ids, by task.
+    # By task, how many cpus it has lost with the machine and not yet had replaced.
+    owed: Mapping[str, int] = attrs.field(factory=dict)
     grounds: Grounds | None = attrs.field(default=None, eq=False)
 
     @property
     def all_devices(self) -> set[str]:
         return {id_ for ids in self.devices.values() for id_ in ids}
-
-    # By task, how many cpus it has lost with the machine and not yet had replaced.
-    owed: Mapping[str, int] = attrs.field(factory=dict)
 
     @property
     def all_cpus(self) -> CpuSet:

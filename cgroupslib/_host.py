@@ -63,8 +63,26 @@ class FlatPartitions(V2Partitions):
         self._close()
 
     def resize(self, usable: CpuSet) -> None:
+        gained = usable - self.usable
         super().resize(usable)
         self._count_cpus()
+        if self.closes and gained:
+            self._hand_to_the_host(gained)
+
+    def _hand_to_the_host(self, cpus: CpuSet) -> None:
+        """Linux 6.1 gives the root cgroup's processes only the cpus that are online whenever a
+        partition changes. So the partition changes once more, without ever opening an owner's.
+        """
+        reserved = self._written(self._reserve)
+        if cpus & self._written(self._share) or self._find_obstacle(reserved | cpus):
+            return
+        files.write(self._reserve / "cpuset.cpus", reserved | cpus)
+        try:
+            if not reserved:
+                self._make_partition()
+                self._open()
+        finally:
+            files.write(self._reserve / "cpuset.cpus", reserved)
 
     def _count_cpus(self) -> None:
         self.must_leave_a_cpu = self.closes and files.read_cpus(_ONLINE) <= self.usable

@@ -34,7 +34,7 @@ async def authorise(
     try:
         permissions = await acl.resolve(token)
     except TokenError as error:
-        raise OperationError("forbidden", str(error)) from None
+        raise OperationError("forbidden", f"Permission denied: {error}") from None
     except AclUnavailableError as error:
         raise OperationError("unavailable", str(error)) from None
     if method in _FOR_NODE:

@@ -33,9 +33,7 @@ class Request(msgspec.Struct, frozen=True, rename="pascal"):
     cmd: tuple[str, ...] = ()
     tty: bool = False
     action: str = ""
-    job_id: str = msgspec.field(
-        default="", name="JobID"
-    )  # Whose action it is.
+    job_id: str = msgspec.field(default="", name="JobID")  # Whose action it is.
 
     @property
     def position(self) -> Position:

@@ -116,8 +116,8 @@ class SingleCalls:
         ) as frames:
             if not any([b"\0" in frame.data async for frame in frames]):
                 return "text/plain; charset=utf-8"
-        suffix = "." + request.path.rpartition(".")[2].lower()
-        return mimetypes.types_map.get(suffix, "application/octet-stream")
+        kind = mimetypes.types_map.get("." + request.path.rpartition(".")[2].lower(), "")
+        return kind if kind.startswith("image/") else "application/octet-stream"
 
     async def _apply_meta(self, request: Request) -> Reply:
         if not request.meta:

@@ -132,6 +132,9 @@ class AllocRunner:
             self._start_tasks()
             if not self._record.is_over:
                 await self._see_through()
+            elif self.setup.alloc.id in self._context.cores.statistics().holdings:
+                # It ended with a run that could not be cleaned up, which its runner now tries.
+                await self._context.cores.release(self.setup.alloc.id)
             self._send.close()
             async for message in self._mailbox:
                 message()

@@ -115,8 +115,7 @@ class Cores:
 
     async def grant(self, ask: Ask, on_wait: Callable[[str], None]) -> Holding:
         """The caller releases afterwards, even if it was refused or cancelled."""
-        # Not for a restored grant: the runs of its own allocation are adopted after this.
-        if ask.cores and ask.alloc_id not in self._ledger.holdings:
+        if ask.cores:  # Also for a restored grant, whose neighbours may not have been moved yet.
             with trio.move_on_after(WAIT_FOR_ADOPTION_S):
                 await self._followers.wait_none_expected()
         waiter = Waiter(ask, on_wait)

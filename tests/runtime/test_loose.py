@@ -54,3 +54,25 @@ async def test_after_a_restart_a_new_owner_waits_for_its_neighbours_adoption(
         await machine.run(alloc(task("owner", cores=1), id="b"), seconds=9)
         assert (6, "neighbour", "1-3") in pins
         assert machine.calls("start")[-1] == (6, "owner")
+
+
+async def test_so_does_an_owner_whose_grant_was_saved_just_before(machine, pins, autojump_clock):
+    async def hang(run, cpus):
+        await trio.sleep_forever()
+
+    async with machine.agent():
+        await machine.run(alloc(task("neighbour")), seconds=1)
+        machine.driver.pin = hang
+        await machine.run(alloc(task("owner", cores=1), id="b"), seconds=1)
+    machine.store.commit()
+    del machine.driver.pin
+    delays = iter([5])
+
+    async def load_slowly_at_first(name):
+        await trio.sleep(next(delays, 0))
+        return machine.driver
+
+    machine.get = load_slowly_at_first
+    async with machine.agent():
+        await machine.pass_time(9)
+        assert (pins[0], machine.calls("start")[-1]) == ((7, "neighbour", "1-3"), (7, "owner"))

@@ -161,3 +161,16 @@ async def test_a_stop_frees_a_task_that_waits_to_save_its_success(host, autojump
     await host.pass_time(60)
     await host.stop(seconds=2)
     assert (host.status(), host.split()) == ("complete", ("", "0-3"))
+
+
+async def test_cpus_that_a_stuck_run_held_are_freed_by_the_next_agent(machine, autojump_clock):
+    async with machine.agent():
+        await machine.run(alloc(task("main", cores=1)), seconds=1)
+        machine.kernel.squatters = set(machine.kernel.cgroups)
+        await machine.stop(seconds=100)
+        assert (machine.status(), machine.split()) == ("failed", ("0", "1-3"))
+    machine.store.commit()
+    machine.kernel.squatters.clear()
+    async with machine.agent():
+        await machine.pass_time(1)
+        assert machine.split() == ("", "0-3")

@@ -29,8 +29,23 @@ def config_files(paths: Sequence[Path]) -> Iterator[Path]:
 def read_tree(path: Path) -> Located:
     source = hcl.Source.read(path)
     if source.text.lstrip().startswith("{"):
-        return hcl.read_json(source)
-    return _body(source.at(0), hcl.parse(source, hcl1=True))
+        tree = hcl.read_json(source)
+    else:
+        tree = _body(source.at(0), hcl.parse(source, hcl1=True))
+    _refuse_nul("", tree)
+    return tree
+
+
+def _refuse_nul(key: str, node: Located) -> None:
+    """Settings become paths, arguments and variables, none of which can hold one."""
+    if "\0" in key or (isinstance(node.value, str) and "\0" in node.value):
+        raise HclError(f"cannot use {hcl.quote(key)}. Remove its NUL character.", node.at)
+    if isinstance(node.value, dict):
+        for name, member in node.value.items():
+            _refuse_nul(name, member)
+    elif isinstance(node.value, list):
+        for member in node.value:
+            _refuse_nul(key, member)
 
 
 def members(name: str, block: Located) -> Iterator[tuple[str, Located]]:

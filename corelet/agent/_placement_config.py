@@ -61,7 +61,7 @@ def add_devices(devices: dict[str, DeclaredDevice], blocks: Located) -> None:
             message = f'cannot name a device {quote(group)}. Write device "VENDOR/TYPE/MODEL".'
             raise HclError(message, block.at)
         for id_, instance in _instances(group, block):
-            if not id_ or id_ in devices or re.search(r"[,\0]", id_):
+            if not id_ or id_ in devices or "," in id_:
                 fix = "Give each instance on the host an id of its own, with no comma."
                 raise HclError(f"cannot use the instance id {quote(id_)}. {fix}", instance.at)
             devices[id_] = _read_instance(group, id_, instance)
@@ -82,8 +82,8 @@ def _read_instance(group: str, id_: str, block: Located) -> DeclaredDevice:
             entries = fields.setdefault(key, {})
             for name, entry in members(key, member):
                 entries[name] = _read(key, hcl.to_string, entry)
-                if not name or "=" in name or "\0" in name + entries[name]:
-                    message = f'cannot use {quote(name)} in {key}. Remove any "=" and NUL.'
+                if not name or "=" in name:
+                    message = f'cannot use {quote(name)} in {key}. Remove any "=".'
                     raise HclError(message, entry.at)
         elif key in ("files", "pci_address"):
             read: Callable[[Value], object] = _files if key == "files" else _pci_address
@@ -106,7 +106,7 @@ def _files(value: Value) -> tuple[str, ...]:
         raise hcl.mismatch('a list such as ["/dev/kvm"]', value)
     paths = tuple(map(hcl.to_string, value))
     for path in paths:
-        if not path.startswith("/dev/") or os.path.normpath(path) != path or "\0" in path:
+        if not path.startswith("/dev/") or os.path.normpath(path) != path:
             raise hcl.mismatch("a plain path under /dev", path)
     return paths
 

@@ -77,8 +77,6 @@ def isolation(value: Value) -> str:
 
 def path(value: Value) -> Path | None:
     text = hcl.to_string(value)
-    if "\0" in text:
-        raise hcl.mismatch("a path", value)
     return Path(text).absolute() if text else None
 
 

@@ -184,8 +184,8 @@ def _check_task(task: Task, group: TaskGroup) -> Problems:
 def _why_not_a_directory(name: str) -> str:
     if name in (".", "..", "alloc"):
         return "its directory would not be its own; choose another name"
-    if any(character in name for character in "/\\\0"):
-        return "the name becomes a directory; remove slashes, backslashes and NUL characters"
+    if "/" in name or "\\" in name:
+        return "the name becomes a directory; remove its slashes and backslashes"
     if len(name.encode()) > MAX_TASK_NAME_BYTES:
         return f"the name becomes part of file names; shorten it to {MAX_TASK_NAME_BYTES} bytes"
     return ""

@@ -29,7 +29,7 @@ def check_kind(job: Job) -> Problems:
 
 def _names_a_file(file: str) -> bool:
     stays = not posixpath.normpath(f"task/local/{file}").startswith("../")
-    return stays and "\0" not in file and posixpath.basename(file) not in ("", ".", "..")
+    return stays and posixpath.basename(file) not in ("", ".", "..")
 
 
 def _check_periodic(periodic: Periodic) -> Problems:

@@ -42,6 +42,7 @@ _RECORDS: dict[type, str] = {
     "JobModifyIndex NomadTokenID DispatchIdempotencyToken",
     ScalingPolicy: "ID Namespace Target CreateIndex ModifyIndex",
 }
+_CONTENTS = (("templates", "embeddedtmpl"), ("checks", "body"))
 _KINDS = {bool: "true or false", int: "a whole number", str: "a string"}
 
 
@@ -102,6 +103,12 @@ def _schema(cls: type) -> dict[str, tuple[str, Any]]:
 def _required(type_: Any) -> Any:
     is_optional = typing.get_origin(type_) in (typing.Union, types.UnionType)
     return typing.get_args(type_)[0] if is_optional else type_
+
+
+def _is_content(path: WirePath) -> bool:
+    """Whether the text is only written to a file or a connection, and so may hold any byte."""
+    keys = tuple(step.lower() for step in path if isinstance(step, str))
+    return keys[-2:] in _CONTENTS and "config" not in keys
 
 
 class _Reader:
@@ -166,7 +173,9 @@ class _Reader:
             self._expected(_KINDS[type_], data, path)
         elif isinstance(data, int) and not -(2**63) <= data < 2**63:
             self._refuse(path, "the number does not fit in 64 bits; use a smaller one")
-        elif isinstance(data, str) and not data.isascii():
+        elif isinstance(data, str) and "\0" in data and not _is_content(path):
+            self._refuse(path, "no name, path or argument can hold a NUL; remove the NUL character")
+        if isinstance(data, str) and not data.isascii():
             try:
                 data.encode()
             except UnicodeEncodeError:

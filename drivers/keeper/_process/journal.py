@@ -115,9 +115,21 @@ def load(run_id: str) -> Record | None:
     if checksum != b"%08x" % zlib.crc32(body):
         raise RefusalError("cannot read the record: its checksum is wrong")
     fields = protocol.decode(body)
-    record = Record(*(fields[name] for name in Record._fields))
-    holder = Process(*record.holder) if record.holder else None
-    return record._replace(task=Process(*record.task), holder=holder)
+    protocol.check_fields(fields, {"boot_id": str, "token": str})
+    holder, logs, parent = (fields.get(name) for name in ("holder", "logs", "parent"))
+    if not (isinstance(logs, dict | None) and isinstance(parent, str | None)):
+        raise RefusalError("cannot read the record: it has another form")
+    if logs is not None:
+        protocol.check_logs(logs)
+    task, holder = _process(fields.get("task")), None if holder is None else _process(holder)
+    return Record(fields["boot_id"], fields["token"], task, holder, logs, parent)
+
+
+def _process(saved: object) -> Process:
+    match saved:
+        case [pid, ticks] if type(pid) is type(ticks) is int and 0 < pid < 2**31:
+            return Process(pid, ticks)
+    raise RefusalError("cannot read the record: it names no process")
 
 
 def save_status(run_id: str, status: int) -> None:

@@ -1,0 +1,29 @@
+"""An old server gives the same cores to two tasks. The kernel must show disjoint cpus."""
+
+import sys
+
+import pytest
+
+from corelet.cgroupslib import CpuSet
+from integration.guest import ENV, Seen
+from integration.peer import nomad_binary
+from integration.stories.overlap import OWNERS
+from integration.test_vm_overlap import assert_exact
+from integration.vm import TIMEOUT_S, run_in_vm
+
+pytestmark = [pytest.mark.vm, pytest.mark.full, pytest.mark.timeout(TIMEOUT_S + 60)]
+
+
+def test_overlapping_cores_from_nomad_1_7_7_become_disjoint_cpus():
+    nomad_binary("1.7.7")
+    command = [sys.executable, "-m", "integration.cluster.overlap"]
+    seen = Seen(run_in_vm(command, cgroup="v2", env=ENV, memory="2G"))
+    print(seen)
+    tasks = {f"{name}.{role}": seen[f"{name}.{role}"] for name, role in OWNERS}
+
+    handed_out = [core for one in tasks.values() for core in one["server"]]
+    assert len(set(handed_out)) < len(handed_out) == 16, "the server no longer shows its fault"
+    assert_exact(seen["both"], owners=4)
+    for label, mask in seen["both"]["masks"].items():
+        assert tasks[label]["first"] == mask
+        assert any(f"cpus {CpuSet(mask)}" in text for text in tasks[label]["events"])

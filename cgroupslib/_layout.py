@@ -92,12 +92,19 @@ def _visible_mounts(mountinfo: str) -> list[_Mount]:
     by_point = {}
     for line in filter(None, mountinfo.split("\n")):
         before, _, after = line.partition(" - ")
-        root, point = map(_unescape, before.split(" ")[3:5])
+        root, point = before.split(" ")[3:5]
         kind, *_, options = after.split(" ")
-        by_point[point] = _Mount(
-            PurePosixPath(root), Path(point), kind, frozenset(options.split(","))
+        by_point[point] = root, kind, options
+    return [
+        _Mount(
+            PurePosixPath(_unescape(root)),
+            Path(_unescape(point)),
+            kind,
+            frozenset(options.split(",")),
         )
-    return [mount for mount in by_point.values() if mount.kind in ("cgroup", "cgroup2")]
+        for point, (root, kind, options) in by_point.items()
+        if kind in ("cgroup", "cgroup2")  # Each task adds a mount of another kind.
+    ]
 
 
 def _unescape(field: str) -> str:

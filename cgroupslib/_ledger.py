@@ -4,6 +4,7 @@ Only owners are recorded. `reserve` is the union of their cpus and `share` is th
 two can never disagree. `share` keeps a cpu while any holder has a shared task.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
@@ -69,7 +70,7 @@ class Ledger:
     usable: CpuSet
     holdings: Mapping[str, Holding] = attrs.field(factory=dict)
 
-    @property
+    @functools.cached_property
     def split(self) -> Split:
         reserve = CpuSet.union(
             cpus for held in self.holdings.values() for cpus in held.cpus.values()

@@ -47,6 +47,8 @@ class V1Partitions(CgroupTree):
         self._update(self._parent, self._written(self._parent) | self.usable)
         for side in self._share, self._reserve:
             _make_cpuset(side)
+        # A shared task's cgroup then needs no write, each of which would set off an audit.
+        files.write_if_present(self._share / "cgroup.clone_children", 1)
         shortfalls = []
         for controller in _OTHER_CONTROLLERS:
             try:

@@ -20,6 +20,7 @@ from corelet.model import from_plain, to_plain
 
 FORMAT_VERSION = 1
 RETRY_S = 1.0
+LINGER_S = 0.02  # A change that nobody waits for waits this long for others to share its commit.
 
 T = TypeVar("T")
 
@@ -73,6 +74,7 @@ async def open_store(path: Path) -> AsyncIterator[Store]:
 @attrs.define(eq=False)
 class _Batch:
     changes: dict[tuple[str, str], object | None] = attrs.Factory(dict)
+    begun: trio.Event = attrs.Factory(trio.Event)
     wanted: trio.Event = attrs.Factory(trio.Event)
     done: trio.Event = attrs.Factory(trio.Event)
     error: str = ""
@@ -92,8 +94,7 @@ class _SqliteStore:
 
     def stage(self, kind: str, key: str, value: object | None) -> None:
         self._next.changes[kind, key] = value
-        if not self.trouble:
-            self._next.wanted.set()
+        self._next.begun.set()
 
     async def flush(self) -> None:
         batch = self._next if self._next.changes else self._writing
@@ -107,7 +108,9 @@ class _SqliteStore:
 
     async def write_forever(self) -> None:
         while True:
-            with trio.move_on_after(RETRY_S if self.trouble else float("inf")):
+            if not self._next.changes:
+                await self._next.begun.wait()
+            with trio.move_on_after(RETRY_S if self.trouble else LINGER_S):
                 await self._next.wanted.wait()
             with trio.CancelScope(shield=True):
                 await self.commit()

@@ -1,48 +1,75 @@
 """Any value of ours as JSON-able data under its Python field names, for saving."""
 
+import contextlib
 import enum
 import functools
+import hashlib
+import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from corelet.cgroupslib import CpuSet
+from corelet.model._job import Job
 
 if TYPE_CHECKING:
     import cattrs
 
 T = TypeVar("T")
 
+_jobs_in_use = weakref.WeakValueDictionary[bytes, Job]()  # By a digest of what each was read from.
+
 
 def to_plain(value: object) -> Any:
-    return _converter().unstructure(value)
+    return _converter(is_detailed=False).unstructure(value)
 
 
 def from_plain(cls: type[T], data: object) -> T:
     """The reverse of `to_plain`. Raises ValueError, naming the fields, if `data` is no `cls`."""
     import cattrs
 
+    with contextlib.suppress(
+        Exception
+    ):  # Code that names no fields is far quicker to make and run.
+        return _converter(is_detailed=False).structure(data, cls)
     try:
-        return _converter().structure(data, cls)
+        return _converter(is_detailed=True).structure(data, cls)
     except Exception as error:  # cattrs passes on whatever a hook or a validator raises.
         faults = "; ".join(cattrs.transform_error(error))
         raise ValueError(f"cannot read a saved {cls.__name__}: {faults}") from error
 
 
 @functools.cache
-def _converter() -> "cattrs.Converter":
+def _converter(*, is_detailed: bool) -> "cattrs.Converter":
     # Imported late: commands that convert nothing should not pay for it.
     from collections.abc import Sequence, Set
 
     from cattrs.preconf.json import make_converter
 
     converter = make_converter(
-        forbid_extra_keys=True, unstruct_collection_overrides={Set: sorted, Sequence: list}
+        detailed_validation=is_detailed,
+        forbid_extra_keys=True,
+        unstruct_collection_overrides={Set: sorted, Sequence: list},
     )
     converter.register_unstructure_hook(CpuSet, str)
     converter.register_structure_hook(CpuSet, lambda text, _: CpuSet.parse(text))
     # The stock hooks would turn "false" into True and 1.9 into 1.
     for scalar in (bool, int, str):
         converter.register_structure_hook(scalar, _exactly)
+    if not is_detailed:
+        converter.register_structure_hook_factory(
+            lambda cls: cls is Job, lambda _: _shared(converter.gen_structure_attrs_fromdict(Job))
+        )
     return converter
+
+
+def _shared(read: Callable[[Any, type], Job]) -> Callable[[Any, type], Job]:
+    """Each allocation is saved with its job. Read back, they have one copy between them."""
+
+    def read_once(data: object, cls: type) -> Job:
+        digest = hashlib.sha256(ascii(data).encode()).digest()
+        return _jobs_in_use.get(digest) or _jobs_in_use.setdefault(digest, read(data, cls))
+
+    return read_once
 
 
 def _exactly(value: object, cls: type) -> object:

@@ -43,6 +43,8 @@ _TIMER_SLACK_S = 0.001  # So that rounding never wakes us just before a deadline
 _WALL_CLOCK_CHECK_S = 30.0  # It can jump, and our timers would not.
 _PREEMPTION_KIND = "preemption"
 _INLINE_WORK = 2000  # Slots times allocations. Larger decisions are made in a thread.
+# One allocation's news costs a look at all of its job's. A rest lets the news of many add up.
+_MANY_ALLOCS, _REST_PER_WORK, _LONGEST_REST_S = 50, 4, 0.25
 
 log = structlog.get_logger()
 
@@ -301,12 +303,16 @@ class Scheduler:
 
     async def _follow_news(self) -> None:
         while True:
-            self._has_news = trio.Event()
+            self._has_news, began = trio.Event(), trio.current_time()
             try:
                 is_done = await self._calls.call(self._catch_up)
             except Exception:
                 log.exception("a fault in the scheduler")
                 is_done = False
+            if len(self.state.live) > _MANY_ALLOCS:
+                await trio.sleep(
+                    min(_REST_PER_WORK * (trio.current_time() - began), _LONGEST_REST_S)
+                )
             alarm_s = min(self.state.alarms.values(), default=math.inf) / 1e9
             deadline = alarm_s - self._clock.offset_s + _TIMER_SLACK_S
             if self.state.launches:

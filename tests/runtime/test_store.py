@@ -3,8 +3,11 @@ import sqlite3
 
 import attrs
 import pytest
+from trio.testing import wait_all_tasks_blocked
 
+from corelet.model import Allocation, job_from_wire
 from corelet.runtime import StoreError, open_store
+from corelet.runtime._store import LINGER_S
 
 
 @attrs.frozen
@@ -82,3 +85,31 @@ async def test_a_file_that_is_no_database_is_explained(path):
     with pytest.raises(StoreError, match="move it away"):
         async with open_store(path):
             pass
+
+
+async def test_changes_that_nobody_waits_for_share_a_commit_which_comes_unasked(path, mock_clock):
+    async with open_store(path) as store:
+        statements = []
+        store._database.connection.set_trace_callback(statements.append)
+        for size in range(10):
+            store.stage("thing", "a", Thing(size))
+            await wait_all_tasks_blocked()
+        mock_clock.jump(LINGER_S)
+        await wait_all_tasks_blocked()
+        assert await store.load("thing", Thing) == {"a": Thing(9)}
+        assert statements.count("COMMIT") == 1
+
+
+async def test_allocations_that_are_read_back_share_their_job(path):
+    def alloc(name, option):
+        task = {"Name": "t", "Driver": "exec", "Config": {"option": option}}
+        job = job_from_wire({"ID": "j", "TaskGroups": [{"Name": "g", "Tasks": [task]}]})
+        return Allocation(id=name, job=job, group_name="g", resources={})
+
+    async with open_store(path) as store:
+        for name, option in (("a", 1), ("b", 1), ("c", True)):
+            store.stage("alloc", name, alloc(name, option))
+        await store.flush()
+        a, b, c = (await store.load("alloc", Allocation)).values()
+    assert a.job is b.job
+    assert c.group.tasks[0].config["option"] is True

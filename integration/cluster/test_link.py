@@ -186,6 +186,14 @@ def openssl(*words):
     return subprocess.run(["openssl", *map(str, words)], check=True, capture_output=True).stdout
 
 
+async def test_an_authority_that_has_expired(secure, only_warning, tmp_path):
+    ours, path = secure.certificates, tmp_path / "old.pem"
+    key = ours.folder / "nomad-agent-ca-key.pem"
+    path.write_bytes(openssl("x509", "-in", ours.ca, "-key", key, "-days", -1))
+    warning = await only_warning(secure.api.rpc_address, tls=tls_of(ours, ca_file=path))
+    assert "out of date (certificate has expired). Renew it" in warning
+
+
 def expired_copy(certificates, path):
     authority = ("-CA", certificates.ca, "-CAkey", certificates.folder / "nomad-agent-ca-key.pem")
     ours = ("-in", certificates.cert("client"), "-key", certificates.key("client"))

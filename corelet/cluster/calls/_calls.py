@@ -55,11 +55,11 @@ class Calls:
 
     async def _stream(self, channel: Channel) -> None:
         method = str((await channel.receive()).get("Method"))
-        if method not in STREAMING_METHODS:
-            await channel.send({"Error": _unsupported(method)})
-            return
-        await channel.send({"Error": ""})
+        await channel.send({"Error": ""})  # A refusal here would never reach the user.
         arguments = await channel.receive()
+        if method not in STREAMING_METHODS:
+            await _fail(channel, _NOT_IMPLEMENTED, _unsupported(method))
+            return
 
         async def cancel_when_the_user_leaves() -> None:
             await channel.wait_ended()
@@ -74,7 +74,7 @@ class Calls:
         except* (OperationError, DriverError) as errors:
             error = _first(errors)
             code = error.http_status if isinstance(error, OperationError) else 500
-            await channel.send({"Error": {"Message": str(error), "Code": code}})
+            await _fail(channel, code, str(error))
 
     async def _admit(self, method: str, arguments: dict[str, Any]) -> Request:
         request = read(arguments, Request)
@@ -87,6 +87,10 @@ class Calls:
             task=request.task,
         )
         return request
+
+
+async def _fail(channel: Channel, http_status: int, message: str) -> None:
+    await channel.send({"Error": {"Message": message, "Code": http_status}})
 
 
 def _first(error: BaseException) -> BaseException:

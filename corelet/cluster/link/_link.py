@@ -208,7 +208,10 @@ class Link:
         self._current = connection
         self._connections += 1
         self._connected.unpark_all()
-        nursery.start_soon(self._run, connection, handler)
+        log.info("connected to a server", server=str(connection.address))
+        # Two tasks, so that a handler which is slow to clean up does not delay the next dial.
+        nursery.start_soon(connection.session.run, functools.partial(_handle, handler))
+        nursery.start_soon(self._notice_loss, connection)
 
     async def _dial_any(self, *, but: Address | None = None) -> _Connection | None:
         """One round: first those that have never failed, then those that failed longest ago."""
@@ -248,10 +251,8 @@ class Link:
             self._tell("certificates", str(error), str(error))
         return self._tls is not None
 
-    async def _run(self, connection: _Connection, handler: Handler) -> None:
-        address = connection.address
-        log.info("connected to a server", server=str(address))
-        why = await connection.session.run(functools.partial(_handle, handler))
+    async def _notice_loss(self, connection: _Connection) -> None:
+        address, why = connection.address, await connection.session.wait_over()
         if trio.current_time() - connection.since >= STEADY_AFTER_S:
             self._told.pop(address, None)
         if connection is self._current:

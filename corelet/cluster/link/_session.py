@@ -23,6 +23,7 @@ class Session:
         self._is_retired = False
         self._unanswered_pings = 0
         self._running = trio.CancelScope()
+        self._over = trio.lowlevel.ParkingLot()
         self._writer = trio.lowlevel.ParkingLot()
         self._progress = trio.lowlevel.ParkingLot()  # Bytes were sent or received.
         # Streams take turns of one frame, and so a heartbeat never waits behind a whole file.
@@ -36,8 +37,8 @@ class Session:
         while not self._core.has_heard_pong:
             await self._receive()
 
-    async def run(self, handle: Callable[["Stream"], Awaitable[None]]) -> str:
-        """Until the connection ends. Says why it did."""
+    async def run(self, handle: Callable[["Stream"], Awaitable[None]]) -> None:
+        """Until the connection has ended, and every `handle` has returned."""
         try:
             with self._running:
                 async with trio.open_nursery() as nursery:
@@ -45,9 +46,14 @@ class Session:
                     nursery.start_soon(self._end_with, self._keep_pinging)
                     await self._end_with(lambda: self._keep_reading(nursery, handle))
         finally:
-            why = self._end("the agent is stopping")
+            self._end("the agent is stopping")
             await trio.aclose_forcefully(self.transport)
-        return why
+
+    async def wait_over(self) -> str:
+        """Says why the connection has ended."""
+        while self._why_over is None:
+            await self._over.park()
+        return self._why_over
 
     @property
     def is_usable(self) -> bool:
@@ -78,11 +84,11 @@ class Session:
         if is_ours and self._is_retired:
             raise LinkError("the node has moved to another server")
 
-    def _end(self, why: str) -> str:
+    def _end(self, why: str) -> None:
         self._why_over = self._why_over or why
         self._running.cancel()
+        self._over.unpark_all()
         self._wake_everyone()
-        return self._why_over
 
     def _wake_everyone(self) -> None:
         self._progress.unpark_all()

@@ -15,7 +15,7 @@ from corelet.cluster.calls._single import SingleCalls
 from corelet.cluster.calls._streaming import STREAMING_METHODS
 from corelet.cluster.link import time_from_wire
 from corelet.runtime import StoreError
-from tests.cluster.link.pretend import WINDOW, Network, pack
+from tests.cluster.link.pretend import WINDOW, Network
 from tests.runtime.operations.node import open_node
 
 EXEC = "Allocations.Exec"
@@ -183,8 +183,8 @@ async def test_a_refusal_has_its_status_and_reason(caller, method, arguments, co
 
 
 async def test_a_streaming_method_that_we_lack_is_refused_by_name(caller):
-    stream = caller.connection.open(b"\x05" + pack({"Method": "Agent.Monitor"}))
-    assert "cannot serve 'Agent.Monitor'" in (await stream.receive())["Error"]
+    stream = await caller.stream("Agent.Monitor")
+    assert "cannot serve 'Agent.Monitor'" in (await stream.receive())["Error"]["Message"]
 
 
 @pytest.mark.parametrize("first", [b"\x09", b"\x01\xc1", b"\x05\x07"])

@@ -288,3 +288,16 @@ async def test_a_fault_in_the_handler_ends_only_its_stream(autojump_clock, netwo
     assert await server.connections[0].open(b"\x01").receive() is None
     assert (await answerer(link), link.statistics().connections) == (A, 1)
     assert warnings() == ["a fault in a call from a server"]
+
+
+async def test_a_handler_that_is_slow_to_end_does_not_delay_the_next_dial(autojump_clock, network):
+    async def stubborn(channel):
+        with trio.CancelScope(shield=True):
+            await trio.sleep(30)
+
+    link, a, _ = await on_a_knowing_b(network, handler=stubborn)
+    a.connections[0].open(b"\x01")
+    await trio.sleep(1)
+    a.stop()
+    await link.wait_connection(after=1)
+    assert trio.current_time() < 2

@@ -1,19 +1,27 @@
 """Wires the cluster's part to the agent. Imported only by an agent that has servers."""
 
+import ssl
+from collections.abc import Sequence
+
 import attrs
 import structlog
 import trio
+from starlette.routing import BaseRoute
 
 from corelet.agent._cluster_config import ClusterConfig
 from corelet.agent._config import AgentConfig, ConfigError
 from corelet.agent._data_dir import DataDir
-from corelet.agent._serving import collection_settings
+from corelet.agent._serving import collection_settings, operator_token
+from corelet.api import ApiSettings
+from corelet.api.joined import Proxy, Tokens, joined_routes
 from corelet.cluster import Cluster, ClusterSettings
 from corelet.cluster.acl import Acl
 from corelet.cluster.calls import Calls
-from corelet.cluster.link import CertificateError, JoinError, Link
+from corelet.cluster.link import CertificateError, JoinError, Link, load_certificates, parse_address
 from corelet.runtime import Store
 from corelet.runtime.operations import Operations
+
+_NOMAD_HTTP_PORT = 4646
 
 log = structlog.get_logger()
 
@@ -26,14 +34,17 @@ class Joining:
     link: Link = attrs.field(init=False)
     acl: Acl = attrs.field(init=False)
     cluster: Cluster = attrs.field(init=False)  # Once `restore` has returned.
+    _http_tls: ssl.SSLContext | None = attrs.field(init=False, default=None)
 
     def __attrs_post_init__(self) -> None:
         self.link = Link(self._own.link)
-        self.acl = Acl(self.link, enabled=self._config.http.needs_token)
+        self.acl = Acl(self.link, enabled=self._config.http.needs_token, ttl_s=self._own.acl_ttl_s)
 
     async def load_certificates(self) -> None:
         try:
             await self.link.reload_certificates()
+            if tls := self._own.http_tls:
+                self._http_tls = await trio.to_thread.run_sync(load_certificates, tls)
         except CertificateError as error:
             raise ConfigError(str(error)) from None
 
@@ -55,6 +66,26 @@ class Joining:
             await self.link.serve(Calls(operations, self.acl, self.cluster).handle)
         except JoinError as error:
             raise ConfigError(str(error)) from None
+
+    async def join_api(
+        self, own: Sequence[BaseRoute], settings: ApiSettings, operations: Operations
+    ) -> tuple[list[BaseRoute], ApiSettings]:
+        """Puts the cluster's tokens before the node's routes, and the servers' routes behind."""
+        tokens = Tokens(self.acl, await trio.to_thread.run_sync(operator_token, self._data.token))
+        name = f"server.{self._own.link.region}.nomad"
+        proxy = Proxy(self._server_urls, lambda: self._http_tls, server_name=name)
+        routes = joined_routes(own, operations, tokens, proxy)
+        return routes, attrs.evolve(settings, is_known=tokens.is_known)
+
+    def _server_urls(self) -> Sequence[str]:
+        """No call tells a node of the servers' HTTP ports."""
+        if self._own.http_urls:
+            return self._own.http_urls
+        link = self.link.statistics()
+        scheme = "https" if self._own.http_tls or self._config.http.tls else "http"
+        known = map(parse_address, filter(None, (link.server, *link.known_servers)))
+        places = dict.fromkeys(attrs.evolve(one, port=_NOMAD_HTTP_PORT) for one in known)
+        return [f"{scheme}://{place}" for place in places]
 
     async def leave(self, *, is_interrupt: bool) -> None:
         own = self._own

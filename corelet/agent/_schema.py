@@ -97,10 +97,7 @@ _WITHOUT_EFFECT = {
         log_file log_include_location log_rotate_bytes log_rotate_duration
         log_rotate_max_files plugin_dir reporting rpc sentinel syslog_facility telemetry ui vault
     """,
-    "acl": """
-        policy_ttl replication_token role_ttl token_max_expiration_ttl token_min_expiration_ttl
-        token_ttl
-    """,
+    "acl": "replication_token token_max_expiration_ttl token_min_expiration_ttl",
     "addresses": "rpc serf",
     "advertise": "rpc serf",
     "audit": "filter sink",

@@ -167,12 +167,18 @@ class _Agent:
                 for_host=runtime.config.host_cpus, reservable=runtime.config.reservable_cpus
             )
             routes = [
-                *agent_routes(operations, find_trouble=lambda: runtime.context.store.trouble),
+                *agent_routes(
+                    operations,
+                    find_trouble=lambda: runtime.context.store.trouble,
+                    is_server=scheduler is not None,
+                ),
                 *client_routes(operations),
                 *core_routes(operations, exclusions),
-                *page_routes(),
                 *(server_routes(scheduler) if scheduler else ()),
             ]
+            if self._joining:
+                routes, settings = await self._joining.join_api(routes, settings, operations)
+            routes = [*page_routes(is_joined=self._joining is not None), *routes]
             try:
                 api = await nursery.start(serve_api, routes, settings)
             except ApiStartError as error:

@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 def api_settings(http: HttpConfig, data: DataDir) -> ApiSettings:
     """Blocks. Makes the operator's token if there is none."""
-    token = _operator_token(data.token)
+    token = operator_token(data.token)
     advertised = urlsplit(f"//{http.advertise}").hostname
     return ApiSettings(
         address=http.address,
@@ -80,7 +80,7 @@ def _usual_socket(data: DataDir) -> Path | None:
     return None
 
 
-def _operator_token(path: Path) -> str:
+def operator_token(path: Path) -> str:
     if not path.exists():
         # Renamed into place, so that a crash or a full disk cannot leave half a token.
         draft = path.with_suffix(".new")

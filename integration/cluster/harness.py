@@ -252,6 +252,8 @@ class Cluster:
         require(os.geteuid() == 0, "only root can run a node")
         node = Node(self._new_home("corelet", self.nodes), **options)
         blocks = [f'name = "{node.name}"', self._client_block(servers)]
+        urls = json.dumps([server.address for server in self.servers])
+        blocks.append(f"corelet {{ server_http_addresses = {urls} }}")
         node.joining = "\n".join(blocks + self._secure(node, "client"))
         self.nodes.append(node)
         if start:

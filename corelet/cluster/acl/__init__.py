@@ -1,6 +1,6 @@
 """What the holder of a Nomad ACL token may do on this node, by the servers' word."""
 
-from corelet.cluster.acl._acl import Acl, AclUnavailableError, TokenError
+from corelet.cluster.acl._acl import TTL_S, Acl, AclUnavailableError, TokenError
 from corelet.cluster.acl._permissions import EVERYTHING, Permissions
 
-__all__ = ["EVERYTHING", "Acl", "AclUnavailableError", "Permissions", "TokenError"]
+__all__ = ["EVERYTHING", "TTL_S", "Acl", "AclUnavailableError", "Permissions", "TokenError"]

@@ -5,6 +5,7 @@ from corelet.cluster.link._errors import CertificateError, JoinError, LinkError,
 from corelet.cluster.link._go import bytes_from_wire, time_from_wire, time_to_wire
 from corelet.cluster.link._link import Link, LinkStatistics
 from corelet.cluster.link._settings import LinkSettings, LinkTls, parse_address
+from corelet.cluster.link._tls import load_certificates
 
 __all__ = [
     "CALL",
@@ -19,6 +20,7 @@ __all__ = [
     "LinkTls",
     "RpcError",
     "bytes_from_wire",
+    "load_certificates",
     "parse_address",
     "time_from_wire",
     "time_to_wire",

@@ -53,6 +53,7 @@ from corelet.drivers.docker._usher import Ushers
 
 _RETRY_S = 5  # After a look at a container failed, if no event comes first.
 _EXIT_NOTICE_S = 1  # How long after its output has ended the engine may take to report an exit.
+_LOST_STATUS = 255  # Given by an engine that was killed as it took note of an exit.
 
 _log = structlog.get_logger(__name__)
 
@@ -270,7 +271,8 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         is_detached = self._is_logged(run) and not await self.host.keeper.find(run)
         container = await self._containers.find(run.id)
         if not (container and container.is_running):
-            state.result = _exit_result(container, watch)
+            was_watched = state.attached_at == self._events.losses
+            state.result = _exit_result(container, watch, was_watched=was_watched)
             return
         if not run.cgroup.path and container.cpus != state.pinned:
             await self._undo_update(run, state)
@@ -347,11 +349,14 @@ def _started(container: Container) -> Started:
     return Started(container.pid if is_in_container(container.pid, container.id) else None)
 
 
-def _exit_result(container: Container | None, watch: Watch) -> ExitResult:
+def _exit_result(container: Container | None, watch: Watch, *, was_watched: bool) -> ExitResult:
     if container is None:
         return ExitResult(exit_code=watch.exit_code, message="The container was removed")
+    message = "OOM Killed" if container.oom_killed else container.error
+    if container.exit_code == _LOST_STATUS and watch.exit_code is None and not was_watched:
+        message = message or "Docker also gives this code for one that it lost in a crash"
     return ExitResult(
         exit_code=container.exit_code if container.has_started else None,
         oom_killed=container.oom_killed,
-        message="OOM Killed" if container.oom_killed else container.error,
+        message=message,
     )

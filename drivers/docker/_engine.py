@@ -175,6 +175,8 @@ class Engine:
                     tls=docker.TLSConfig((tls.cert, tls.key), tls.ca, True) if tls else False,
                 )
                 client.trust_env = False  # No proxy stands between us and the engine.
+                # The SDK would keep idle connections for each of the last 25 URLs.
+                client.headers["Connection"] = "close"
                 self._client = client
             return request(client)
         except docker.errors.APIError as error:

@@ -2,7 +2,7 @@
 
 from corelet.runtime._client import Client
 from corelet.runtime._collection import CollectionSettings, DiskUsage, watch_disk
-from corelet.runtime._context import Clock, Context, ControlPlane
+from corelet.runtime._context import Clock, Context, ControlPlane, restore_clock
 from corelet.runtime._core_readings import Reading
 from corelet.runtime._core_reports import CoreCounts
 from corelet.runtime._cores import Cores
@@ -69,6 +69,7 @@ __all__ = [
     "offers",
     "open_store",
     "open_watcher",
+    "restore_clock",
     "run_event_loop",
     "wait_durable",
     "watch_disk",

@@ -46,6 +46,21 @@ class Clock:
         return Now(time.time_ns(), trio.current_time() + self.offset_s, self.rng.random())
 
 
+@attrs.frozen
+class _ClockSetting:
+    boot_id: str
+    ahead_s: float  # Of the kernel's monotonic clock.
+
+
+async def restore_clock(store: Store, boot_id: str) -> Clock:
+    """It is set once in each boot, so a jump of the wall clock moves no saved deadline."""
+    setting = (await store.load("clock", _ClockSetting)).get("setting")
+    if setting is None or setting.boot_id != boot_id:
+        setting = _ClockSetting(boot_id, time.time() - time.monotonic())
+        store.stage("clock", "setting", setting)
+    return Clock(offset_s=time.monotonic() + setting.ahead_s - trio.current_time())
+
+
 @attrs.frozen(kw_only=True)
 class Context:
     store: Store

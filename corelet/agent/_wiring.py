@@ -42,6 +42,7 @@ from corelet.runtime import (
     fingerprint_host,
     is_out_of_date,
     open_store,
+    restore_clock,
     watch_machine,
     with_driver,
     with_machine,
@@ -146,6 +147,7 @@ async def open_runtime(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         node_id = await _node_id(store)
         cluster = await join(store, node_id) if join else None
+        boot_id = await in_thread(Path("/proc/sys/kernel/random/boot_id").read_text)
         artifact_store = hooks.ArtifactStore(data.artifacts)
         artifacts = hooks.Artifacts(config.artifacts, artifact_store, dict(os.environ))
         catalogue, variables, results = (
@@ -246,7 +248,8 @@ async def open_runtime(
                 max_kill_timeout_ns=round(config.max_kill_timeout_s * 1e9),
                 pids_limit=config.pids_limit or await in_thread(default_pids_limit),
                 node=lambda: runtime.node,
-                boot_id=await in_thread(Path("/proc/sys/kernel/random/boot_id").read_text),
+                boot_id=boot_id,
+                clock=await restore_clock(store, boot_id),
             )
             yield runtime
         finally:

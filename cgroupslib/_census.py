@@ -11,7 +11,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from corelet.cgroupslib._partitions import TaskCgroup
+from corelet.cgroupslib._files import list_processes
+from corelet.cgroupslib._partitions import CgroupError, TaskCgroup
 
 _ONE_READ = 128 * 1024
 
@@ -62,7 +63,7 @@ class Census:
         """Every task's processes, by its name, from one pass over /proc."""
         processes: dict[int, Process] = {}
         queue: list[tuple[Process, str]] = []
-        pids = [int(name) for name in os.listdir("/proc") if name.isdigit() and self._markers]
+        pids = list_processes() if self._markers else []
         for pid in reversed(pids):  # The newest are the likeliest to fork and go.
             if pid != os.getpid() and (process := read_process(pid)):
                 processes[pid] = process
@@ -129,3 +130,5 @@ def _read(pid: int, name: str) -> bytes:
             return start + file.read() if len(start) == _ONE_READ else start
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""
+    except OSError as error:
+        raise CgroupError(f"cannot read /proc/{pid}/{name}: {error.strerror}") from error

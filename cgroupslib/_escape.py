@@ -7,6 +7,7 @@ from pathlib import Path
 from corelet.cgroupslib._affinity import stop_process
 from corelet.cgroupslib._census import read_process
 from corelet.cgroupslib._cpuset import CpuSet
+from corelet.cgroupslib._files import list_processes
 from corelet.cgroupslib._partitions import Split, TaskCgroup
 from corelet.cgroupslib._processes import kill_all
 
@@ -52,7 +53,7 @@ def kill_escaped(pid: int, *, born_since: int, timeout_s: float) -> None:
         for process in found:
             stop_process(process, with_group=False)
             family[process.pid] = process.started
-        others = {int(name) for name in os.listdir("/proc") if name.isdigit()} - family.keys()
+        others = set(list_processes()) - family.keys()
         found = [
             process
             for process in filter(None, map(read_process, others))

@@ -58,6 +58,11 @@ def read_ids(paths: Iterable[Path]) -> list[int]:
     return sorted({int(id_) for path in paths for id_ in read_if_present(path).split()} - {0})
 
 
+def list_processes() -> list[int]:
+    with explained("list the processes in /proc"):
+        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def write(path: Path, value: object) -> None:
     with explained(f"write {str(value)!r} to {path}"):
         descriptor = os.open(path, os.O_WRONLY)

@@ -1,6 +1,5 @@
 """The cpus that the kernel lets each thread of a task run on, whatever corelet believes."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -8,6 +7,7 @@ import attrs
 
 from corelet.cgroupslib._census import Census, read_process
 from corelet.cgroupslib._cpuset import CpuSet
+from corelet.cgroupslib._files import list_processes
 from corelet.cgroupslib._partitions import Partitions, TaskCgroup
 from corelet.cgroupslib._processes import masks_of, threads_of
 
@@ -27,7 +27,7 @@ def read_masks(partitions: Partitions, tasks: Sequence[TaskCgroup]) -> dict[str,
         for task in tasks
     }
     claimed = {pid for own in pids.values() for pid in own}
-    others = {int(name) for name in os.listdir("/proc") if name.isdigit()} - claimed
+    others = set(list_processes()) - claimed
     children = defaultdict(list)
     for process in filter(None, map(read_process, others)):
         children[process.parent].append(process.pid)

@@ -157,7 +157,7 @@ def _fix(layout: Layout) -> str:
         return "Mount the cpuset controller writable; a container needs `--privileged` for that."
     if layout.kind == "v2" and systemd_is_init():
         return (
-            "Run corelet as root, or set `Delegate=cpuset cpu memory pids` for user@.service and start "
-            "it with `systemd-run --user --scope -p Delegate=yes`."
+            "Run corelet as root, or set `Delegate=cpuset cpu memory pids` for user@.service and "
+            "start it with `systemd-run --user --scope -p Delegate=yes`."
         )
     return "Run corelet as root, or see `corelet doctor` for a cgroup of your own."

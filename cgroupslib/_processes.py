@@ -27,10 +27,12 @@ def default_pids_limit() -> int:
 
 
 def threads_of(pid: int) -> list[int]:
-    try:
+    with (
+        explained(f"list the threads of process {pid}"),
+        contextlib.suppress(FileNotFoundError, ProcessLookupError),
+    ):
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except (FileNotFoundError, ProcessLookupError):
-        return []
+    return []
 
 
 def masks_of(threads: Iterable[int]) -> Iterator[tuple[int, CpuSet]]:

@@ -1,5 +1,6 @@
 """The shape of a machine, read from sysfs. Only online cpus appear in it."""
 
+import errno
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -41,7 +42,7 @@ def read_topology(root: Path = Path("/")) -> Topology:
     """Describe the machine whose sysfs is at `root`/sys."""
     try:
         return _read_devices(root / "sys/devices")
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         raise CgroupError(f"cannot read the cpu topology under {root}: {error}") from error
 
 
@@ -134,5 +135,7 @@ def _text(path: Path) -> str:
     """A file's value, or "" if this machine has none. Some kernels end it with a NUL."""
     try:
         return path.read_text().strip("\0 \r\n")
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):  # That says nothing of the machine.
+            raise
         return ""

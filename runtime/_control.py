@@ -7,6 +7,7 @@ from signal import Signals
 import attrs
 import structlog
 
+from corelet.descriptors import why_out_of_descriptors
 from corelet.drivers import DriverError, ExecSession
 from corelet.hooks import HookError
 from corelet.model import EventType
@@ -47,5 +48,7 @@ def describe_fault(error: Exception) -> str:
         error = error.exceptions[0]
     if isinstance(error, HookError | DriverError):
         return str(error)
+    if why := why_out_of_descriptors(error):
+        return f"cannot go on: {why}"
     log.error("a fault in a hook", exc_info=error)
     return f"internal error: {error!r}"

@@ -19,6 +19,7 @@ import outcome
 import structlog
 import trio
 
+from corelet.descriptors import why_out_of_descriptors
 from corelet.drivers import DriverError
 from corelet.runtime._discovery import name_of
 from corelet.runtime._stalls import StallWatch
@@ -175,6 +176,8 @@ def _as_driver_error(error: BaseException, what: str) -> DriverError:
         error = error.exceptions[0]
     if isinstance(error, DriverError):
         return error
+    if why := why_out_of_descriptors(error):
+        return DriverError(f"cannot carry out the driver's {what}: {why}", recoverable=True)
     frame = traceback.extract_tb(error.__traceback__)[-1:]
     where = "".join(f" at {one.filename}:{one.lineno}" for one in frame)
     return DriverError(f"the driver's {what} failed with {error!r:.500}{where}")

@@ -10,6 +10,8 @@ from typing import Literal
 
 import attrs
 
+from corelet.descriptors import why_out_of_descriptors
+
 CHUNK_BYTES = 1 << 16
 
 Stream = Literal["stdout", "stderr"]
@@ -23,6 +25,16 @@ class LogChunk:
     follows_gap: bool  # Rotation deleted output before it could be read.
 
 
+@contextlib.contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    """What a task has made of its logs may leave none to read. Our own lack is not the same."""
+    try:
+        yield
+    except OSError as error:
+        if why_out_of_descriptors(error):
+            raise
+
+
 @attrs.define(eq=False)
 class LogCursor:
     directory: Path
@@ -33,7 +45,7 @@ class LogCursor:
 
     def read(self, limit_bytes: int) -> Iterator[LogChunk]:
         """What has been written since the last call, or about `limit_bytes` of it."""
-        with contextlib.suppress(OSError), self._folder() as folder:
+        with _unless_unreadable(), self._folder() as folder:
             follows_gap = False
             # A file is complete if a later one existed before it was read.
             sizes = self._sizes(folder)
@@ -54,7 +66,7 @@ class LogCursor:
 
     def sizes(self) -> dict[int, int]:
         """The size of each file that is kept, by its index."""
-        with contextlib.suppress(OSError), self._folder() as folder:
+        with _unless_unreadable(), self._folder() as folder:
             return self._sizes(folder)
         return {}
 

@@ -16,7 +16,7 @@ import inotify_simple
 import structlog
 import trio
 
-from corelet.cgroupslib import CpuSet, Topology, own_cpus, read_topology
+from corelet.cgroupslib import CgroupError, CpuSet, Topology, own_cpus, read_topology
 
 SHORTEST_PAUSE_S = 0.1
 LONGEST_PAUSE_S = 5.0
@@ -53,7 +53,10 @@ class Machine:
 
     def survey(self) -> CpuSet:
         self._earlier, self.topology = self.topology, read_topology()
-        return own_cpus(self.topology, self._parent) & self._allowed(self.topology.cpus)
+        try:
+            return own_cpus(self.topology, self._parent) & self._allowed(self.topology.cpus)
+        except OSError as error:
+            raise CgroupError(f"cannot find the cpus to use: {error}") from error
 
 
 async def watch_machine(trees: Sequence[Path], audit: Audit) -> None:

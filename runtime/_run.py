@@ -20,6 +20,7 @@ from corelet.cgroupslib import (
     kill_escaped,
     ticks_since_boot,
 )
+from corelet.descriptors import why_out_of_descriptors
 from corelet.drivers import (
     DriverError,
     ExitResult,
@@ -304,6 +305,8 @@ def describe_failure(error: Exception) -> Ended:
             type_ = EventType.FAILED_VALIDATION
         case CgroupError():
             type_, recoverable = EventType.SETUP_FAILURE, True
+        case _ if why := why_out_of_descriptors(error):
+            type_, message, recoverable = EventType.SETUP_FAILURE, f"cannot start: {why}", True
         case _:
             log.error("a fault while starting a task", exc_info=error)
             type_, message = EventType.SETUP_FAILURE, f"internal error: {error!r}"

@@ -32,11 +32,12 @@ class _Tail:
     partial: bytes = b""
 
     def lines(self, limit_bytes: int) -> Iterator[list[bytes]]:
-        for chunk in self.cursor.read(limit_bytes):
-            if chunk.follows_gap:
-                yield [*self.rest(), b"[some output was rotated away before it could be shown]"]
-            *lines, self.partial = (self.partial + chunk.data).split(b"\n")
-            yield lines + (self.rest() if len(self.partial) >= MAX_LINE_BYTES else [])
+        with contextlib.suppress(OSError):  # Out of descriptors. The next call reads on from here.
+            for chunk in self.cursor.read(limit_bytes):
+                if chunk.follows_gap:
+                    yield [*self.rest(), b"[some output was rotated away before it could be shown]"]
+                *lines, self.partial = (self.partial + chunk.data).split(b"\n")
+                yield lines + (self.rest() if len(self.partial) >= MAX_LINE_BYTES else [])
 
     def rest(self) -> list[bytes]:
         rest, self.partial = self.partial, b""

@@ -17,6 +17,7 @@ from corelet.api._access import Access
 from corelet.api._connection import Connection
 from corelet.api._http import ApiError, body_too_large, lone_errors
 from corelet.api.ui import PAGE_PATHS
+from corelet.descriptors import why_out_of_descriptors
 
 _CALLER_LEFT = (ClientDisconnect, WebSocketDisconnect)
 
@@ -117,9 +118,12 @@ class Gate:
             return False
         except HTTPException as error:
             failure = error
-        except Exception:
-            log.exception("a fault in the API", path=scope["path"][:200])
-            failure = ApiError(500, "internal error: the agent's log has the details")
+        except Exception as error:
+            if why := why_out_of_descriptors(error):
+                failure = ApiError(503, f"cannot answer: {why}")
+            else:
+                log.exception("a fault in the API", path=scope["path"][:200])
+                failure = ApiError(500, "internal error: the agent's log has the details")
         except BaseExceptionGroup as group:
             # The caller's leaving both cancels a route and fails its read, at times together.
             raise group.split(_CALLER_LEFT)[1] or group from None

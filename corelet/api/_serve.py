@@ -3,11 +3,13 @@
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import socket
 import ssl
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +32,13 @@ from corelet.api._settings import (
     find_group,
     load_certificates,
 )
+from corelet.descriptors import ADVICE, descriptors_above, why_out_of_descriptors
 
 _BACKLOG = 1024
 _PING_EVERY_S = 10  # Finds a caller that left while its input was waiting to be read.
+# Callers leave these for the agent's own work, and those on TCP leave some for the operator.
+_KEPT_FROM_UNIX, _KEPT_FROM_TCP = 32, 64
+_ACCEPT_AGAIN_S = 0.1
 
 log = structlog.get_logger()
 
@@ -75,12 +81,35 @@ async def serve_api(
         handle.port = sockets[0].getsockname()[1]
         if settings.socket_path is not None:
             sockets.append(stack.enter_context(_listen_on_unix(settings.socket_path, gid)))
-        listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(one)) for one in sockets]
+        listeners = [_Listener(trio.socket.from_stdlib_socket(one)) for one in sockets]
         async with trio.open_nursery() as nursery:
             for listener in listeners:
                 welcome = functools.partial(server.welcome, _Seats(settings.limits))
                 nursery.start_soon(trio.serve_listeners, welcome, [listener])
             task_status.started(handle)
+
+
+class _Listener(trio.abc.Listener[trio.SocketStream]):
+    """With no descriptor left, callers wait in the backlog. trio would log a trace at each try."""
+
+    def __init__(self, listening: trio.socket.SocketType) -> None:
+        self._listener = trio.SocketListener(listening)
+
+    async def accept(self) -> trio.SocketStream:
+        for tries in itertools.count():
+            try:
+                stream = await self._listener.accept()
+                break
+            except OSError as error:
+                if not (why := why_out_of_descriptors(error)):
+                    raise
+            if not tries:
+                log.error(f"cannot take a connection yet: {why}")
+            await trio.sleep(_ACCEPT_AGAIN_S)
+        return stream
+
+    async def aclose(self) -> None:
+        await self._listener.aclose()
 
 
 class _Http(TCPServer):
@@ -136,9 +165,14 @@ class _Server:
             address = "" if is_unix else stream.socket.getpeername()[0]
         except OSError:  # The caller has left already.
             return
-        if why := seats.why_full(address):
+        status, why = HTTPStatus.TOO_MANY_REQUESTS, seats.why_full(address)
+        kept = _KEPT_FROM_UNIX if is_unix else _KEPT_FROM_TCP
+        if descriptors_above(stream.socket.fileno()) < kept:
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+            why = f"the agent is near its limit on open files. {ADVICE}"
+        if why:
             if tls is None:
-                await _turn_away(stream, f"cannot take another connection: {why}")
+                await _turn_away(stream, status, f"cannot take another connection: {why}")
             return
         with seats.taken_by(address):
             await self._speak(Connection(stream, self._limits, has_tls=tls is not None), tls)
@@ -156,8 +190,8 @@ class _Server:
             log.exception("a fault in a connection to the API")
 
 
-async def _turn_away(stream: trio.SocketStream, why: str) -> None:
-    reply = "HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\n"
+async def _turn_away(stream: trio.SocketStream, status: HTTPStatus, why: str) -> None:
+    reply = f"HTTP/1.1 {status.value} {status.phrase}\r\nConnection: close\r\n"
     reply += f"Content-Type: text/plain\r\nContent-Length: {len(why)}\r\n\r\n{why}"
     # Only for a moment: these connections are not counted.
     with trio.move_on_after(0.05), contextlib.suppress(trio.BrokenResourceError):

@@ -18,6 +18,8 @@ from .run import Run
 
 _FIRST_AGENT_PATIENCE_S = 30.0
 _KILL_PATIENCE_S = 5.0  # A process stuck in the kernel must not hold up its agent for ever.
+# Enough for one more run, and then for those that are running to rotate their logs and to end.
+_SPARE_DESCRIPTORS = 32
 
 
 class Request(NamedTuple):
@@ -102,6 +104,9 @@ class Server:
         try:
             fields = protocol.decode(packet)
             request_id = fields["id"] if type(fields.get("id")) is int else None
+            is_new = str(fields.get("run")) not in self._runs
+            if is_new and fields.get("op") in ("launch", "exec", "capture"):
+                _require_descriptors()  # First, as with none the request's own have not come.
             protocol.check_request(fields, len(fds))
             if agent.outlive is None and fields["op"] != "hello":
                 raise RefusalError(f"cannot do {fields['op']}: no `hello` has been accepted")
@@ -221,6 +226,20 @@ class Server:
             self._loop.later(_KILL_PATIENCE_S, close)
         run.when(lambda: not run.is_running, close)
         run.when(lambda: self._runs.get(run.id) is not run, then)
+
+
+def _require_descriptors() -> None:
+    taken = []
+    try:
+        while len(taken) < _SPARE_DESCRIPTORS:
+            taken.append(os.dup(0))
+    except OSError:
+        raise OSError(
+            "it is near its limit on open files. Stop some tasks, or raise the limit (LimitNOFILE "
+            "under systemd), which holds from the next keeper on"
+        ) from None
+    finally:
+        protocol.close_all(taken)
 
 
 def _pid(run: Run) -> int | None:

@@ -85,6 +85,22 @@ class Engine:
         self.stop(live_restore=live_restore)
         self.start(live_restore=live_restore, settings=settings)
 
+    def forgotten_containers(self):
+        """A dockerd that is killed during a start can leave one in containerd, with its shim."""
+        known = {one["Id"] for one in self.client.containers(all=True)}
+        return set(self._ctr("containers", "list", "--quiet").split()) - known
+
+    def remove_forgotten_containers(self):
+        for container in self.forgotten_containers():
+            self._ctr("tasks", "delete", "--force", container)
+            self._ctr("containers", "delete", container)
+
+    def _ctr(self, *arguments):
+        command = ["ctr", f"--address={self._directory}/containerd.sock", "--namespace=moby"]
+        return subprocess.run(
+            [*command, *arguments], env=_ENV, capture_output=True, text=True
+        ).stdout
+
     def _connect(self):
         with contextlib.suppress(docker.errors.DockerException, requests.RequestException):
             self.client = self.client or docker.APIClient(self.host, version="auto")

@@ -8,10 +8,14 @@ import time
 import attrs
 
 from integration.agent import ApiError
-from integration.chaos.jobs import Outcome, judge
+from integration.chaos.jobs import Event, Outcome, judge
 from integration.running import PATIENCE_S
 
 _JOB_PATIENCE_S = 3 * PATIENCE_S
+
+
+def uptime_s():
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 @attrs.define
@@ -59,7 +63,7 @@ class Churn:
             found, allowed = judge(plan, outcome, kills)
             excused.update(allowed)
             if found:
-                events = [event["DisplayMessage"] for event in outcome.events]
+                events = [f"{event.at_s:.2f} {event.message}" for event in outcome.events]
                 span = outcome.witness[:1] + outcome.witness[-1:]
                 findings.append(f"{'; '.join(found[:5])}: {plan}, {span}, {events}")
         return findings, excused
@@ -69,12 +73,20 @@ class Churn:
         if not (allocs and all(map(_is_over, allocs))):
             return None
         alloc = allocs[0]
-        witness = self._read(alloc, "witness")
+        booted_s = time.time() - uptime_s()
         return Outcome(
             allocations=len(allocs),
-            events=alloc["TaskStates"]["main"]["Events"],
+            events=[
+                Event(
+                    one["Type"],
+                    one["Time"] / 1e9 - booted_s,
+                    one["DisplayMessage"],
+                    one["ExitCode"],
+                )
+                for one in alloc["TaskStates"]["main"]["Events"]
+            ],
             log=self._read(alloc, "logs/main.stdout.0"),
-            witness=witness,
+            witness=self._read(alloc, "witness"),
             edges=self._read(alloc, "edges"),
         )
 

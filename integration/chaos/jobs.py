@@ -4,6 +4,7 @@ A task writes every line twice: to its output, and straight into a file, its *wi
 says what really ran, and corelet's events and logs have to agree with it.
 """
 
+import itertools
 from typing import Literal
 
 import attrs
@@ -15,8 +16,6 @@ from integration.stories.overlap import print_mask
 
 DRIVERS = ("raw_exec", "exec", "docker")
 _FOR_EVER = 10**9
-# What a process had read and not yet written dies with it. This is how far back that may reach.
-_IN_FLIGHT_S = 1.0
 
 _SCRIPT = """
     {first}
@@ -86,6 +85,14 @@ class Plan:
         return job(self.name, main, group=NO_RESCHEDULING)
 
 
+@attrs.frozen
+class Event:
+    type: str
+    at_s: float  # Since the boot, like every time here.
+    message: str = ""
+    exit_code: int = 0
+
+
 @attrs.frozen(kw_only=True)
 class Outcome:
     allocations: int
@@ -94,56 +101,98 @@ class Outcome:
     witness: list
     edges: list
 
+    def moments(self, word):
+        return [float(line.split()[0]) for line in self.witness if line.split()[1] == word]
+
 
 @attrs.frozen
 class Kill:
     victim: str
-    at_s: float  # Since the boot, as a task's lines are stamped.
+    at_s: float
     back_at_s: float
+    # What a process had read and not yet written dies with it. This is how far back that reaches.
+    reach_s: float = 1.0
 
     def covers(self, moment_s):
-        return self.at_s - _IN_FLIGHT_S <= moment_s <= self.back_at_s
+        return self.at_s - self.reach_s <= moment_s <= self.back_at_s
 
 
 def judge(plan, outcome, kills):
-    """The findings, and the losses that the docs allow. Each begins with its kind."""
-    findings, excused = [], []
-    words = [line.split()[1] for line in outcome.witness]
-    begun, ended = words.count("begin"), words.count("end")
-    codes = [event["ExitCode"] for event in outcome.events if event["Type"] == "Terminated"]
+    """The findings, and the losses that docs/agent.md allows. Each begins with its kind."""
+    verdicts = [
+        *_judge_runs(plan, outcome, kills),
+        *_judge_log(plan, outcome, kills),
+        *_judge_edges(outcome.edges),
+    ]
+    excuses = [one for one in verdicts if isinstance(one, _Excuse)]
+    return [one for one in verdicts if not isinstance(one, _Excuse)], excuses
+
+
+class _Excuse(str):
+    pass
+
+
+def _judge_runs(plan, outcome, kills):
+    begun, ends = len(outcome.moments("begin")), outcome.moments("end")
+    cut_starts = _cut_starts(plan, outcome, kills)
+    yield from [_Excuse("start that failed as the engine died")] * len(cut_starts)
+    due = plan.runs - len(cut_starts)
+    exits = [event for event in outcome.events if event.type == "Terminated"]
     if outcome.allocations > 1 or begun > plan.runs:
-        findings.append(f"doubled task: {begun} runs in {outcome.allocations} allocations")
-    elif ended < plan.runs:
-        findings.append(f"lost task: {begun} of {plan.runs} runs began, and {ended} ended")
-    elif codes != [plan.exit_code] * plan.runs:
-        findings.append(f"lost exit code: {codes} for {plan.exit_code}")
-
-    logged = set(outcome.log)
-    if outcome.log != [line for line in outcome.witness if line in logged]:
-        findings.append("garbled log: lines are repeated, broken or out of order")
-    for line in outcome.witness:
-        if line not in logged:
-            if why := _excuse_line(plan, float(line.split()[0]), outcome, kills):
-                excused.append(why)
+        yield f"doubled task: {begun} runs in {outcome.allocations} allocations"
+    elif len(ends) < due:
+        yield f"lost task: {begun} of {plan.runs} runs began, and {len(ends)} ended"
+    elif len(exits) != due:
+        yield f"lost exit code: {len(exits)} for {due} runs"
+    for event in exits:
+        if event.exit_code != plan.exit_code:
+            end_s = max((end_s for end_s in ends if end_s <= event.at_s), default=0)
+            if "lost in a crash" in event.message and "engine" in _victims(kills, end_s):
+                yield _Excuse("exit code that the engine lost as it died")
             else:
-                findings.append(f"lost line: {line}")
-
-    masks = {"mine": set(), "theirs": set()}
-    for word, cpus in map(str.split, outcome.edges):
-        masks[word] |= parse_cpus(cpus)
-        if word == "mine":
-            if shared := masks["mine"] & masks["theirs"]:
-                findings.append(f"overlap: a neighbour had {sorted(shared)} at the start or end")
-            masks = {"mine": set(), "theirs": set()}
-    return findings, excused
+                yield f"lost exit code: {event.exit_code} for {plan.exit_code}"
 
 
-def _excuse_line(plan, written_s, outcome, kills):
-    victims = {kill.victim for kill in kills if kill.covers(written_s)}
-    if plan.driver == "docker":
-        return "line written while the engine was away" if "engine" in victims else ""
-    ends = [float(line.split()[0]) for line in outcome.witness if line.endswith(" end")]
-    is_last = any(0 <= end_s - written_s <= _IN_FLIGHT_S for end_s in ends)
-    if is_last and {"agent", "keeper"} <= victims:
-        return "last line of a task that ended as the agent and the keeper died"
-    return ""
+def _cut_starts(plan, outcome, kills):
+    """The span of each start whose last call to the engine was under way when that was killed."""
+    deaths = [kill.at_s for kill in kills if kill.victim == "engine" and plan.driver == "docker"]
+    return [
+        (before.at_s, event.at_s)
+        for before, event in itertools.pairwise(outcome.events)
+        if event.message.startswith("cannot start the container: the Docker Engine")
+        and any(before.at_s <= at_s <= event.at_s for at_s in deaths)
+    ]
+
+
+def _judge_log(plan, outcome, kills):
+    logged, ends = set(outcome.log), outcome.moments("end")
+    if outcome.log != [line for line in outcome.witness if line in logged]:
+        yield "garbled log: lines are repeated, broken or out of order"
+    cut_starts = _cut_starts(plan, outcome, kills)
+    for line in (line for line in outcome.witness if line not in logged):
+        written_s = float(line.split()[0])
+        victims = _victims(kills, written_s)
+        is_last = any(0 <= end_s - written_s <= 1 for end_s in ends)
+        if plan.driver == "docker" and "engine" in victims:
+            yield _Excuse("line written while the engine was away")
+        elif any(first_s <= written_s <= last_s for first_s, last_s in cut_starts):
+            yield _Excuse("line of a start that failed")
+        elif plan.driver != "docker" and is_last and {"agent", "keeper"} <= victims:
+            yield _Excuse("last line of a task that ended as the agent and the keeper died")
+        else:
+            yield f"lost line: {line}"
+
+
+def _victims(kills, moment_s):
+    return {kill.victim for kill in kills if kill.covers(moment_s)}
+
+
+def _judge_edges(edges):
+    theirs = set()
+    for word, cpus in map(str.split, edges):
+        if word == "theirs":
+            theirs |= parse_cpus(cpus)
+            continue
+        if shared := theirs & parse_cpus(cpus):
+            yield f"overlap: a neighbour had {sorted(shared)} at the start or the end"
+        theirs = set()

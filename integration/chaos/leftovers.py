@@ -8,14 +8,16 @@ from pathlib import Path
 
 from integration.chaos.observer import list_pids, read_process
 
-# Docker's SDK keeps a connection for each of the last 25 addresses that it has called.
-_POOLED_SOCKETS = 25
+_DOCKER_EVENTS = collections.Counter({("agent", "socket"): 1})  # Opened for the first container.
 
 
 def count_descriptors(agent):
     """By process and by what they lead to."""
     counts = collections.Counter()
-    processes = [("agent", agent.process.pid), *(("keeper", one) for one in agent.helpers("keeper"))]
+    processes = [
+        ("agent", agent.process.pid),
+        *(("keeper", one) for one in agent.helpers("keeper")),
+    ]
     for name, pid in processes:
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with contextlib.suppress(OSError):
@@ -24,7 +26,7 @@ def count_descriptors(agent):
 
 
 def find_leftovers(agent, engine, mark, descriptors_when_new):
-    allowed = descriptors_when_new + collections.Counter({("agent", "socket"): _POOLED_SOCKETS})
+    allowed = descriptors_when_new + _DOCKER_EVENTS
     mounts = [line.split()[1] for line in Path("/proc/mounts").read_text().splitlines()]
     found = {
         "cgroup": [one for top in agent.cgroups() for one in top.glob("*/*/")],

@@ -40,7 +40,7 @@ class Judge:
         self._since_last_seen = {}  # For each owner, what has been read of other tasks.
 
     def see(self, reading):
-        task, thread, mask, cores, owns = reading
+        task, _, mask, cores, owns = reading
         if cores:
             if len(owns) != cores or not mask <= owns:
                 self.findings.add(f"astray: {task} owns {sorted(owns)}, and has {sorted(mask)}")
@@ -93,11 +93,13 @@ def _read_mask(thread):
 
 
 def watch(mark, pause_s):
-    """Until standard input ends."""
+    """Until standard input ends, and two sweeps more, which is enough to judge what is there."""
     judge, tasks, sweeps = Judge(), collections.Counter(), 0
     elders = list_pids()  # No task is older than its observer.
     print("watching", flush=True)
-    while not select.select([sys.stdin], [], [], pause_s)[0]:
+    last_sweeps = 2
+    while last_sweeps:
+        last_sweeps -= len(select.select([sys.stdin], [], [], pause_s)[0])
         pids, seen = list_pids(), set()
         elders &= pids
         for pid in pids - elders:
@@ -108,7 +110,12 @@ def watch(mark, pause_s):
         tasks.update(seen)
         sweeps += 1
     findings = sorted(judge.findings)
-    return {"findings": findings, "comparisons": judge.comparisons, "sweeps": sweeps, "tasks": tasks}
+    return {
+        "findings": findings,
+        "comparisons": judge.comparisons,
+        "sweeps": sweeps,
+        "tasks": tasks,
+    }
 
 
 @contextlib.contextmanager

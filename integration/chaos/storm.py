@@ -10,7 +10,6 @@ import collections
 import contextlib
 import itertools
 import json
-import math
 import os
 import random
 import signal
@@ -23,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 
 from integration.agent import has_ended, open_agent, wait_until
-from integration.chaos.churn import Churn
+from integration.chaos.churn import Churn, uptime_s
 from integration.chaos.jobs import DRIVERS, Kill, Plan
 from integration.chaos.leftovers import count_descriptors, find_leftovers
 from integration.chaos.observer import observing
@@ -45,10 +44,6 @@ _TICK_S = 0.05
 _LONGEST_CALM_S = 2.0
 _LONGEST_OUTAGE_S = 0.7
 _HASTE = 0.2  # How often a kill does not wait for the last victim to be back.
-
-
-def uptime_s():
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 class Killer:
@@ -92,7 +87,7 @@ class Killer:
             agent.process.wait()
             time.sleep(outage_s)
             agent.spawn()
-        self.kills += [Kill(victim, at_s, uptime_s()) for victim in victims]
+        self.kills += [Kill(victim, at_s, uptime_s(), self._slowness) for victim in victims]
 
     def _live_keeper(self):
         return next((pid for pid in self._agent.helpers("keeper") if not has_ended(pid)), None)
@@ -100,7 +95,7 @@ class Killer:
     def _revive_engine(self, at_s, outage_s):
         time.sleep(outage_s)
         self._engine.start(live_restore=True)
-        self.kills.append(Kill("engine", at_s, uptime_s()))
+        self.kills.append(Kill("engine", at_s, uptime_s(), self._slowness))
 
 
 @attrs.define
@@ -159,8 +154,8 @@ def draw_victims(rng, kills):
     """For each act. They are dealt like cards, so that even a short storm has every kind."""
     ends = [round(kills * part) for part in itertools.accumulate(part for part, _ in ACTS)]
     for (start, end), (_, victims) in zip(itertools.pairwise([0, *ends]), ACTS, strict=True):
-        decks = math.ceil((end - start) / len(victims))
-        yield rng.sample(victims * decks, end - start)
+        decks = [rng.sample(victims, len(victims)) for _ in range(end - start)]
+        yield [*itertools.chain(*decks)][: end - start]
 
 
 def run_storm(kills, seed, *, slowness=1.0):
@@ -171,6 +166,7 @@ def run_storm(kills, seed, *, slowness=1.0):
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(open_engine())
         engine.restart(live_restore=True)
+        stack.callback(engine.remove_forgotten_containers)
         agent = stack.enter_context(
             open_agent(docker_host=engine.host, config=CONSENT_TO_HOST_PIDS)
         )
@@ -192,6 +188,7 @@ def run_storm(kills, seed, *, slowness=1.0):
                 f"{plan.driver} {'pinned' if plan.cores else 'shared'}"
                 for plan, _ in churn.finished
             ),
+            "containers that the engine forgot": len(engine.forgotten_containers()),
             "lines": sum(len(outcome.witness) for _, outcome in churn.finished),
             "sweeps": seen["sweeps"],
             "comparisons": seen["comparisons"],

@@ -1,0 +1,59 @@
+"""The storm itself. $CORELET_TEST_SEED repeats the one that a failure names."""
+
+import json
+import os
+import random
+import sys
+
+import pytest
+
+from integration.chaos.jobs import DRIVERS
+from integration.chaos.storm import run_storm
+from integration.guest import ENV
+from integration.vm import run_in_vm
+
+pytestmark = pytest.mark.full
+
+GUEST_KILLS, GUEST_TIMEOUT_S = 10, 1500
+
+
+@pytest.fixture
+def seed():
+    chosen = int(os.environ.get("CORELET_TEST_SEED") or random.SystemRandom().getrandbits(32))
+    print(f"CORELET_TEST_SEED={chosen}")
+    return chosen
+
+
+def check(report, kills):
+    assert not report["findings"], "\n".join([f"seed {report['seed']}", *report["findings"]])
+    assert sum(report["kills"].values()) == kills
+    assert set(report["kills"]) == {"agent", "keeper", "both", "engine"}
+    assert report["comparisons"] > 0
+
+
+@pytest.mark.timeout(2400)
+def test_two_hundred_kills(seed):
+    report = run_storm(200, seed)
+    check(report, 200)
+    kinds = {f"{driver} {kind}" for driver in DRIVERS for kind in ("pinned", "shared")}
+    assert set(report["jobs"]) == kinds
+
+
+@pytest.mark.vm
+@pytest.mark.timeout(GUEST_TIMEOUT_S + 300)
+def test_a_shorter_storm_on_v2_with_systemd(seed):
+    command = [sys.executable, "-m", "integration.chaos.storm", str(GUEST_KILLS), str(seed)]
+    shape = {"sockets": 1, "cores": 3, "threads": 1, "memory": "2G"}
+    done = run_in_vm(
+        [*command, "--slowness=10"],
+        cgroup="v2",
+        systemd=True,
+        env=ENV,
+        timeout_s=GUEST_TIMEOUT_S,
+        **shape,
+    )
+    print(done.stderr)
+    assert done.stdout, f"the storm with seed {seed} came to no end"
+    report = json.loads(done.stdout)
+    check(report, GUEST_KILLS)
+    assert report["backend"] == "systemd"

@@ -8,7 +8,12 @@ import trio
 
 from corelet.cgroupslib import CpuSet
 from corelet.cluster._alloc_wire import Reader
-from corelet.cluster._hooks import AnnounceCpus, StopWhenCutOff, WaitForPredecessors
+from corelet.cluster._hooks import (
+    AnnounceCpus,
+    HearServersFirst,
+    StopWhenCutOff,
+    WaitForPredecessors,
+)
 from corelet.cluster._identities import Identities
 from corelet.cluster._job_wire import CheckJob
 from corelet.cluster._leaving import Drain, drain_self
@@ -62,7 +67,11 @@ class Cluster:
             self._identities.for_allocs(),
         )
         # After the hook that makes the environment.
-        self.task_hooks: tuple[TaskHook, ...] = (AnnounceCpus(), self._identities)
+        self.task_hooks: tuple[TaskHook, ...] = (
+            HearServersFirst(self.plane),
+            AnnounceCpus(),
+            self._identities,
+        )
         self._host: Host | None = None
 
     async def restore(self) -> None:

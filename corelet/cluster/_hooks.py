@@ -7,7 +7,7 @@ from corelet.cluster._entry import stop_after_s
 from corelet.cluster._membership import Membership
 from corelet.cluster._plane import Plane
 from corelet.hooks import AllocControl, AllocHook, AllocSetup, TaskHook, TaskSetup
-from corelet.model import EventType
+from corelet.model import EventType, phase_of
 
 
 @attrs.frozen
@@ -40,6 +40,19 @@ class StopWhenCutOff(AllocHook):
             # A heartbeat with a shorter TTL brings the deadline nearer, but never nearer than this.
             with trio.move_on_at(min(deadline, now + after_s + 1)):
                 await control.wait_changed()
+
+
+@attrs.frozen
+class HearServersFirst(TaskHook):
+    """After a reboot the servers may have replaced the allocation, which would then run twice."""
+
+    _plane: Plane
+
+    async def prestart(self, setup: TaskSetup) -> TaskSetup:
+        is_stopped = await self._plane.wait_first_word(setup.parent.alloc.id)
+        if is_stopped and phase_of(setup.task) != "poststop":
+            await trio.sleep_forever()  # The stop is on its way, and cancels this.
+        return setup
 
 
 class AnnounceCpus(TaskHook):

@@ -66,7 +66,7 @@ def _unsupported(job: Job) -> Iterator[Problem]:
     (group,) = job.task_groups
     if group.ephemeral_disk.migrate:
         yield Problem((), _MIGRATION)
-    usual = attrs.fields(Task).identity.default
+    usual = Task(name="", driver="").identity
     alone = attrs.evolve(
         group,
         tasks=tuple(

@@ -17,11 +17,12 @@ from corelet.cluster._alloc_wire import FINISHED, Placement
 from corelet.cluster._entry import Entry, Saved, collectable, in_the_way, updated
 from corelet.cluster._membership import Membership
 from corelet.cluster._reports import Reports
-from corelet.cluster._statuses import LONGEST_HOLD_S, hold_s, is_refusal, refused
+from corelet.cluster._statuses import LONGEST_HOLD_S, has_started, hold_s, is_refusal, refused
 from corelet.cluster._waiting import Bell, Changes
 from corelet.model import Allocation, AllocStatus, EventType, Node, TaskEvent
 from corelet.runtime import CollectionSettings, Store, watch_disk
 
+FIRST_WORD_S = 10.0
 _SAVED, _COLLECTED = "placement", "collected"
 _NOTES_KEPT = 3
 _REFUSALS_KEPT_S = 4 * LONGEST_HOLD_S
@@ -36,6 +37,8 @@ class Plane:
         self._entries: dict[str, Entry] = {}
         self._collected: set[str] = set()
         self._refusals: dict[str, tuple[int, float]] = {}  # By slot: how many, and the last's time.
+        self._has_list = False
+        self._started_at = trio.current_time()
         self._desired_changed, self._changes = Bell(), Changes()
 
     async def restore(self) -> None:
@@ -77,6 +80,8 @@ class Plane:
         if entry is None:
             return
         is_new_refusal = entry.is_live and not entry.is_stopping and is_refusal(status)
+        if entry.is_live and has_started(status):
+            self._refusals.pop(entry.saved.slot, None)
         entry.status = status
         if is_new_refusal:
             self._hold_back(entry)
@@ -113,6 +118,7 @@ class Plane:
                 self._remember_collected(placement.id)
             elif placement.id not in self._collected:
                 self._add(placement)
+        self._has_list = True
         if fetched:
             self._desired_changed.ring()
         self._changes.announce()
@@ -135,6 +141,15 @@ class Plane:
 
     async def wait_over(self, alloc_id: str) -> None:
         await self.wait_until(lambda: not ((one := self._entries.get(alloc_id)) and one.is_live))
+
+    async def wait_first_word(self, alloc_id: str) -> bool:
+        """Gives the servers a moment after the agent's start. True if they stop it meanwhile."""
+        if self._has_list:
+            return False
+        with trio.move_on_at(self._started_at + FIRST_WORD_S):
+            await self.wait_until(lambda: self._has_list)
+        entry = self._entries.get(alloc_id)
+        return self._has_list and (entry is None or entry.is_stopping)
 
     async def wait_reported(self) -> None:
         await self._reports.wait_sent()
@@ -205,8 +220,8 @@ class Plane:
         if hold := hold_s(earlier):
             entry.held_until = now + hold
             message = (
-                f"This node has refused the allocation {earlier + 1} times in a row, so the "
-                f"servers are told of its failure only after {hold:g}s"
+                f"It has failed to start on this node {earlier + 1} times in a row, so the "
+                f"servers are told of this failure only after {hold:g}s"
             )
             self._note(entry, EventType.SETUP, message)
 

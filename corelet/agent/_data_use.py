@@ -17,7 +17,8 @@ _SHOWN = 3
 async def claim_for(store: Store, data: DataDir, *, is_cluster: bool) -> None:
     was_cluster = (await store.load(_KIND, str)).get(_KEY) == "cluster"
     if is_cluster and not was_cluster:
-        if jobs := {one.id for one in (await store.load("job", JobRecord)).values()}:
+        records = (await store.load("job", JobRecord)).values()
+        if jobs := {one.id for one in records if not one.is_purged}:
             raise DataDirError(
                 f"cannot join servers with the data directory {data.root}: it has jobs from when "
                 f"this host ran alone ({_some(jobs)}). Start without servers and remove them with "

@@ -32,7 +32,7 @@ from corelet.model import EventType, Identity, Task, quote
 from corelet.runtime import Clock, Store
 
 PATIENCE_S = 5.0  # For a fresh identity, before a task starts with the old one or is told why not.
-_KIND = "identity"
+_KIND = "cluster-identity"
 _SIGN = "Alloc.SignIdentities"
 
 

@@ -24,7 +24,7 @@ HEARTBEAT_TIMEOUT_S = 8.0  # Above the 5 seconds for which a server waits for a 
 _GATHER_S = 0.2  # Changes to the node come several at a time.
 _FIRST_CONTACT_S = 10.0  # Nomad's least TTL, granted to an agent that has just started.
 _LEAST_TTL_S = 1.0
-_KIND = "membership"
+_KIND = "cluster-membership"
 _DENIED, _UNKNOWN, _NOT_READY = "Permission denied", "node not found", "while in status"
 _ADVICE = {
     _DENIED: (

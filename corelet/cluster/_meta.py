@@ -6,7 +6,7 @@ import attrs
 
 from corelet.runtime import Store
 
-_KIND = "node-meta"
+_KIND = "cluster-meta"
 
 
 @attrs.frozen

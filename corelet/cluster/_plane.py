@@ -23,7 +23,7 @@ from corelet.model import Allocation, AllocStatus, EventType, Node, TaskEvent
 from corelet.runtime import CollectionSettings, Store, watch_disk
 
 FIRST_WORD_S = 10.0
-_SAVED, _COLLECTED = "placement", "collected"
+_SAVED, _COLLECTED = "cluster-alloc", "cluster-collected"
 _NOTES_KEPT = 3
 _REFUSALS_KEPT_S = 4 * LONGEST_HOLD_S
 

@@ -12,7 +12,7 @@ from corelet.model import Registration
 from corelet.runtime import Store
 
 MOST_IN_A_BATCH = 100
-_KIND = "registration"
+_KIND = "cluster-service"
 
 
 @attrs.frozen

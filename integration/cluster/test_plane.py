@@ -464,6 +464,7 @@ def test_a_data_directory_changes_sides_only_when_it_has_no_tasks():
         assert node.stop() == 0
         node.joining = joining
         node.start()
+        assert "damaged" not in node.log
 
 
 @pytest.mark.full

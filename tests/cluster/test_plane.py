@@ -241,7 +241,7 @@ async def test_the_oldest_are_collected_and_never_start_again(site, autojump_clo
         site.servers.allocs.clear()
         await site.place()
     site.store.commit()
-    assert {kind for kind, _ in site.store.durable} == {"membership"}
+    assert {kind for kind, _ in site.store.durable} == {"cluster-membership"}
 
 
 async def test_a_full_disk_spares_a_sticky_disk_that_is_about_to_be_taken_over(

@@ -10,7 +10,7 @@ import os
 import stat
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from corelet.cgroupslib._cpuset import CpuSet
@@ -23,10 +23,13 @@ PARENTS_START = 1 << 32  # Past every cpu's byte.
 
 
 @contextlib.contextmanager
-def claim_cpus(cpus: CpuSet, *, exclusive: bool, parent: str = "") -> Iterator[None]:
+def claim_cpus(
+    cpus: CpuSet, *, exclusive: bool, parent: str = ""
+) -> Iterator[Callable[[CpuSet], CpuSet]]:
     """Hold `cpus` for the block. Claims that are not `exclusive` coexist with each other.
 
-    The `parent` cgroup, if one is named, is never shared.
+    The `parent` cgroup, if one is named, is never shared. The block gets a function for a machine
+    that grows: it claims what it can of some cpus, and gives those of them that are ours.
     """
     kind = fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK
     descriptor = open_runtime_file(LOCK_FILE)
@@ -37,7 +40,13 @@ def claim_cpus(cpus: CpuSet, *, exclusive: bool, parent: str = "") -> Iterator[N
                     _refuse_if_held(descriptor, kind, cpus)
         if parent:
             _claim_parent(descriptor, parent)
-        yield
+
+        def claim_more(wanted: CpuSet) -> CpuSet:
+            with explained(f"claim cpus {wanted - cpus}"):
+                taken = [cpu for cpu in wanted - cpus if not _try_lock(descriptor, kind, cpu)]
+            return wanted - CpuSet.of(taken)
+
+        yield claim_more
     finally:
         os.close(descriptor)
 

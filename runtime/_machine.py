@@ -42,6 +42,7 @@ class Machine:
     topology: Topology
     _parent: str
     _allowed: Callable[[CpuSet], CpuSet]  # Those of the online cpus that the settings allow.
+    _claim: Callable[[CpuSet], CpuSet]  # Those that no other corelet has got to first.
     _earlier: Topology = attrs.field(
         init=False, default=attrs.Factory(lambda self: self.topology, takes_self=True)
     )
@@ -54,9 +55,10 @@ class Machine:
     def survey(self) -> CpuSet:
         self._earlier, self.topology = self.topology, read_topology()
         try:
-            return own_cpus(self.topology, self._parent) & self._allowed(self.topology.cpus)
+            cpus = own_cpus(self.topology, self._parent) & self._allowed(self.topology.cpus)
         except OSError as error:
             raise CgroupError(f"cannot find the cpus to use: {error}") from error
+        return self._claim(cpus)
 
 
 async def watch_machine(trees: Sequence[Path], audit: Audit) -> None:

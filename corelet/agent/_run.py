@@ -5,7 +5,7 @@ import os
 import signal
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import attrs
@@ -17,7 +17,7 @@ from corelet.agent._console import Console
 from corelet.agent._data_dir import DataDir, DataDirError
 from corelet.agent._job_files import CheckedJob, explain
 from corelet.agent._wiring import Runtime, open_runtime
-from corelet.cgroupslib import Topology, claim_cpus, read_topology, usable_cpus
+from corelet.cgroupslib import CpuSet, Topology, claim_cpus, read_topology, usable_cpus
 from corelet.hooks import remove_tree
 from corelet.jobspec import JobFileError
 from corelet.model import Job, Problem, quote
@@ -43,8 +43,8 @@ def run_jobs(checked: Sequence[CheckedJob], config: ClientConfig) -> int:
     topology = read_topology()
     cpus = usable_cpus(topology, config.allowed_cpus(topology.cpus))
     tasks = [task for job in jobs for group in job.task_groups for task in group.tasks]
-    with claim_cpus(cpus, exclusive=any(task.resources.cores for task in tasks)):
-        return run_event_loop(_Session(jobs, config, topology).run)
+    with claim_cpus(cpus, exclusive=any(task.resources.cores for task in tasks)) as claim:
+        return run_event_loop(_Session(jobs, config, topology, claim).run)
 
 
 def _refuse_what_cannot_run(checked: Sequence[CheckedJob]) -> None:
@@ -79,8 +79,14 @@ def _refuse_what_cannot_run(checked: Sequence[CheckedJob]) -> None:
 
 
 class _Session:
-    def __init__(self, jobs: Sequence[Job], config: ClientConfig, topology: Topology) -> None:
-        self._jobs, self._config, self._topology = jobs, config, topology
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        config: ClientConfig,
+        topology: Topology,
+        claim: Callable[[CpuSet], CpuSet],
+    ) -> None:
+        self._jobs, self._config, self._topology, self._claim = jobs, config, topology, claim
         self._console = Console(on_closed=lambda: self._stop(signal.SIGPIPE))
         self._plan: FixedPlan | None = None
         self._client: Client | None = None
@@ -129,7 +135,9 @@ class _Session:
 
     def _open(self, data: DataDir) -> contextlib.AbstractAsyncContextManager[Runtime]:
         config = attrs.evolve(self._config, cgroup_parent=data.root.name)
-        return open_runtime(config, data, self._topology, outlive=False, has_variables=False)
+        return open_runtime(
+            config, data, self._topology, outlive=False, has_variables=False, claim=self._claim
+        )
 
     def _describe(self, runtime: Runtime) -> None:
         partitions = runtime.context.cores.partitions

@@ -30,7 +30,7 @@ from corelet.api import (
     serve_api,
 )
 from corelet.api.server import server_routes
-from corelet.cgroupslib import Topology, claim_cpus, read_topology, usable_cpus
+from corelet.cgroupslib import CpuSet, Topology, claim_cpus, read_topology, usable_cpus
 from corelet.hooks import remove_tree
 from corelet.model import Job, Problem
 from corelet.runtime import Client, ControlPlane, StoreError, open_watcher, run_event_loop
@@ -84,9 +84,9 @@ class _Agent:
             with (
                 self._data_dir() as data,
                 data.locked(),
-                claim_cpus(cpus, exclusive=True, parent=self._config.client.cgroup_parent),
+                claim_cpus(cpus, exclusive=True, parent=self._config.client.cgroup_parent) as claim,
             ):
-                await self._serve(data, topology)
+                await self._serve(data, topology, claim)
             nursery.cancel_scope.cancel()
 
     @contextlib.contextmanager
@@ -105,7 +105,9 @@ class _Agent:
         finally:
             remove_tree(root)
 
-    async def _serve(self, data: DataDir, topology: Topology) -> None:
+    async def _serve(
+        self, data: DataDir, topology: Topology, claim: Callable[[CpuSet], CpuSet]
+    ) -> None:
         config = self._config.client.for_one_user() if self._is_dev else self._config.client
         with self._starting:
             joining = self._joining = await _prepare_to_join(self._config, data)
@@ -116,6 +118,7 @@ class _Agent:
                     topology,
                     outlive=not self._is_dev,
                     has_variables=True,
+                    claim=claim,
                     join=joining.restore if joining else None,
                 ) as runtime,
                 trio.open_nursery() as nursery,

@@ -127,9 +127,10 @@ async def open_runtime(
     *,
     outlive: bool,
     has_variables: bool,
+    claim: Callable[[CpuSet], CpuSet] = lambda cpus: cpus,
     join: Callable[[Store, str], Awaitable["Cluster"]] | None = None,
 ) -> AsyncIterator[Runtime]:
-    """The caller holds the data directory's lock and the claim on the cpus.
+    """The caller holds the data directory's lock and the claim on the cpus, which `claim` widens.
 
     With `outlive`, tasks stay when the block ends. The cgroups go once no allocation is left.
     `join` is given the store and the node's id, on a host that has servers.
@@ -175,7 +176,7 @@ async def open_runtime(
             )
         )
         machine = Machine(
-            topology=topology, parent=config.cgroup_parent, allowed=config.allowed_cpus
+            topology=topology, parent=config.cgroup_parent, allowed=config.allowed_cpus, claim=claim
         )
         cores = Cores(
             partitions=with_loose_tasks(partitions),

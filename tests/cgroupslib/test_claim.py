@@ -64,3 +64,13 @@ def test_a_directory_that_others_can_write_is_refused(runtime_dir):
     runtime_dir.mkdir()
     runtime_dir.chmod(0o777)
     assert "Set CORELET_RUNTIME_DIR" in refusal("0", exclusive=True)
+
+
+def test_a_cpu_that_comes_later_goes_to_whoever_claims_it_first():
+    with claim_cpus(CpuSet.parse("0-1"), exclusive=True) as claim_more:
+        with held_by_another("2", exclusive=True):
+            assert claim_more(CpuSet.parse("1-3")) == CpuSet.parse("1,3")
+        command = [sys.executable, "-c", HOLD, "3", "True"]
+        late = subprocess.run(command, input="", capture_output=True, text=True)
+        assert "cannot manage cpus 3: another corelet" in late.stderr
+        assert claim_more(CpuSet.parse("0-3")) == CpuSet.parse("0-3")

@@ -235,7 +235,7 @@ class Cluster:
         def find():
             assert any(server.is_running for server in self.servers), self.servers[0].log
             address = self.api.get("/v1/status/leader")
-            return [s for s in self.servers if s.is_running and s.rpc_address == address]
+            return [s for s in self.servers if s.is_running and s.address_for_nodes == address]
 
         return self._wait(find, "a leader")[0]
 

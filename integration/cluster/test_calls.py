@@ -197,7 +197,7 @@ def test_a_command_ends_when_its_user_leaves(running, is_typing):
         if is_typing:  # More than the command's pipe and the stream's window can hold.
             user.stdin.write(bytes(600_000))
             user.stdin.flush()
-    wait_until(lambda: not process.exists(), "the command to end", 90)
+    wait_until(lambda: not process.exists(), "the command to end")
 
 
 def test_an_action_runs_its_command(running):
@@ -272,6 +272,7 @@ def test_what_the_node_lacks_is_refused_by_name(running, route):
         running.api.get(f"/v1/agent/{route}?node_id={running.node_id}")
 
 
+@pytest.mark.full
 def test_a_node_can_switch_exec_off(running):
     assert running.node.log.count("connected to a server") == 1  # Through all the tests above.
     running.node.config = "client { disable_remote_exec = true }"

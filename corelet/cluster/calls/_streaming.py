@@ -24,7 +24,7 @@ from corelet.runtime.operations import (
     relay,
 )
 
-KEEP_ALIVE_S = 10
+KEEP_ALIVE_S = 2
 
 log = structlog.get_logger()
 
@@ -91,7 +91,7 @@ async def _converse(session: ExecSession, channel: Channel) -> int:
         await channel.send({"Payload": exec_output_to_json(output)})
 
     async def keep_alive() -> None:
-        """A server that waits to give us more input finds that its user left only by writing."""
+        """A server may find that its user has left only when it has something to pass on."""
         while not has_exited.is_set():
             with trio.move_on_after(KEEP_ALIVE_S) as quiet:
                 await has_exited.wait()

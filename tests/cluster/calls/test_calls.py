@@ -15,6 +15,7 @@ from corelet.cluster.calls._single import SingleCalls
 from corelet.cluster.calls._streaming import STREAMING_METHODS
 from corelet.cluster.link import time_from_wire
 from corelet.runtime import StoreError
+from corelet.runtime.operations import OperationError, Operations
 from tests.cluster.link.pretend import WINDOW, Network
 from tests.runtime.operations.node import open_node
 
@@ -89,10 +90,11 @@ class Caller:
 
 
 async def payloads(stream):
+    """All but the keep-alives."""
     found = []
     while message := await stream.receive():
         found.append(message["Payload"])
-    return found
+    return [payload for payload in found if payload != b"{}"]
 
 
 @pytest.fixture
@@ -182,6 +184,15 @@ async def test_a_refusal_has_its_status_and_reason(caller, method, arguments, co
     assert found_code == code and why in message, message
 
 
+async def test_exec_can_be_switched_off_for_everyone(caller):
+    node = caller.node
+    operations = Operations(node.client, node.context, None, None, disable_remote_exec=True)
+    with pytest.raises(OperationError, match=r"has set client\.disable_remote_exec") as caught:
+        async with operations.exec("a", "web", ["sh"], tty=False):
+            pass
+    assert caught.value.http_status == 403
+
+
 async def test_a_streaming_method_that_we_lack_is_refused_by_name(caller):
     stream = await caller.stream("Agent.Monitor")
     assert "cannot serve 'Agent.Monitor'" in (await stream.receive())["Error"]["Message"]
@@ -259,7 +270,7 @@ async def test_a_user_who_leaves_ends_a_command_that_reads_nothing(caller, mock_
     session.stdin.send_all_hook = trio.sleep_forever
     await stream.send(*[{"Stdin": {"Data": bytes(WINDOW // 4)}}] * 3)
     await trio.testing.wait_all_tasks_blocked()
-    mock_clock.jump(10)
+    mock_clock.jump(2)
     assert await stream.receive() == {"Payload": b"{}"}
     stream.close()
     await session.left.wait()

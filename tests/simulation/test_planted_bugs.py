@@ -1,0 +1,54 @@
+"""Each check can fail: with a bug planted in the product, some schedule breaks its invariant."""
+
+import attrs
+import pytest
+
+from corelet.cgroupslib import CpuSet, Holding, Ledger
+from tests.simulation import world
+from tests.simulation.schedule import run_schedule
+
+_decide = Ledger.decide
+
+
+def siblings_get_the_same_cpus(ledger, ask, pick):
+    if isinstance(held := _decide(ledger, ask, pick), Holding):
+        ids = list(held.all_cpus)
+        cpus = {task: CpuSet.of(ids[: len(own)]) for task, own in held.cpus.items()}
+        return attrs.evolve(held, cpus=cpus)
+    return held
+
+
+async def does_nothing(*_):
+    return []
+
+
+async def finds_no_run(_):
+    return False
+
+
+async def answers_before_it_is_durable(scheduler, draft):
+    scheduler._apply_now(draft)
+
+
+async def raises(*_):
+    raise KeyError("oops")
+
+
+# What is replaced, by what, the invariant that breaks, and a seed to begin the search at.
+BUGS = [
+    ("cgroupslib.Ledger.decide", siblings_get_the_same_cpus, world.TWO_OWNERS, 17),
+    ("runtime._followers.Followers.repin_all", does_nothing, world.SHARED_ON_RESERVED, 26),
+    ("runtime._run.Run.adopt", finds_no_run, world.RUNS_TWICE, 15),
+    ("scheduler.Scheduler._commit", answers_before_it_is_durable, world.JOB_LOST, 6),
+    ("runtime._lifecycle._is_prestart_done", lambda tasks: True, world.OUT_OF_ORDER, 3),
+    ("runtime._lifecycle._next_to_stop", lambda all: [t.name for t in all], world.OUT_OF_ORDER, 1),
+    ("hooks.CpuPartitions.postrun", does_nothing, world.NOT_RELEASED, 0),
+    ("hooks.Logs.prestart", raises, world.INTERNAL_ERROR, 0),
+]
+
+
+@pytest.mark.parametrize(("where", "bug", "invariant", "seed"), BUGS, ids=[one[0] for one in BUGS])
+def test_a_planted_bug_is_found(monkeypatch, where, bug, invariant, seed):
+    monkeypatch.setattr(f"corelet.{where}", bug)
+    found = (run_schedule(f"{one}:storm").violation for one in range(seed, seed + 300))
+    assert any(violation and violation.invariant == invariant for violation in found)

@@ -1,14 +1,19 @@
 """The wall clock jumps, for the agent's process alone. Its monotonic clock stays true."""
 
 import time
-from pathlib import Path
 
 import pytest
 
 from integration.agent import wait_until
-from tests.support import require
 
 DAY_S = 24 * 3600
+# Not libfaketime: with the monotonic clock left true, it breaks Python's `time.sleep`.
+_SHIFT = """
+import pathlib, time
+offset, true_ns = pathlib.Path(__file__).with_name("offset"), time.time_ns
+time.time_ns = lambda: true_ns() + int(offset.read_text()) * 10**9
+time.time = lambda: time.time_ns() / 1e9
+"""
 
 
 def policy(delay):
@@ -17,19 +22,12 @@ def policy(delay):
 
 class FakeClock:
     def __init__(self, scene):
-        libraries = sorted(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))
-        require(libraries, "no libfaketime: install it")
-        self._scene, self._file = scene, scene.agent.home / "faketime"
-        self._file.write_text("+0\n")
-        # The keeper is running already, and the tasks are static programs.
-        scene.agent.env |= {
-            "LD_PRELOAD": str(libraries[0]),
-            "FAKETIME_TIMESTAMP_FILE": str(self._file),
-            "FAKETIME_NO_CACHE": "1",
-            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-            "FAKETIME_DISABLE_SHM": "1",
-            "NO_FAKE_STAT": "1",
-        }
+        folder = scene.agent.home / "clock"
+        folder.mkdir()
+        self._scene, self._file = scene, folder / "offset"
+        self._file.write_text("0")
+        (folder / "sitecustomize.py").write_text(_SHIFT)
+        scene.agent.env["PYTHONPATH"] = str(folder)
         self.restart_agent()
 
     def restart_agent(self):
@@ -39,7 +37,7 @@ class FakeClock:
         self._scene.cap.take_in(agent.process.pid)
 
     def jump(self, offset_s):
-        self._file.with_suffix(".new").write_text(f"{offset_s:+}\n")
+        self._file.with_suffix(".new").write_text(str(offset_s))
         self._file.with_suffix(".new").replace(self._file)
 
         def is_in_force():

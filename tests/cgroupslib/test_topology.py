@@ -1,4 +1,6 @@
+import errno
 import json
+from pathlib import Path
 
 import pytest
 
@@ -93,3 +95,14 @@ def test_a_bare_sysfs_gives_one_socket_of_single_threads(tmp_path):
 def test_an_unreadable_sysfs_is_named(tmp_path, files, cause):
     with pytest.raises(CgroupError, match=f"cannot read the cpu topology under .*{cause}"):
         topology_of(tmp_path, system(files))
+
+
+def test_a_lack_of_descriptors_is_not_a_machine_without_siblings(tmp_path, monkeypatch):
+    def read_text(path):
+        if path.name != "online":
+            raise OSError(errno.EMFILE, "Too many open files")
+        return "0-1"
+
+    monkeypatch.setattr(Path, "read_text", read_text)
+    with pytest.raises(CgroupError, match="Too many open files"):
+        read_topology(tmp_path)

@@ -1,5 +1,7 @@
 """The order of tasks and their events, through the real actors on the mock clock."""
 
+import errno
+
 import pytest
 import structlog.testing
 import trio
@@ -322,6 +324,15 @@ async def test_a_fault_in_a_hook_fails_its_allocation_and_frees_its_cores(
         assert machine.status() == "failed"
         assert any("it broke" in event.message for event in machine.state("main").events)
         assert (machine.split(), machine.world.processes) == (("", "0-3"), {})
+
+
+async def test_a_start_that_finds_no_descriptor_is_tried_again(machine, autojump_clock):
+    hook = Recorder("prestart", OSError(errno.EMFILE, "Too many open files"))
+    machine.task_hooks = [hook]
+    async with machine.agent():
+        await machine.run(alloc(task("main", restart=policy(1))), seconds=30)
+        assert hook.moments.count("prestart") == 2
+        assert any("LimitNOFILE" in event.message for event in machine.state("main").events)
 
 
 @pytest.mark.parametrize("method", ["prepare", "start", "wait"])

@@ -1,0 +1,30 @@
+import pytest
+
+from corelet.drivers import NO_CPUS
+from corelet.drivers.docker._containers import Container
+from corelet.drivers.docker._driver import _exit_result
+from corelet.drivers.docker._events import Watch
+
+
+@pytest.mark.parametrize(
+    ("code", "announced", "was_watched", "is_doubtful"),
+    [
+        (255, None, False, True),
+        (255, 255, False, False),
+        (255, None, True, False),
+        (3, None, False, False),
+    ],
+)
+def test_the_code_that_docker_makes_up_is_flagged(code, announced, was_watched, is_doubtful):
+    container = Container(
+        id="c",
+        has_started=True,
+        is_running=False,
+        pid=0,
+        exit_code=code,
+        oom_killed=False,
+        error="",
+        cpus=NO_CPUS,
+    )
+    result = _exit_result(container, Watch("run", exit_code=announced), was_watched=was_watched)
+    assert (result.exit_code, "lost in a crash" in result.message) == (code, is_doubtful)

@@ -7,16 +7,35 @@ from pathlib import Path
 import pytest
 
 from integration.agent import open_agent
+from integration.cluster.harness import open_cluster
 
 FOLDER = Path(__file__).with_name("scenarios")
 
 
+@pytest.fixture
+def docker_host(driver, request):
+    return request.getfixturevalue("docker_engine").host if driver == "docker" else None
+
+
+def run_scenarios(api, driver):
+    api.wait_driver(driver)
+    options = [f"--addr={api.address}", f"--driver={driver}", "--parallel=6", "--verbose"]
+    return subprocess.run([sys.executable, FOLDER / "run", *options]).returncode
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("driver", ["raw_exec", "exec", "docker"])
-def test_scenarios(driver, request):
-    host = request.getfixturevalue("docker_engine").host if driver == "docker" else None
-    with open_agent(docker_host=host) as agent:
-        agent.wait_driver(driver)
-        options = [f"--addr={agent.address}", f"--driver={driver}", "--parallel=6", "--verbose"]
-        done = subprocess.run([sys.executable, FOLDER / "run", *options])
-        assert done.returncode == 0
+def test_scenarios(driver, docker_host):
+    with open_agent(docker_host=docker_host) as agent:
+        assert run_scenarios(agent, driver) == 0
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("driver", ["exec", "docker"])
+def test_scenarios_through_a_nomad_server(driver, docker_host):
+    with open_cluster() as cluster:
+        cluster.add_node(docker_host=docker_host)
+        status = run_scenarios(cluster.api, driver)
+        cluster.purge()
+        assert status == 0

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import trio
 
 from corelet.drivers import DriverError
+from corelet.errors import first_error
 from corelet.hooks._interface import TaskControl
 from corelet.model import format_duration
 
@@ -27,8 +28,5 @@ async def run_inside(control: TaskControl, argv: Sequence[str], timeout_ns: int)
                 why = f"it exited with code {code}" if code else ""
                 nursery.cancel_scope.cancel()
     except* (DriverError, trio.BrokenResourceError) as faults:
-        first: Exception = faults
-        while isinstance(first, ExceptionGroup):
-            first = first.exceptions[0]
-        why = str(first) or "its connection broke"
+        why = str(first_error(faults)) or "its connection broke"
     return why

@@ -9,6 +9,7 @@ import structlog
 
 from corelet.descriptors import why_out_of_descriptors
 from corelet.drivers import DriverError, ExecSession
+from corelet.errors import first_error
 from corelet.hooks import HookError
 from corelet.model import EventType
 from corelet.runtime._driver_calls import call_driver
@@ -43,9 +44,8 @@ class RunControl:
         return driver.exec(handle, argv, tty=False)
 
 
-def describe_fault(error: Exception) -> str:
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
+def describe_fault(fault: Exception) -> str:
+    error = first_error(fault)
     if isinstance(error, HookError | DriverError):
         return str(error)
     if why := why_out_of_descriptors(error):

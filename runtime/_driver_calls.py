@@ -21,6 +21,7 @@ import trio
 
 from corelet.descriptors import why_out_of_descriptors
 from corelet.drivers import DriverError
+from corelet.errors import first_error
 from corelet.runtime._discovery import name_of
 from corelet.runtime._stalls import StallWatch
 
@@ -172,8 +173,7 @@ def run_event_loop(main: Callable[[], Awaitable[int | None]]) -> int:
 
 
 def _as_driver_error(error: BaseException, what: str) -> DriverError:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_error(error)
     if isinstance(error, DriverError):
         return error
     if why := why_out_of_descriptors(error):

@@ -29,6 +29,7 @@ from corelet.cgroupslib import (
     usable_cpus,
 )
 from corelet.drivers import DriverError
+from corelet.errors import first_error
 from corelet.model import NO_CGROUP_ATTRIBUTE, DriverInfo
 from corelet.runtime import FingerprintError, StoreError, run_event_loop
 
@@ -124,10 +125,7 @@ def _hold_trial(
         OSError,
         StoreError,
     ) as group:
-        cause: BaseException = group
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
-        raise _TrialError(str(cause)) from None
+        raise _TrialError(str(first_error(group))) from None
     return held[0]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from corelet.cli._flags import PAIRS, F, argument, option
 from corelet.cli._format import CliError
+from corelet.errors import first_error
 
 
 def job_files(command: F) -> F:
@@ -41,6 +42,4 @@ def reported(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def _as_failure(error: BaseException) -> CliError:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return CliError(str(error))
+    return CliError(str(first_error(error)))

@@ -93,14 +93,20 @@ class Link:
         )
 
     async def _start_keeper(self) -> None:
-        started = await trio.run_process(
-            [*self._launcher, sys.executable, "-I", "-S", "-X", "utf8", _MAIN, self._directory],
-            stdout=subprocess.DEVNULL,
-            stdin=subprocess.DEVNULL,
-            capture_stderr=True,
-            check=False,
-            start_new_session=True,
-        )
+        python = [sys.executable, "-I", "-S", "-X", "utf8"]
+        pidfds = [] if self._outlive else [os.pidfd_open(os.getpid())]
+        try:
+            started = await trio.run_process(
+                [*self._launcher, *python, _MAIN, self._directory, *map(str, pidfds)],
+                stdout=subprocess.DEVNULL,
+                stdin=subprocess.DEVNULL,
+                capture_stderr=True,
+                check=False,
+                start_new_session=True,
+                pass_fds=pidfds,
+            )
+        finally:
+            protocol.close_all(pidfds)
         if started.returncode:
             reason = started.stderr.decode(errors="replace").strip()
             raise self._failure(reason or f"it ended with status {started.returncode}")

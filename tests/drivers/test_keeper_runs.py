@@ -4,6 +4,8 @@ import os
 import resource
 import socket
 import stat
+import subprocess
+import sys
 from signal import SIGTERM
 
 import attrs
@@ -18,9 +20,11 @@ from tests.drivers.keeper_support import (
     Gate,
     frame,
     has_ended,
+    kill,
     log_files,
     logged,
     make_run,
+    other_agent,
     read_all,
     shell,
     status,
@@ -237,3 +241,17 @@ async def test_a_cancelled_caller_can_still_clean_up(tmp_path, run):
             with trio.CancelScope(shield=True):
                 await keeper.forget(run)
     assert has_ended(started.pid) and has_ended(keeper.pid)
+
+
+def test_an_agent_that_dies_before_it_greets_its_next_keeper_leaves_no_task(tmp_path):
+    dies_early = (
+        "import pathlib, sys, trio; from corelet.drivers.keeper._link import Link; "
+        "trio.run(Link(pathlib.Path(sys.argv[1]), outlive=False)._start_keeper)"
+    )
+    directory, run = tmp_path / "keeper", make_run(tmp_path)
+    with other_agent(directory, (run, shell(run, "exec sleep 100"))) as (keeper_pid, _, pid):
+        pass
+    kill(keeper_pid)
+    assert not has_ended(pid, timeout_s=0)
+    subprocess.run([sys.executable, "-c", dies_early, directory], check=True)
+    assert has_ended(pid)

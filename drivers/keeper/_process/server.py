@@ -42,6 +42,7 @@ class Server:
         self._damaged: list[str] = []
         self._expects_agent = True
         self._dies_with_agent = False
+        self._was_greeted = False
 
     def serve(self) -> None:
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -57,6 +58,18 @@ class Server:
             _kill_descendants()
         with contextlib.suppress(OSError):
             os.unlink(protocol.SOCKET_NAME)
+
+    def end_with(self, agent_pidfd: int) -> None:
+        """Its socket says as much, but only if the agent lives long enough to say `hello`."""
+
+        def agent_ended() -> None:
+            self._loop.unwatch(agent_pidfd)
+            if not self._was_greeted:
+                self._expects_agent, self._dies_with_agent = False, True
+                for run in list(self._runs.values()):
+                    self._drop(run, lambda: None)
+
+        self._loop.watch(agent_pidfd, agent_ended)
 
     def _stop_expecting(self) -> None:
         self._expects_agent = False
@@ -120,7 +133,7 @@ class Server:
     def _on_hello(self, request: Request) -> None:
         damaged = []
         if request.fields["version"] == protocol.VERSION:
-            request.agent.outlive = request.fields["outlive"]
+            request.agent.outlive, self._was_greeted = request.fields["outlive"], True
             damaged, self._damaged = self._damaged[:100], []
             for run in self._runs.values():
                 self._send_spares(run, request.agent)

@@ -17,7 +17,7 @@ from .server import Server
 _MAX_OWN_LOG_BYTES = 1024 * 1024
 
 
-def main(directory: str) -> None:
+def main(directory: str, agent_pidfd: int | None = None) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -46,7 +46,11 @@ def main(directory: str) -> None:
     os.setsid()
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
     linux.prctl(linux.PR_SET_NAME, "corelet-keeper")
-    Server(listener, file_limit).serve()
+    server = Server(listener, file_limit)
+    if agent_pidfd is not None:
+        os.set_inheritable(agent_pidfd, False)
+        server.end_with(agent_pidfd)
+    server.serve()
 
 
 def _listen() -> socket.socket:

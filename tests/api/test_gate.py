@@ -9,10 +9,12 @@ import structlog
 import trio
 from starlette.responses import StreamingResponse
 from starlette.routing import Route, WebSocketRoute
+from starlette.websockets import WebSocketDisconnect
 
 from corelet.api import ApiLimits, ApiSettings, ApiStartError, TlsSettings, serve_api
 from corelet.api._access import Access
 from corelet.api._callers import Caller, UnknownCallerError, names_a_task, tcp_owner
+from corelet.api._gate import Gate
 from corelet.api._http import ApiError, flag, json_response, read_json, until_disconnect
 from corelet.runtime._run import run_id_of
 from tests.api.calling import open_api, read_reply
@@ -338,3 +340,20 @@ async def test_a_crashed_agents_socket_is_replaced(app, tmp_path):
         stale.bind(str(tmp_path / "s"))
     async with open_api(app.routes, socket_path=tmp_path / "s") as api:
         assert (await api.get("/echo", unix=True)).status == 200
+
+
+async def test_a_caller_whose_leaving_both_cancels_a_route_and_fails_its_read_is_no_fault():
+    async def converse(websocket):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep_forever)
+            connection.cancel()
+            try:
+                await trio.sleep_forever()
+            finally:
+                raise WebSocketDisconnect
+
+    gate = Gate([WebSocketRoute("/", converse)], Access(ApiSettings(), None))
+    scope = {"type": "websocket", "path": "/", "headers": []}
+    with structlog.testing.capture_logs() as logs, trio.CancelScope() as connection:
+        await gate._route(scope, None, None)
+    assert connection.cancelled_caught and logs == []

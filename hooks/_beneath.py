@@ -95,7 +95,7 @@ class Beneath:
         ahead, trail, names = _names(path), [step(self.root, None)], list[str]()
         for _ in range(MAX_STEPS):
             if not ahead:
-                return trail[-1]
+                break
             name = ahead.pop(0)
             if name == "..":
                 if not names:
@@ -119,7 +119,9 @@ class Beneath:
                 self.check_found(status)
                 trail.append(found)
                 names.append(name)
-        raise OSError(errno.ELOOP, f"with its links, it has over {MAX_STEPS} parts")
+        if ahead:
+            raise OSError(errno.ELOOP, f"with its links, it has over {MAX_STEPS} parts")
+        return trail[-1]
 
 
 def why_refused(error: OSError) -> str:

@@ -21,7 +21,9 @@ class Image:
 
     @classmethod
     def parse(cls, text: str) -> "Image":
-        match = len(text) <= _MAX_IMAGE_LENGTH and _IMAGE.fullmatch(text.removeprefix("https://"))
+        if len(text) > _MAX_IMAGE_LENGTH:
+            raise ValueError(f"cannot use an image's name of over {_MAX_IMAGE_LENGTH} characters")
+        match = _IMAGE.fullmatch(text.removeprefix("https://"))
         if not match or ".." in match["repository"]:
             # The text is left out, as people put passwords in it.
             raise ValueError(

@@ -10,10 +10,15 @@ from corelet.cli._flags import UsageError, assign, split_words
 from corelet.cli._format import CliError, say, warn
 from corelet.cli._index import GROUPS, load_command, members_of, split_name
 
-_BASH = "complete -o default -C 'env _CORELET_COMPLETE=line corelet' corelet"
+_ZSH = """\
+_corelet() {
+  local found=($(_CORELET_COMPLETE=line COMP_LINE="${words[1,CURRENT]}" corelet))
+  compadd -a found || _files
+}
+compdef _corelet corelet"""
 _SOURCES = {
-    "bash_source": _BASH,
-    "zsh_source": f"autoload -U +X bashcompinit && bashcompinit\n{_BASH}",
+    "bash_source": "complete -o default -C 'env _CORELET_COMPLETE=line corelet' corelet",
+    "zsh_source": _ZSH,
     "fish_source": "complete -c corelet -a "
     "'(env _CORELET_COMPLETE=line COMP_LINE=(commandline -cp) corelet)'",
 }

@@ -26,7 +26,14 @@ QUICK_UPDATE = 'update { min_healthy_time = "1s" }'
 NO_RESCHEDULE = "reschedule {\nattempts = 0\nunlimited = false\n}"
 FREE_CORES = "unique.corelet.free_aligned_cores"
 VERSIONS = [None, *(pytest.param(one, marks=pytest.mark.full) for one in ("1.9.7", "1.7.7"))]
-GPUS = """corelet {
+OFFERS = """client {
+  host_network "near" { cidr = "127.0.0.0/8" }
+  host_volume "docs" {
+    path      = "/usr/share"
+    read_only = true
+  }
+}
+corelet {
   device "acme/gpu/x1" {
     instance "one" {
       attributes { memory = "80 GiB" }
@@ -107,7 +114,7 @@ def services(api, name):
 @pytest.fixture(scope="module", params=VERSIONS)
 def _shared(request):
     with open_cluster(version=request.param, acl=True) as cluster:
-        cluster.add_node(config=GPUS)
+        cluster.add_node(config=OFFERS)
         cluster.api.wait_driver("raw_exec")
         yield cluster
 
@@ -269,6 +276,37 @@ def test_the_servers_can_place_by_what_the_node_advertises(shared):
     api.call("DELETE", "/v1/job/owner")
     api.wait_alloc("picky")
     assert shared.nomad("node", "status", "-verbose", api.node()["ID"]).returncode == 0
+
+
+@pytest.mark.full
+def test_the_servers_know_the_nodes_networks_and_volumes(shared):
+    def plan(group):
+        parsed = shared.api.call("POST", "/v1/jobs/parse", {"JobHCL": job("n", group=group)})
+        return shared.api.call("POST", "/v1/job/n/plan", {"Job": parsed})["FailedTGAllocs"]
+
+    def using(network, volume, mode):
+        port = f'port "p" {{ host_network = "{network}" }}'
+        source = f'type = "host"\nsource = "{volume}"\nread_only = true'
+        return f'network {{\nmode = "{mode}"\n{port}\n}}\nvolume "v" {{\n{source}\n}}'
+
+    assert not plan(using("near", "docs", "host"))
+    assert not plan(using("near", "docs", "bridge"))
+    assert plan(using("far", "docs", "host"))
+    assert plan(using("near", "other", "host"))
+
+
+@pytest.mark.full
+def test_sighup_loads_the_links_certificates():
+    with open_cluster(tls=True) as cluster:
+        node, key = cluster.add_node(), cluster.certificates.key("client")
+        whole = key.read_bytes()
+        key.write_text("broken")
+        node.process.send_signal(signal.SIGHUP)
+        node.wait_log("the old certificates stay in use")
+        cluster.api.run(job("j"))
+        key.write_bytes(whole)
+        node.process.send_signal(signal.SIGHUP)
+        node.wait_log("reloaded the log level and the certificates")
 
 
 @pytest.mark.full
@@ -488,9 +526,12 @@ def test_a_burst_of_large_allocations_costs_no_heartbeat():
 
 @pytest.mark.full
 @pytest.mark.reference
-@pytest.mark.parametrize("version", [None, "1.9.7", "1.7.7"])
-def test_a_job_from_the_servers_equals_the_one_from_the_api(version):
-    """The servers have no node, so nothing runs."""
+@pytest.mark.parametrize(
+    ("version", "newer_fields"),
+    [(None, set()), *((one, {"sticky", "system update"}) for one in ("1.9.7", "1.7.7"))],
+)
+def test_a_job_from_the_servers_equals_the_one_from_the_api(version, newer_fields):
+    """Less the fields that an old server drops. The servers have no node, so nothing runs."""
     paths = sorted(REFERENCE_DIR.glob("jobs/*.json"))
     if not paths:
         pytest.skip("no jobs under $CORELET_REFERENCE_DIR")
@@ -505,6 +546,16 @@ def test_a_job_from_the_servers_equals_the_one_from_the_api(version):
             found = [(await link.call("Job.GetJob", {"JobID": one.id}))["Job"] for one in jobs]
             nursery.cancel_scope.cancel()
         return found
+
+    def differing(one, other, name=""):
+        if attrs.has(type(one)) and type(one) is type(other):
+            for field in attrs.fields_dict(type(one)):
+                yield from differing(getattr(one, field), getattr(other, field), field)
+        elif isinstance(one, tuple | dict) and len(one) == len(other):
+            for key in one if isinstance(one, dict) else range(len(one)):
+                yield from differing(one[key], other[key], name)
+        elif one != other:
+            yield name
 
     def what_runs(group):
         unplaced = {"constraints": (), "affinities": ()}
@@ -523,9 +574,12 @@ def test_a_job_from_the_servers_equals_the_one_from_the_api(version):
                     cluster.api.call("PUT", "/v1/jobs", {"Job": wire})
                     jobs.append(job_from_wire(wire))
         assert len(jobs) > 50
+        found = set()
         for ours, wire in zip(
             jobs, trio.run(fetch_all, cluster.api.rpc_address, jobs), strict=True
         ):
             for group in (one for one in ours.task_groups if not one.ephemeral_disk.migrate):
                 (theirs,) = read_job(wire, group.name, lambda job: ()).task_groups
-                assert what_runs(theirs) == what_runs(group)
+                names = differing(what_runs(theirs), what_runs(group))
+                found |= {f"{ours.type} {name}" if name == "update" else name for name in names}
+        assert found == newer_fields

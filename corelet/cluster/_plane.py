@@ -47,6 +47,8 @@ class Plane:
         for id_, alloc in (await self._store.load("alloc", Allocation)).items():
             if id_ not in self._collected:
                 own = saved.pop(id_, Saved())
+                if own.is_cut_off:  # A crash may have come before the runtime saved the stop.
+                    alloc = attrs.evolve(alloc, desired_status="stop")
                 self._entries[id_] = Entry(
                     id=id_, alloc=alloc, saved=own, deployment_id=alloc.deployment_id
                 )

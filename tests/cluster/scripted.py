@@ -122,6 +122,8 @@ class Servers:
                 self.services |= {one["ID"]: one for one in arguments["Services"]}
             case "ServiceRegistration.DeleteByID" if not self.services.pop(arguments["ID"], None):
                 raise RpcError(method, "service registration not found")
+            case "Alloc.SignIdentities":
+                return {"SignedIdentities": [{"JWT": f"jwt-{len(self.made(method))}"}]}
             case "Variables.Read" if items := self.variables.get(arguments["Path"]):
                 times = dict.fromkeys(("CreateIndex", "ModifyIndex", "CreateTime", "ModifyTime"), 1)
                 return {"Data": {"Items": items, **arguments, **times}}

@@ -5,7 +5,8 @@ import trio
 
 from corelet.cluster._hooks import HearServersFirst, StopWhenCutOff
 from corelet.cluster.link import LinkError, RpcError
-from corelet.hooks import NoAnswerYetError
+from corelet.hooks import AllocSetup, NoAnswerYetError, TaskSetup
+from corelet.hooks._template_inputs import Inputs
 from corelet.model import AllocHealth, Problem, Registration
 from corelet.runtime import DiskUsage
 from tests.cluster.scripted import SECOND, id_of, wire_alloc
@@ -354,3 +355,53 @@ async def test_a_variable_is_read_as_the_task_and_outlasts_every_failure(site, a
         assert directory.variable("default", "p").items == {"word": "old"}
         await trio.sleep(60)
         assert directory.variable("default", "p").items == {"word": "new"}
+
+
+async def test_what_a_template_read_stands_until_a_new_agent_has_another_answer(
+    site, autojump_clock
+):
+    def inputs():
+        directory = site.cluster.lookups.directory_of(site.alloc("a"), "t")
+        return Inputs(alloc=site.alloc("a"), env={}, directory=directory)
+
+    query, site.servers.variables["p"] = ("variable", "p"), {"word": "old"}
+    async with site.agent():
+        await site.place(wire_alloc("a"))
+        unanswered = inputs().answer_digest(query)
+        await trio.sleep(1)
+        assert inputs().has_changed(query, unanswered)
+        read = inputs().answer_digest(query)
+    site.servers.is_up, site.servers.variables["p"] = False, {"word": "new"}
+    async with site.agent():
+        assert not inputs().has_changed(query, read)
+        await trio.sleep(60)
+        assert not inputs().has_changed(query, read)
+        await site.cut_off(30)
+        assert inputs().has_changed(query, read)
+
+
+async def test_a_task_starts_with_its_saved_identity_when_no_server_can_renew_it(
+    site, autojump_clock, tmp_path
+):
+    async def environment():
+        parent = AllocSetup(alloc=site.alloc("a"), directory=tmp_path, emit=print)
+        rest = {"node": site.node, "capabilities": None, "is_first_run": True, "emit": print}
+        setup = TaskSetup(parent=parent, task=parent.alloc.group.tasks[0], **rest)
+        return (await site.cluster.task_hooks[-1].prestart(setup)).env
+
+    task = {
+        "Identity": {"Env": True},
+        "Identities": [{"Name": "x", "Env": True, "TTL": 60 * SECOND}],
+    }
+    async with site.agent():
+        await site.place(wire_alloc("a", task=task))
+        await site.place()
+        assert await environment() == {"NOMAD_TOKEN": "token-of-a", "NOMAD_TOKEN_x": "jwt-1"}
+        await trio.sleep(25)
+        assert (await environment())["NOMAD_TOKEN_x"] == "jwt-1"
+        await trio.sleep(10)
+        assert (await environment())["NOMAD_TOKEN_x"] == "jwt-2"
+    site.servers.is_up = False
+    async with site.agent():
+        await trio.sleep(100)
+        assert await environment() == {"NOMAD_TOKEN": "token-of-a", "NOMAD_TOKEN_x": "jwt-2"}

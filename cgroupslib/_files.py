@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,9 @@ from corelet.cgroupslib._partitions import CgroupError
 
 # ENODEV comes from a file that was open when its cgroup was removed.
 _GONE = (errno.ENOENT, errno.ENODEV)
+_READ_BYTES = 16384
+
+_parse_cpus = functools.lru_cache(maxsize=64)(CpuSet.parse)  # Most cgroups have the same.
 
 
 class GoneError(CgroupError):
@@ -24,24 +28,38 @@ def explained(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind = GoneError if error.errno in _GONE else CgroupError
-        raise kind(f"cannot {action}: {error.strerror}") from error
+        raise _explain(action, error) from error
 
 
-def read(path: Path) -> str:
-    with explained(f"read {path}"), open(path, "rb", buffering=0) as file:
-        return file.read().decode().strip()
+def _explain(action: str, error: OSError) -> CgroupError:
+    kind = GoneError if error.errno in _GONE else CgroupError
+    return kind(f"cannot {action}: {error.strerror}")
 
 
-def read_if_present(path: Path) -> str:
+def read(path: Path | str) -> str:
+    # An audit is mostly this. A file object would double the system calls, and making a `Path`
+    # for each file costs as much as reading it.
+    try:
+        descriptor, chunks = os.open(path, os.O_RDONLY), []
+        try:
+            while chunk := os.read(descriptor, _READ_BYTES):
+                chunks.append(chunk)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise _explain(f"read {path}", error) from error
+    return b"".join(chunks).decode().strip()
+
+
+def read_if_present(path: Path | str) -> str:
     try:
         return read(path)
     except GoneError:
         return ""
 
 
-def read_cpus(path: Path) -> CpuSet:
-    return CpuSet.parse(read(path))
+def read_cpus(path: Path | str) -> CpuSet:
+    return _parse_cpus(read(path))
 
 
 def read_number(path: Path) -> int:
@@ -53,7 +71,7 @@ def read_counters(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in map(str.split, lines)}
 
 
-def read_ids(paths: Iterable[Path]) -> list[int]:
+def read_ids(paths: Iterable[Path | str]) -> list[int]:
     """The pids or thread ids in these files. Those of another pid namespace show as 0."""
     return sorted({int(id_) for path in paths for id_ in read_if_present(path).split()} - {0})
 
@@ -91,7 +109,8 @@ def children(directory: Path) -> list[Path]:
         if directory.stat().st_nlink == 2:  # A leaf: spare the listing of its many files.
             return []
         with os.scandir(directory) as entries:
-            return sorted(directory / entry.name for entry in entries if entry.is_dir())
+            names = sorted(entry.name for entry in entries if entry.is_dir())
+        return [directory / name for name in names]
     return []
 
 

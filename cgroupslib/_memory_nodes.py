@@ -16,7 +16,9 @@ def repair_memory_nodes(
 
     def differences() -> dict[Path, CpuSet]:
         # A cgroup that has gone reads as none, and so does one that an engine is still making.
-        now = {one: CpuSet.parse(files.read_if_present(one / effective_file)) for one in wanted}
+        now = {
+            one: CpuSet.parse(files.read_if_present(f"{one}/{effective_file}")) for one in wanted
+        }
         return {cgroup: mems for cgroup, mems in now.items() if mems and mems != wanted[cgroup]}
 
     def describe(cgroup: Path, mems: CpuSet) -> str:

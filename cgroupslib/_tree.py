@@ -198,7 +198,9 @@ class CgroupTree(abc.ABC):
     def _wanted_mems(self, targets: Targets, tasks: Sequence[TaskCgroup]) -> dict[Path, CpuSet]:
         """The parent's nodes are the operator's choice, but for those that a task is bound to."""
         present = files.read_cpus(self._top / self.effective_mems_file)
-        bound = {self._directory(task): task.mems & present for task in tasks if task.path}
+        bound = {
+            self._directory(task): task.mems & present for task in tasks if task.path and task.mems
+        }
         chosen = files.read_cpus(self._parent / self.effective_mems_file)
         wanted = {self._parent: chosen | CpuSet.union(bound.values())}
         for cgroup, _ in targets:
@@ -248,7 +250,7 @@ class CgroupTree(abc.ABC):
         """Catch a thread that was forked during a change, and kept the mask from before it."""
         found = []
         for cgroup, cpus in targets:
-            for thread, mask in masks_of(files.read_ids([cgroup / self.threads_file])):
+            for thread, mask in masks_of(files.read_ids([f"{cgroup}/{self.threads_file}"])):
                 if not mask <= cpus:
                     # The kernel trims this to the cpuset. It would remember a narrower request.
                     set_mask(thread, _ANY_CPU)
@@ -259,7 +261,7 @@ class CgroupTree(abc.ABC):
         return CpuSet.parse(files.read_if_present(cgroup / "cpuset.cpus"))
 
     def _effective(self, cgroup: Path) -> CpuSet:
-        return files.read_cpus(cgroup / self.effective_file)
+        return files.read_cpus(f"{cgroup}/{self.effective_file}")
 
     def _update(self, cgroup: Path, cpus: CpuSet) -> None:
         if self._written(cgroup) != cpus:

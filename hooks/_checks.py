@@ -31,6 +31,8 @@ class Checks(AllocHook):
     _probe: Callable[[Probe], Awaitable[CheckResult]] = run_probe
 
     async def attend(self, control: AllocControl) -> None:
+        if not any(declared_checks(control.setup.alloc)):
+            return
         going: dict[str, tuple[Runs, trio.CancelScope]] = {}
         async with trio.open_nursery() as nursery:
             while not control.is_ending:

@@ -61,11 +61,8 @@ class DeploymentHealth(AllocHook):
     _judges_migrations: bool = False
 
     async def attend(self, control: AllocControl) -> None:
-        while True:
-            if policy := self._policy_if_due(control):
-                await self._judge(control, policy)
-            else:
-                await control.wait_changed()
+        while policy := self._policy_if_due(control):
+            await self._judge(control, policy)
 
     async def _judge(self, control: AllocControl, policy: UpdateStrategy) -> None:
         """Until the status shows a verdict, or none is wanted for this deployment any more."""

@@ -146,7 +146,11 @@ class AllocHook:
         return setup
 
     async def attend(self, control: AllocControl) -> None:
-        """Beside the other hooks from `prerun` on, and cancelled when every task is over."""
+        """Beside the other hooks from `prerun` on, and cancelled when every task is over.
+
+        It may return if it has nothing to do for the allocation as that is now. It is called again
+        when that changes in place.
+        """
 
     async def update(self, setup: AllocSetup) -> None:
         """The allocation has changed in place."""

@@ -50,15 +50,11 @@ class Services(AllocHook):
 
     async def attend(self, control: AllocControl) -> None:
         standing = self._allocs.setdefault(control.setup.alloc.id, _Standing())
-        standing.control, published = control, None
-        while True:
-            if published is not control.setup.alloc:
-                published = control.setup.alloc
-                self._publish(control, None, {})
-                for task in published.group.tasks:
-                    if task.name in standing.up:
-                        self._publish(control, task, standing.up[task.name])
-            await control.wait_changed()
+        standing.control = control
+        self._publish(control, None, {})
+        for task in control.setup.alloc.group.tasks:
+            if task.name in standing.up:
+                self._publish(control, task, standing.up[task.name])
 
     async def prekill(self, setup: AllocSetup) -> None:
         for name in (GROUP, *(task.name for task in setup.alloc.group.tasks)):

@@ -1,7 +1,6 @@
 """The actor that owns one allocation: its hooks, and the order of its tasks."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal
@@ -21,6 +20,7 @@ from corelet.model import (
     Task,
     TaskState,
 )
+from corelet.runtime._attendants import Attendants, attending
 from corelet.runtime._context import Context
 from corelet.runtime._control import describe_fault
 from corelet.runtime._core_reports import Notice
@@ -79,7 +79,7 @@ class AllocRunner:
         self._send, self._mailbox = trio.open_memory_channel[Message](math.inf)
         self._stage: Literal["prerun", "run", "prekill", "stop"] = "prerun"
         self._hook_scope = trio.CancelScope()
-        self._attendance = trio.CancelScope()
+        self._attendants: Attendants | None = None  # Once `prerun` has succeeded.
         self._changed = trio.Event()
         self._is_killed = False
         self._is_unwanted = trio.Event()
@@ -170,7 +170,8 @@ class AllocRunner:
             message()
             self._advance()
             self._publish()
-        self._attendance.cancel()
+        if self._attendants:
+            self._attendants.dismiss()
         await self._run_final_hooks("postrun")
         self._save(is_over=True)
         self._publish()
@@ -223,6 +224,8 @@ class AllocRunner:
             self._end(Ending())
         elif is_change and self._stage == "run":
             self._nursery.start_soon(self._run_hooks, self._update_hooks)
+        if self._attendants and not self.is_ending:
+            self._attendants.call_idle()
 
     def _limited(self, task: Task) -> Task:
         most_ns = self._context.max_kill_timeout_ns
@@ -274,15 +277,11 @@ class AllocRunner:
         def adopt() -> None:
             self.setup = attrs.evolve(setup, alloc=self.setup.alloc)
             self._take_cpus()
-            self._nursery.start_soon(self._attend)
+            hooks = attending(self._context.alloc_hooks)
+            self._attendants = Attendants(hooks, self, self._nursery, self._run_hooks)
+            self._attendants.call_idle()
 
         self._post(adopt)
-
-    async def _attend(self) -> None:
-        with self._attendance:
-            async with trio.open_nursery() as nursery:
-                for hook in self._context.alloc_hooks:
-                    nursery.start_soon(self._run_hooks, functools.partial(hook.attend, self))
 
     async def _update_hooks(self) -> None:
         for hook in self._context.alloc_hooks:

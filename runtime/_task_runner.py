@@ -13,6 +13,7 @@ import trio
 from corelet.drivers import DriverError
 from corelet.hooks import AllocSetup, RunningTask, TaskControl
 from corelet.model import EventType, Task
+from corelet.runtime._attendants import attending
 from corelet.runtime._context import Context
 from corelet.runtime._control import RunControl, describe_fault
 from corelet.runtime._run import Run, RunSpec, describe_failure, task_key
@@ -182,7 +183,7 @@ class TaskRunner:
             return True
 
         async with trio.open_nursery() as nursery:
-            for hook in self._context.task_hooks:
+            for hook in attending(self._context.task_hooks):
                 nursery.start_soon(guarded, hook.attend)
             for hook in self._context.task_hooks:
                 if not await guarded(hook.poststart):

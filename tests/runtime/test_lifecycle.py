@@ -305,7 +305,7 @@ async def test_hooks_see_every_moment_in_order(machine, autojump_clock):
         await machine.run(alloc(task("main")))
         await machine.run(alloc(task("main"), meta={"changed": "in place"}))
         await machine.forget(seconds=1)
-    assert hook.moments.count("attend") == 2
+    assert hook.moments.count("attend") == 3  # The allocation's is called again at the update.
     assert " ".join(moment for moment in hook.moments if moment != "attend") == (
         "prerun prestart poststart update prekill halting prekill exited postrun destroy"
     )

@@ -63,8 +63,8 @@ class Scene:
         yield
         assert self.pids == pids and self.agent.is_running
         growth = [peak_mb(pid) - earlier for pid, earlier in zip(pids, before, strict=True)]
-        print(f"the agent grew by {growth[0]} MB and the keeper by {growth[1]}")
-        assert max(growth) < MOST_GROWTH_MB
+
+        assert max(growth) < MOST_GROWTH_MB, f"the agent and the keeper grew by {growth} MB"
 
     @contextlib.contextmanager
     def leaking_no_descriptor(self):

@@ -69,6 +69,7 @@ def test_a_crowd_of_callers_leaves_the_agent_enough_to_work_with(scene):
         wait_until(lambda: "Exit Code: 0" in str(operator.events(job["ID"])), "the job to end")
 
 
+@pytest.mark.full
 def test_a_crowd_of_tasks_leaves_the_keeper_enough_to_work_with(scene):
     (keeper,) = scene.agent.helpers("keeper")
     rotating = "logs {\nmax_files = 5\nmax_file_size = 1\n}"

@@ -95,3 +95,13 @@ def test_readers_of_the_event_stream(scene):
             agent.call("PUT", "/v1/jobs", {"Job": job | {"Meta": {"m": f"{number:0100000}"}}})
         wait_stalled(agent)
         scene.check_bystanders()
+
+
+@pytest.mark.full
+def test_memory_that_the_agent_keeps_is_noticed(scene):
+    job = scene.agent.call("POST", "/v1/jobs/parse", {"JobHCL": scene.describe("true")})
+    job["TaskGroups"][0]["Count"] = 0
+    job["Meta"] = {f"key{number}": "x" * 100_000 for number in range(40)}
+    with pytest.raises(AssertionError, match="grew"), scene.bounded():
+        for number in range(15):
+            scene.agent.call("PUT", "/v1/jobs", {"Job": job | {"ID": f"large-{number}"}})

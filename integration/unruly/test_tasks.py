@@ -51,16 +51,15 @@ def test_a_log_flood_with_no_end_of_line(request, driver):
         assert max(int(name.rpartition(".")[2]) for name in names) > 80
 
 
-@pytest.mark.parametrize(
-    ("driver", "restarts"), [("raw_exec", 20), pytest.param("exec", 300, marks=full)]
-)
-def test_a_crash_loop(scene, driver, restarts):
+@full
+@pytest.mark.parametrize("driver", ["raw_exec", "exec"])
+def test_a_crash_loop(scene, driver):
     policy = 'restart {\nattempts = 1000000\ninterval = "1000h"\ndelay = "1ms"\nmode = "delay"\n}'
     with scene.bounded(), scene.leaking_no_descriptor():
         name = scene.submit("echo dying; kill -SEGV $$", driver=driver, body=policy)
         wait_until(lambda: scene.state(name)["Restarts"] > 1, "the loop")
         scene.check_bystanders()
-        wait_until(lambda: scene.state(name)["Restarts"] > restarts, "restarts", timeout_s=140)
+        wait_until(lambda: scene.state(name)["Restarts"] > 300, "restarts", timeout_s=140)
         assert len(scene.state(name)["Events"]) == 10
         scene.remove(name)
     assert len([*scene.cap.of_tasks["pids"].glob("*/*/")]) == len(scene.bystanders)

@@ -143,7 +143,7 @@ class Engine:
 
 
 @contextlib.contextmanager
-def open_engine():
+def open_engine(*, under="/tmp", live_restore=False):
     """The engine in $CORELET_TEST_DOCKER_HOST, or else a new one that leaves with the block."""
     if host := os.environ.get("CORELET_TEST_DOCKER_HOST"):
         yield BorrowedEngine(host)
@@ -155,7 +155,7 @@ def open_engine():
 
     with contextlib.ExitStack() as stack:
         # A socket's path holds only 107 bytes, so this is not under pytest's directory.
-        directory = Path(tempfile.mkdtemp(prefix="engine", dir="/tmp"))
+        directory = Path(tempfile.mkdtemp(prefix="engine", dir=under))
         stack.callback(remove_tree, directory)
         bridge = _claim_bridge()
         stack.callback(subprocess.run, ["ip", "link", "delete", bridge], env=_ENV, check=True)
@@ -167,7 +167,7 @@ def open_engine():
         )
         engine = Engine(directory, bridge)
         stack.callback(engine._shut_down)
-        engine.start()
+        engine.start(live_restore=live_restore)
         import_busybox(engine.client, IMAGE)
         yield engine
 

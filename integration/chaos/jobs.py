@@ -16,6 +16,7 @@ from integration.stories.overlap import print_mask
 
 DRIVERS = ("raw_exec", "exec", "docker")
 _FOR_EVER = 10**9
+_WAIT_FOR_ENGINE_S = 25  # The driver gives up a pause short of its 30 s.
 
 _SCRIPT = """
     {first}
@@ -154,13 +155,19 @@ def _judge_runs(plan, outcome, kills):
 
 
 def _cut_starts(plan, outcome, kills):
-    """The span of each start whose last call to the engine was under way when that was killed."""
-    deaths = [kill.at_s for kill in kills if kill.victim == "engine" and plan.driver == "docker"]
+    """The span of each start that the engine died in the last call of, or kept waiting too long."""
+    deaths = [kill for kill in kills if kill.victim == "engine" and plan.driver == "docker"]
+
+    def is_cut_by(kill, before, event):
+        if event.message.startswith("cannot start the container: the Docker Engine"):
+            return before.at_s <= kill.at_s <= event.at_s
+        has_waited = event.at_s - max(before.at_s, kill.at_s) > _WAIT_FOR_ENGINE_S
+        return has_waited and event.at_s <= kill.back_at_s
+
     return [
         (before.at_s, event.at_s)
         for before, event in itertools.pairwise(outcome.events)
-        if event.message.startswith("cannot start the container: the Docker Engine")
-        and any(before.at_s <= at_s <= event.at_s for at_s in deaths)
+        if event.type == "Driver Failure" and any(is_cut_by(one, before, event) for one in deaths)
     ]
 
 

@@ -158,14 +158,13 @@ def draw_victims(rng, kills):
         yield [*itertools.chain(*decks)][: end - start]
 
 
-def run_storm(kills, seed, *, slowness=1.0):
+def run_storm(kills, seed, *, slowness=1.0, engine_under="/tmp"):
     """The report. `slowness` stretches every pause, for an emulated machine."""
     require(len(os.sched_getaffinity(0)) > 1, "an owner and its neighbours need two cpus")
     require("CORELET_TEST_DOCKER_HOST" not in os.environ, "cannot kill a borrowed engine")
     mark, rng, findings = f"chaos{uuid.uuid4().hex[:6]}", random.Random(seed), []
     with contextlib.ExitStack() as stack:
-        engine = stack.enter_context(open_engine())
-        engine.restart(live_restore=True)
+        engine = stack.enter_context(open_engine(under=engine_under, live_restore=True))
         stack.callback(engine.remove_forgotten_containers)
         agent = stack.enter_context(
             open_agent(docker_host=engine.host, config=CONSENT_TO_HOST_PIDS)
@@ -221,6 +220,7 @@ if __name__ == "__main__":
     parser.add_argument("kills", type=int)
     parser.add_argument("seed", type=int)
     parser.add_argument("--slowness", type=float, default=1)
+    parser.add_argument("--engine-under", default="/tmp", metavar="DIR")
     with contextlib.redirect_stdout(sys.stderr):
         result = run_storm(**vars(parser.parse_args()))
     print(json.dumps(result))

@@ -45,7 +45,7 @@ def test_a_shorter_storm_on_v2_with_systemd(seed):
     command = [sys.executable, "-m", "integration.chaos.storm", str(GUEST_KILLS), str(seed)]
     shape = {"sockets": 1, "cores": 3, "threads": 1, "memory": "2G"}
     done = run_in_vm(
-        [*command, "--slowness=10"],
+        [*command, "--slowness=5", "--engine-under=/run"],  # Its /tmp is itself an overlay.
         cgroup="v2",
         systemd=True,
         env=ENV,

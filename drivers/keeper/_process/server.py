@@ -242,7 +242,7 @@ class Server:
 
 
 def _require_descriptors() -> None:
-    taken = []
+    taken: list[int] = []
     try:
         while len(taken) < _SPARE_DESCRIPTORS:
             taken.append(os.dup(0))

@@ -12,6 +12,7 @@ import json
 import os
 import random
 import signal
+import socket
 import ssl
 import subprocess
 import tempfile
@@ -20,7 +21,6 @@ from pathlib import Path
 from integration.agent import Agent, Api, ApiError, wait_until
 from integration.cluster.confinement import Confinement, remove_cgroups
 from integration.cluster.relay import Relay
-from integration.engine import free_port
 from integration.peer import nomad_binary, safe_settings
 from integration.running import PATIENCE_S
 from tests.support import require
@@ -38,6 +38,16 @@ def answers(probe):
     """The result of `probe`, or None while nothing listens or there is no leader."""
     with contextlib.suppress(OSError, ApiError):
         return probe()
+
+
+def _reserved_port():
+    """A closed connection keeps the kernel from giving it out again for a minute."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
+        return listener.getsockname()[1]
 
 
 class Certificates:
@@ -79,7 +89,8 @@ class _Nomad(Api):
     def __init__(self, home, binary):
         super().__init__()
         self.home, self.name, self._binary = home, home.name, binary
-        self.rpc_port, self.serf_port = free_port(), free_port()
+        self.port, self.rpc_port, self.serf_port = (_reserved_port() for _ in range(3))
+        self.address = f"http://127.0.0.1:{self.port}"
         self.config, self.process = [], None
 
     @property

@@ -1,23 +1,13 @@
 """A loopback relay in front of a server's RPC port, which can cut one process off."""
 
 import contextlib
-import os
+import functools
 import select
 import socket
 import socketserver
 import threading
-from pathlib import Path
 
-
-def _is_held_by(pid, port):
-    """Whether the process has a TCP socket with that local port."""
-    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
-    sockets = {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{port:04X}")}
-    for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
-        with contextlib.suppress(OSError):
-            if os.readlink(descriptor) in sockets:
-                return True
-    return False
+from corelet.api._callers import UnknownCallerError, _holds, tcp_owner
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -46,12 +36,17 @@ class Relay(socketserver.ThreadingTCPServer):
 
     def finish_request(self, near, address):
         with (
-            contextlib.suppress(OSError),
+            contextlib.suppress(OSError, UnknownCallerError),
             socket.create_connection(("127.0.0.1", self._target_port)) as far,
         ):
+            for end in near, far:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _, inode = tcp_owner(near)
+            # The servers' own traffic passes here too, and a slow look each time costs a leader.
+            is_from = functools.cache(lambda pid: _holds(pid, inode))
             while True:
                 source = select.select([near, far], [], [])[0][0]
-                if (pid := self._cut_pid) and _is_held_by(pid, address[1]):
+                if (pid := self._cut_pid) and is_from(pid):
                     self._mended.wait()
                     return
                 if not (data := source.recv(1 << 16)):

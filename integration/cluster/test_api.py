@@ -137,7 +137,7 @@ POLICIES = {
 }
 
 
-@pytest.mark.parametrize("through_a_role", [False, True])
+@pytest.mark.parametrize("through_a_role", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_policies_mean_what_they_mean_to_the_server(cluster, node, alloc, through_a_role):
     api = cluster.api
     for case, (texts, expected) in POLICIES.items():
@@ -243,6 +243,7 @@ def test_the_page_shows_this_nodes_allocations(cluster, careless, alloc):
         assert browser.faults() == []
 
 
+@pytest.mark.full
 def test_with_no_server_the_node_still_answers_for_itself():
     with open_cluster(acl=True) as cluster:
         node = cluster.add_node()
@@ -253,3 +254,15 @@ def test_with_no_server_the_node_still_answers_for_itself():
         assert status(node, "/v1/corelet/cores", str(uuid.uuid4())) == 503
         with pytest.raises(ApiError, match=r"502: cannot reach a server.*server_http_addresses"):
             node.get("/v1/jobs")
+
+
+@pytest.mark.full
+def test_servers_without_acls():
+    with open_cluster() as cluster:
+        usual, strict = cluster.add_node(), cluster.add_node(config="acl { enabled = true }")
+        for path in "/v1/corelet/cores", "/v1/nodes":
+            assert status(usual, path, "") == 200
+            assert status(strict, path, "") == status(strict, path, "anything") == 403
+            assert status(strict, path, strict.token) == 200
+            with pytest.raises(ApiError, match="403: Permission denied: pages from the Origin"):
+                usual.call("GET", path, headers={"Origin": "http://elsewhere.invalid"})

@@ -63,14 +63,35 @@ async def test_a_server_that_refuses_connections_is_passed_over():
             assert (await node.call("PUT", "/v1/jobs")).status == 201
 
 
+async def serve(nursery, handler):
+    (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    await nursery.start(trio.serve_listeners, handler, [listener])
+    return f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
+
+
+async def test_after_a_caller_gives_up_on_a_silent_server_the_next_is_tried(nursery):
+    asked, left = trio.Event(), trio.Event()
+
+    async def say_nothing(stream):
+        async for _ in stream:
+            asked.set()
+        left.set()
+
+    async with open_node(before=[await serve(nursery, say_nothing)]) as node:
+        async with await node.connect() as caller:
+            await caller.send_all(node.head("GET", "/v1/jobs"))
+            await asked.wait()
+        await left.wait()
+        assert (await node.get("/v1/jobs")).status == 201
+
+
 async def test_a_write_that_may_have_arrived_is_not_sent_again(nursery):
     async def hang_up(stream):
         await stream.receive_some()
 
-    (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    await nursery.start(trio.serve_listeners, hang_up, [listener])
-    async with open_node(before=[f"http://127.0.0.1:{listener.socket.getsockname()[1]}"]) as node:
-        write, read = await node.call("PUT", "/v1/jobs"), await node.get("/v1/jobs")
+    url = await serve(nursery, hang_up)
+    async with open_node(before=[url]) as one, open_node(before=[url]) as other:
+        write, read = await one.call("PUT", "/v1/jobs"), await other.get("/v1/jobs")
     assert (write.status, read.status) == (502, 201)
     assert "cannot tell whether the server took the request" in write.text
 

@@ -38,6 +38,7 @@ _PROBES = [
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=4)
 _MAX_REFUSAL_BYTES = 64 << 10
 _MOST_TRIED = 7
+_SHUNNED_S = 60
 
 logging.getLogger("httpcore").setLevel(logging.WARNING)
 
@@ -53,7 +54,7 @@ class Proxy:
         """Both functions are asked at each request. Certificates must hold `server_name`."""
         self._urls, self._tls_context, self._server_name = urls, tls_context, server_name
         self._pool: tuple[ssl.SSLContext | None, httpx.AsyncHTTPTransport] | None = None
-        self._last_good = ""
+        self._failed_at: dict[str, float] = {}
 
     async def pass_on(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         headers = [(name, value) for name, value in scope["headers"] if name in _TO_SERVER]
@@ -92,7 +93,7 @@ class Proxy:
         target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
         extensions = {"timeout": _TIMEOUTS, "sni_hostname": self._server_name, "target": target}
         method, failures = scope.get("method", "GET"), []
-        for url in sorted(self._urls(), key=lambda url: url != self._last_good)[:_MOST_TRIED]:
+        for url in self._best_first():
             request = httpx.Request(
                 method, url, headers=headers, content=body, extensions=extensions
             )
@@ -100,13 +101,15 @@ class Proxy:
                 reply = await self._transport().handle_async_request(request)
             except (httpx.TransportError, ssl.SSLError) as error:
                 failures.append(f"{url}: {_cause(error)}")
-                self._last_good = ""
+                self._failed_at[url] = trio.current_time()
                 if method == "GET" or isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
                     continue
                 raise ApiError(
                     502, f"cannot tell whether the server took the request ({failures[-1]})."
                 ) from None
-            self._last_good = url
+            except trio.Cancelled:  # The only sign of a server that has frozen.
+                self._failed_at[url] = trio.current_time()
+                raise
             try:
                 yield reply
             except httpx.TransportError as error:
@@ -119,6 +122,11 @@ class Proxy:
             f"cannot reach a server's HTTP API ({'; '.join(failures)}). "
             'If it is elsewhere, set corelet { server_http_addresses = ["https://HOST:PORT"] }.',
         )
+
+    def _best_first(self) -> list[str]:
+        since = trio.current_time() - _SHUNNED_S
+        self._failed_at = {url: at for url, at in self._failed_at.items() if at > since}
+        return sorted(self._urls(), key=lambda url: self._failed_at.get(url, since))[:_MOST_TRIED]
 
     def _transport(self) -> httpx.AsyncHTTPTransport:
         """A new one after the certificates have been loaded again."""

@@ -12,7 +12,7 @@ import attrs
 
 from benchmarks._processes import family, process_table
 from integration.agent import Agent, wait_until
-from integration.engine import remove_cgroup, remove_tree
+from integration.engine import Engine, open_engine, remove_cgroup, remove_tree
 from integration.peer import nomad_agent
 
 T = TypeVar("T")
@@ -37,6 +37,23 @@ def _home() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
+def _removing_new_cgroups(*names: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            if not [*_CGROUP_ROOT.glob(name), *_CGROUP_ROOT.glob(f"*/{name}")]:
+                stack.callback(remove_cgroup, name)
+        yield
+
+
+@contextlib.contextmanager
+def open_docker() -> Iterator[Engine]:
+    """With Docker's usual parent cgroup, since Nomad finds and moves containers only there."""
+    with _removing_new_cgroups("docker"), open_engine() as engine:
+        engine.restart(settings={"cgroup-parent": ""})
+        yield engine
+
+
+@contextlib.contextmanager
 def open_corelet(docker_host: str = "", config: str = "") -> Iterator[Agent]:
     with _home() as home:
         agent = Agent(home, docker_host=docker_host, config=config)
@@ -57,9 +74,7 @@ def subject_of(agent: Agent) -> Subject:
 def open_nomad(docker_host: str = "") -> Iterator[Subject]:
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(_home())
-        for name in ("nomad", "nomad.slice"):  # Nomad makes these, and never removes them.
-            if not [*_CGROUP_ROOT.glob(name), *_CGROUP_ROOT.glob(f"*/{name}")]:
-                stack.callback(remove_cgroup, name)
+        stack.enter_context(_removing_new_cgroups("nomad", "nomad.slice"))
         engine = docker_host or f"unix://{home}/no-engine.sock"
         nomad = stack.enter_context(nomad_agent(home, client=True, docker_host=engine))
         stack.callback(_kill_descendants, nomad.pid)

@@ -23,7 +23,7 @@ from integration.engine import IMAGE
 T = TypeVar("T")
 Task = Mapping[str, Any]
 
-_PATIENCE_S = 300
+_PATIENCE_S = 120
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

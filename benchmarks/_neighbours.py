@@ -13,12 +13,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks._agents import open_corelet, open_nomad
+from benchmarks._agents import open_corelet, open_docker, open_nomad
 from benchmarks._figures import Figure
 from benchmarks._jobs import running, shell_task, stamp
 from benchmarks._plot import plot_tails
 from benchmarks._sizes import Sizes
-from integration.engine import open_engine
 
 PICTURE = Path("build/neighbours.png")
 
@@ -51,7 +50,7 @@ def neighbours(sizes: Sizes) -> Iterator[Figure]:
         times_ms[_FIRST][setting] += _gaps_ms(clocks, 0, _FIRST_S)
         times_ms[_STEADY][setting] += _gaps_ms(clocks, _STEADY_FROM_S, _LENGTH_S)
 
-    with open_engine() as engine:
+    with open_docker() as engine:
         with open_corelet(engine.host) as agent:
             for _ in range(sizes.rounds):
                 run(_ALONE, agent.address, cores=0)

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 
-from benchmarks._agents import Subject, under_both
+from benchmarks._agents import Subject, open_docker, under_both
 from benchmarks._figures import Figure
 from benchmarks._jobs import quiet_task, running, shell_task, stamp, until
 from benchmarks._processes import BUSYBOX, process_table, task_shells
 from benchmarks._sizes import Sizes
-from integration.engine import IMAGE, Engine, open_engine
+from integration.engine import IMAGE, Engine
 
 _DOCKER_ALLOWANCE_MS = 30
 
@@ -39,7 +39,7 @@ def docker(sizes: Sizes) -> Iterator[Figure]:
         with_agent, alone = map(statistics.median, zip(*pairs, strict=True))
         return with_agent, with_agent - alone
 
-    with open_engine() as engine:
+    with open_docker() as engine:
         theirs, ours = under_both(measure, engine.host)
     yield Figure("Submit to first instruction, docker, ms", ours[0], theirs[0])
     over = Figure("  of which over the engine's create and start, ms", ours[1], theirs[1])
@@ -48,7 +48,7 @@ def docker(sizes: Sizes) -> Iterator[Figure]:
 
 def overlap(sizes: Sizes) -> Iterator[Figure]:
     drivers, samples = ("raw_exec", "exec", "docker"), max(sizes.runs // 2, 1)
-    with open_engine() as engine:
+    with open_docker() as engine:
         results = under_both(
             lambda agent: [max(_overlaps_ms(agent.address, one, samples)) for one in drivers],
             engine.host,

@@ -140,7 +140,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         return Fingerprint(healthy=True, attributes=attributes)
 
     async def why_no_cgroup(self, cgroup: TaskCgroup) -> str:
-        info = await self._engine.describe("/info", timeout_s=self._engine.deadlines.health_s)
+        info = await self._events.engine_info(timeout_s=self._engine.deadlines.health_s)
         return await self._why_no_cgroup(info, cgroup)
 
     async def prepare(self, run: Run) -> None:
@@ -250,8 +250,8 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
 
     async def _create(self, run: Run, state: _RunState, own_id: str, request: Json) -> None:
         """`own_id` is that of the run, or of its usher."""
-        # Asked afresh: after a restart with another cgroup driver, a parent means another place.
-        info = await self._engine.describe("/info")
+        # After a restart with another cgroup driver, a parent would mean another place.
+        info = await self._events.engine_info()
         if run.cgroup.path and (why := await self._why_no_cgroup(info, run.cgroup)):
             raise DriverError(f"cannot start the container in its cgroup: {why}", recoverable=True)
         cpus = state.cpus or run.cpus

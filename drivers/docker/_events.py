@@ -8,6 +8,7 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 import structlog
@@ -44,6 +45,21 @@ class Events:
         }
         self._watches: set[Watch] = set()
         self._wanted = trio.Event()
+        self._stream: trio.abc.Stream | None = None
+        self._info: tuple[trio.abc.Stream, Any] | None = None  # And the stream of its time.
+
+    async def engine_info(self, *, timeout_s: float | None = None) -> Any:
+        """The engine's settings, which take it longer to tell than to create a container.
+
+        An answer is kept while the stream is open and silent, which proves it is the same engine.
+        """
+        stream = self._stream
+        is_quiet = isinstance(stream, trio.SocketStream) and not stream.socket.is_readable()
+        if is_quiet and self._info and self._info[0] is stream:
+            return self._info[1]
+        info = await self._engine.describe("/info", timeout_s=timeout_s)
+        self._info = (stream, info) if stream else None
+        return info
 
     @contextlib.contextmanager
     def watch(self, run_id: str) -> Iterator[Watch]:
@@ -74,7 +90,9 @@ class Events:
         # The engine answers before it subscribes us, so `since` has it replay what falls between.
         query = {"filters": json.dumps(self._filters), "since": int(time.time()) - 1}
         stream = await self._engine.open("follow Docker's events", "GET", "/events", query=query)
-        async with stream:
+        async with stream, contextlib.AsyncExitStack() as stack:
+            self._stream = stream
+            stack.callback(setattr, self, "_stream", None)
             self._wake_all()
             async for event in Messages(stream):
                 attributes = event.get("Actor", {}).get("Attributes", {})

@@ -184,6 +184,23 @@ async def test_an_engine_restart_without_live_restore_is_an_exit(bench, docker_e
     assert (await bench.run_to_end(bench.new_run("exit 2"))).exit_code == 2
 
 
+async def test_an_engine_is_asked_for_its_settings_once_and_again_after_a_restart(
+    proxy, bench, docker_engine
+):
+    bench.new_driver(endpoint=proxy.endpoint)
+
+    async def asked_by_a_start():
+        before = proxy.count(b"/info")
+        assert (await bench.run_to_end(bench.new_run("exit 2"))).exit_code == 2
+        await trio.testing.wait_all_tasks_blocked(0.2)
+        return proxy.count(b"/info") - before
+
+    await asked_by_a_start()  # It is the first container that opens the stream of events.
+    assert [await asked_by_a_start(), await asked_by_a_start()] == [1, 0]
+    await trio.to_thread.run_sync(docker_engine.restart)
+    assert await asked_by_a_start() == 1
+
+
 @pytest.mark.parametrize("call", ["prepare", "start"])
 async def test_a_start_waits_for_an_engine_that_is_away(proxy, bench, nursery, tmp_path, call):
     socket = tmp_path / "later"

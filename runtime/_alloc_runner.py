@@ -22,7 +22,7 @@ from corelet.model import (
 )
 from corelet.runtime._attendants import Attendants, attending
 from corelet.runtime._context import Context
-from corelet.runtime._control import describe_fault
+from corelet.runtime._control import describe_fault, outlast_lack_of_descriptors
 from corelet.runtime._core_reports import Notice
 from corelet.runtime._lifecycle import Ending, TaskView, find_ending, is_rewound, plan
 from corelet.runtime._run import task_key
@@ -293,8 +293,9 @@ class AllocRunner:
 
     async def _run_final_hooks(self, moment: Literal["postrun", "destroy"]) -> None:
         for hook in reversed(self._context.alloc_hooks):
+            give_back = hook.postrun if moment == "postrun" else hook.destroy
             try:
-                await (hook.postrun if moment == "postrun" else hook.destroy)(self.setup)
+                await outlast_lack_of_descriptors(functools.partial(give_back, self.setup))
             except Exception as error:  # The other hooks still have things to give back.
                 log.error(f"cannot clean up: {error!r}", alloc_id=self.setup.alloc.id)
 

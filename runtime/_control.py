@@ -1,11 +1,12 @@
 """What a hook may do to a running task."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from signal import Signals
 
 import attrs
 import structlog
+import trio
 
 from corelet.descriptors import why_out_of_descriptors
 from corelet.drivers import DriverError, ExecSession
@@ -15,6 +16,8 @@ from corelet.model import EventType
 from corelet.runtime._driver_calls import call_driver
 from corelet.runtime._run import CALL_DEADLINE_S, Run
 from corelet.runtime._task_state import Halt, Input, Note
+
+_RETRY_S = 1.0
 
 log = structlog.get_logger()
 
@@ -42,6 +45,16 @@ class RunControl:
     def exec(self, argv: Sequence[str]) -> AbstractAsyncContextManager[ExecSession]:
         driver, handle = self._run.attached()
         return driver.exec(handle, argv, tty=False)
+
+
+async def outlast_lack_of_descriptors(moment: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            return await moment()
+        except Exception as error:
+            if not why_out_of_descriptors(error):
+                raise
+        await trio.sleep(_RETRY_S)
 
 
 def describe_fault(fault: Exception) -> str:

@@ -326,6 +326,17 @@ async def test_a_fault_in_a_hook_fails_its_allocation_and_frees_its_cores(
         assert (machine.split(), machine.world.processes) == (("", "0-3"), {})
 
 
+@pytest.mark.parametrize("moment", ["postrun", "destroy"])
+async def test_cleaning_up_waits_for_a_descriptor(machine, autojump_clock, moment):
+    machine.alloc_hooks = [hook := Recorder(moment, OSError(errno.EMFILE, "Too many open files"))]
+    async with machine.agent():
+        await machine.run(alloc(task("main")))
+        await machine.forget(seconds=5)
+        tries, hook.fails_at = hook.moments.count(moment), None
+        await trio.sleep(5)
+        assert hook.moments.count(moment) == tries + 1
+
+
 async def test_a_start_that_finds_no_descriptor_is_tried_again(machine, autojump_clock):
     hook = Recorder("prestart", OSError(errno.EMFILE, "Too many open files"))
     machine.task_hooks = [hook]

@@ -26,7 +26,7 @@ from tests.support import require
 PEER_CONFIG = Path(__file__).with_name("peer") / "nomad.hcl"
 CORELET = (sys.executable, "-m", "corelet")
 
-_POLL_S = 0.05
+_POLL_S = PATIENCE_S / 1200  # In a slow guest, quick polls would take the cpu from the work.
 
 
 class ApiError(Exception):

@@ -114,6 +114,7 @@ class _Nomad(Api):
                 command,
                 env={
                     "PATH": os.environ["PATH"],
+                    "GOMAXPROCS": "2",  # Idle threads spin, which is dear on emulated cpus.
                     "DOCKER_HOST": f"unix://{self.home}/no-engine.sock",
                 },
                 stdin=subprocess.DEVNULL,

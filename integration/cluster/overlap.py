@@ -7,7 +7,7 @@ from integration.running import IDLE, job, parse_cpus, pids_of, task
 from integration.stories.overlap import OWNERS, look, pinned_job, print_mask
 
 # The guest is slow enough to miss the usual deadline.
-PATIENT = 'server { heartbeat_grace = "10m" }'
+PATIENT = 'server {\nheartbeat_grace = "10m"\nnum_schedulers = 1\n}'
 
 
 def overlap(seen):

@@ -9,7 +9,9 @@ from integration.guest import ENV, Seen
 from integration.peer import nomad_binary
 from integration.stories.overlap import OWNERS
 from integration.test_vm_overlap import assert_exact
-from integration.vm import TIMEOUT_S, run_in_vm
+from integration.vm import run_in_vm
+
+TIMEOUT_S = 1800  # The server's first key alone can take minutes.
 
 pytestmark = [pytest.mark.vm, pytest.mark.full, pytest.mark.timeout(TIMEOUT_S + 60)]
 
@@ -17,7 +19,8 @@ pytestmark = [pytest.mark.vm, pytest.mark.full, pytest.mark.timeout(TIMEOUT_S + 
 def test_overlapping_cores_from_nomad_1_7_7_become_disjoint_cpus():
     nomad_binary("1.7.7")
     command = [sys.executable, "-m", "integration.cluster.overlap"]
-    seen = Seen(run_in_vm(command, cgroup="v2", env=ENV, memory="2G"))
+    env = ENV | {"CORELET_TEST_PATIENCE_S": 600}
+    seen = Seen(run_in_vm(command, cgroup="v2", env=env, memory="2G", timeout_s=TIMEOUT_S))
     print(seen)
     tasks = {f"{name}.{role}": seen[f"{name}.{role}"] for name, role in OWNERS}
 

@@ -35,7 +35,7 @@ from corelet.drivers import (
 from corelet.hooks import AllocSetup, HookError, TaskSetup
 from corelet.model import Allocation, EventType, InvalidError, Task, task_level, why_too_weak
 from corelet.runtime._context import Context
-from corelet.runtime._cores import KILL_TIMEOUT_S
+from corelet.runtime._core_books import KILL_TIMEOUT_S
 from corelet.runtime._discovery import AnyDriver
 from corelet.runtime._driver_calls import DriverTimeoutError, call_driver, contained
 from corelet.runtime._store import wait_durable

@@ -9,7 +9,7 @@ from typing import Literal
 import attrs
 import trio
 
-from corelet.runtime._cores import RunBlocking
+from corelet.runtime._core_books import RunBlocking
 from corelet.runtime._log_files import CHUNK_BYTES, LogCursor
 from corelet.runtime.operations._errors import OperationError
 

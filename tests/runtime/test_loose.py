@@ -76,3 +76,13 @@ async def test_so_does_an_owner_whose_grant_was_saved_just_before(machine, pins,
     async with machine.agent():
         await machine.pass_time(9)
         assert (pins[0], machine.calls("start")[-1]) == ((7, "neighbour", "1-3"), (7, "owner"))
+
+
+async def test_a_running_owner_outlives_a_restart_beside_a_stuck_one(machine, pins, autojump_clock):
+    async with machine.agent():
+        await machine.run(alloc(task("neighbour")), alloc(task("owner", cores=1), id="b"))
+    machine.store.commit()
+    machine.driver.is_stuck = True
+    async with machine.agent():
+        await machine.pass_time(60)
+        assert machine.status("b") == "running"

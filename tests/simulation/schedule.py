@@ -342,13 +342,7 @@ def sweep(seed, stride=1):
 
 
 def explore(count, *, first_seed=0, stride=1):
-    """That many schedules: three quarters in whole sweeps, and the rest storms, a seed each."""
-    done = 0
-    for seed in itertools.count(first_seed):
-        if done >= count * 3 // 4:
-            break
-        for result in sweep(seed, stride):
-            done += 1
-            yield result
-    for seed in range(first_seed, first_seed + count - done):
-        yield run_schedule(f"{seed}:storm")
+    """That many schedules: a quarter are storms, a seed each, and the rest are sweeps."""
+    storms = (run_schedule(f"{first_seed + number}:storm") for number in range(count // 4))
+    sweeps = (one for seed in itertools.count(first_seed) for one in sweep(seed, stride))
+    return itertools.islice(itertools.chain(storms, sweeps), count)

@@ -20,7 +20,7 @@ def test_overlapping_cores_from_nomad_1_7_7_become_disjoint_cpus():
     nomad_binary("1.7.7")
     command = [sys.executable, "-m", "integration.cluster.overlap"]
     env = ENV | {"CORELET_TEST_PATIENCE_S": 600}
-    seen = Seen(run_in_vm(command, cgroup="v2", env=env, memory="2G", timeout_s=TIMEOUT_S))
+    seen = Seen(run_in_vm(command, cgroup="v2", env=env, timeout_s=TIMEOUT_S))
     print(seen)
     tasks = {f"{name}.{role}": seen[f"{name}.{role}"] for name, role in OWNERS}
 

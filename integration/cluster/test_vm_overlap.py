@@ -1,12 +1,13 @@
 """An old server gives the same cores to two tasks. The kernel must show disjoint cpus."""
 
+import re
 import sys
 
 import pytest
 
-from corelet.cgroupslib import CpuSet
 from integration.guest import ENV, Seen
 from integration.peer import nomad_binary
+from integration.running import parse_cpus
 from integration.stories.overlap import OWNERS
 from integration.test_vm_overlap import assert_exact
 from integration.vm import run_in_vm
@@ -29,4 +30,5 @@ def test_overlapping_cores_from_nomad_1_7_7_become_disjoint_cpus():
     assert_exact(seen["both"], owners=4)
     for label, mask in seen["both"]["masks"].items():
         assert tasks[label]["first"] == mask
-        assert any(f"cpus {CpuSet(mask)}" in text for text in tasks[label]["events"])
+        (told,) = re.findall(r"Reserved cpus ([\d,-]+)", "\n".join(tasks[label]["events"]))
+        assert parse_cpus(told) == set(mask)

@@ -1,6 +1,7 @@
 """The actor that owns one allocation: its hooks, and the order of its tasks."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal

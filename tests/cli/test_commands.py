@@ -156,7 +156,7 @@ def test_a_command_imports_nothing_slow(canned, words):
     done = run_process(canned, "-c", code, *words.split(), stdout=subprocess.DEVNULL, check=True)
     modules = set(done.stderr.decode().split())
     ours = {name.split(".")[1] for name in modules if name.startswith("corelet.")}
-    assert ours == {"cli", "terminal"}
+    assert ours == {"cli", "errors", "terminal"}
     slow = "trio attrs cattrs rich http.client email ssl wsproto h11 logging dataclasses inspect"
     assert modules.isdisjoint(slow.split())
 

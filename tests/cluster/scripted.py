@@ -200,4 +200,4 @@ class Site:
         self.servers.is_up = False
         await trio.sleep(seconds)
         self.servers.is_up = True
-        await trio.sleep(15)
+        await trio.sleep(24)  # A call that is failing takes 8 s, and the longest pause is 15 s.

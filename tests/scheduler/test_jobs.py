@@ -173,7 +173,7 @@ async def test_a_namespace_with_a_running_job_stays(site):
     assert site.state.list_jobs() == []
 
 
-async def test_a_status_saves_only_its_own_allocation_of_a_thousand():
+async def test_a_status_saves_only_its_own_allocation_of_a_thousand(mock_clock):
     site = Site()
     site.node = attrs.evolve(site.node, cpu_mhz=10**6, memory_mb=10**6, disk_mb=10**6)
     async with site.running():

@@ -99,6 +99,8 @@ def test_an_exit_that_nothing_saw_is_unknown_and_never_zero(agent, driver):
     counter = Counter.start(agent, driver)
     crash(agent, "agent keeper reaper")
     counter.end()
+    # Until then the kernel still has the status, and it would be read.
+    wait_until(lambda: not os.path.exists(f"/proc/{counter.pid}"), "process 1 to reap the task")
     agent.start()
     event = counter.terminated()
     assert event["ExitCode"] != 0

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 import trio
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from corelet.api._http import ApiError, flag, lone_errors
 from corelet.drivers import DriverError, ExecSession
@@ -60,6 +60,8 @@ async def serve_exec(operations: Operations, websocket: WebSocket) -> None:
 
 
 async def close_gently(websocket: WebSocket, code: int, reason: str) -> None:
+    if websocket.client_state is WebSocketState.DISCONNECTED:
+        return
     await websocket.close(code, reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore"))
     # Hanging up on unread input would reset the connection, and lose the last of the output.
     with trio.move_on_after(_CLOSE_PATIENCE_S):

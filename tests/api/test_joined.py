@@ -5,10 +5,13 @@ import socket
 from types import SimpleNamespace
 
 import trio
+import trio.testing
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route, WebSocketRoute
+from starlette.websockets import WebSocket
 
 from corelet.api.joined import Proxy, Tokens, joined_routes
+from corelet.api.joined._websocket import carry_messages
 from tests.api.calling import open_api
 
 OPERATOR = "the operator's"
@@ -133,3 +136,23 @@ async def test_a_websocket_carries_messages_and_the_reason_for_its_end():
         refusal = await node.refused_upgrade("/v1/job/a/other")
     assert (ending.code, ending.reason) == (4003, "that is all")
     assert (refusal.status, refusal.text[:28]) == (404, "cannot serve /v1/job/a/other")
+
+
+async def test_a_caller_may_leave_in_the_moment_that_the_server_closes():
+    incoming = iter([{"type": "websocket.connect"}, {"type": "websocket.disconnect"}])
+    sent = []
+
+    async def receive():
+        return next(incoming)
+
+    async def send(message):
+        sent.append(message["type"])
+
+    async def read_a_close(size):
+        with trio.CancelScope(shield=True):  # The bytes came before the cancellation.
+            await trio.testing.wait_all_tasks_blocked()
+        return b"\x88\x02\x03\xe8"
+
+    caller = WebSocket({"type": "websocket"}, receive, send)
+    await carry_messages(caller, SimpleNamespace(read=read_a_close))
+    assert sent == ["websocket.accept"]

@@ -70,6 +70,7 @@ class Books:
     # Allocations that are over or unknown. Each keeps its cpus until its last cgroup is gone.
     _finished: set[str] = attrs.field(init=False, factory=set)
     _unclaimed: set[str] = attrs.field(init=False, factory=set)
+    _closed: CpuSet = attrs.field(init=False, default=NO_CPUS)  # Seen to be out of `share`.
 
     def current(self, cgroup: TaskCgroup) -> TaskCgroup:
         """A caller's copy does not show the cpus that the run has lost or gained since."""
@@ -199,6 +200,8 @@ class Books:
     async def create(self, cgroup: TaskCgroup, limits: Limits) -> None:
         if seat := self.seats.get(cgroup.name):
             self._check_not_owed(seat.alloc_id, seat.task)
+        if not self.ledger.split.reserve <= self._closed:  # A restore or a refit failed to apply.
+            await self._apply(self.ledger)
         await self.change(self._partitions.create, self.current(cgroup), limits)
 
     def _check_not_owed(self, alloc_id: str, task: str) -> None:
@@ -223,7 +226,9 @@ class Books:
         return await self._blocking(method, *arguments, self.ledger.split)
 
     async def _apply(self, ledger: Ledger) -> None:
+        self._closed &= ledger.split.reserve
         await self._blocking(self._partitions.apply, ledger.split, self._cgroups())
+        self._closed = ledger.split.reserve
         self.reports.check_isolation(self._partitions, ledger)
         await self._blocking(self._confine_agent, ledger.split)
 

@@ -93,7 +93,8 @@ def _why_refused(block: ParameterizedJob, payload: bytes, meta: Mapping[str, str
 
 
 def _add_child(draft: Draft, rng: random.Random, parent: Job, child: Job) -> str:
-    if len(_unfinished_children(draft, parent)) >= MAX_UNFINISHED_CHILDREN:
+    may_be_full = draft.state.count_children(parent.namespace, parent.id) >= MAX_UNFINISHED_CHILDREN
+    if may_be_full and len(_unfinished_children(draft, parent)) >= MAX_UNFINISHED_CHILDREN:
         raise ConflictError(
             f"cannot start another job from {quote(parent.id)}: {MAX_UNFINISHED_CHILDREN} have not "
             "ended. Wait for them, or stop some."

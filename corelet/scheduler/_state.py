@@ -89,6 +89,9 @@ class State:
         """Purged ones too."""
         return [self.jobs[uid] for uid in self._children.get((namespace, job_id), ())]
 
+    def count_children(self, namespace: str, job_id: str) -> int:
+        return len(self._children.get((namespace, job_id), ()))
+
     def version(self, job: JobRecord, number: int) -> JobVersion:
         if (found := self.versions.get(version_key(job.uid, number))) is None:
             kept = sorted(one.number for one in self.versions.of(job.uid))

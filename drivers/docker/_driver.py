@@ -353,10 +353,13 @@ def _exit_result(container: Container | None, watch: Watch, *, was_watched: bool
     if container is None:
         return ExitResult(exit_code=watch.exit_code, message="The container was removed")
     message = "OOM Killed" if container.oom_killed else container.error
-    if container.exit_code == _LOST_STATUS and watch.exit_code is None and not was_watched:
+    exit_code = container.exit_code
+    if exit_code == _LOST_STATUS and watch.exit_code is not None:
+        exit_code = watch.exit_code  # The engine announces an exit before it saves it.
+    elif exit_code == _LOST_STATUS and not was_watched:
         message = message or "Docker also gives this code for one that it lost in a crash"
     return ExitResult(
-        exit_code=container.exit_code if container.has_started else None,
+        exit_code=exit_code if container.has_started else None,
         oom_killed=container.oom_killed,
         message=message,
     )

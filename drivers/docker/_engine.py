@@ -10,6 +10,7 @@ import os
 import socket
 import ssl
 import struct
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -182,6 +183,7 @@ class Engine:
         except docker.errors.APIError as error:
             raise RefusedError(action, error.status_code or 500, str(error.explanation)) from error
         except (OSError, docker.errors.DockerException) as error:
+            _drop_locals(error)
             raise self._no_answer(action, "cannot be reached") from error
 
     async def _get(self, action: str, target: str) -> Any:
@@ -293,6 +295,13 @@ async def _read_status(stream: trio.abc.ReceiveStream) -> int | None:
         head += data
     status = head[9:12]
     return int(status) if head.startswith(b"HTTP/") and status.isdigit() else None
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """The SDK does not close a socket that fails to connect, and its traceback would keep it."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _tls_from_environment() -> Tls | None:

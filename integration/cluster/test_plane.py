@@ -364,6 +364,7 @@ def test_tasks_and_a_new_agent_need_no_server():
         api.kill()
         node.kill()
         node.start()
+        node.headers = {"X-Nomad-Token": node.token}  # No server can say that ACLs are off.
         assert node.get(f"/v1/client/allocation/{alloc['ID']}/stats")["Tasks"]
         assert not has_ended(pid)
 

@@ -6,6 +6,7 @@ import trio
 from corelet import hooks
 from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, Split, TaskCgroup
 from corelet.drivers import DriverError
+from corelet.model import RestartPolicy
 from corelet.runtime._cores import AUDIT_EVERY_S, WAIT_FOR_CPUS_S
 from tests.runtime.harness import SECOND, Host, alloc, task
 
@@ -160,6 +161,27 @@ async def test_a_populated_cgroup_with_no_record_keeps_its_cpus(machine, autojum
         machine.kernel.squatters = set()
         await machine.pass_time(AUDIT_EVERY_S)
         assert machine.split() == ("2", "0-1,3")
+
+
+async def test_after_a_reboot_nothing_starts_until_the_kernel_has_the_grants(
+    machine, autojump_clock
+):
+    restart = RestartPolicy(attempts=5, delay_ns=SECOND)
+    owner, shared = task("main", cores=1, restart=restart), task("main", restart=restart)
+    async with machine.agent():
+        await machine.run(alloc(owner), alloc(shared, id="b"))
+        machine.store.commit()
+    machine.boot_id, machine.kernel.cgroups = "second boot", {}
+    machine.world.processes.clear()
+    machine.kernel.split, machine.kernel.refuses = Split(machine.kernel.usable, NO_CPUS), True
+    async with machine.agent():
+        await machine.pass_time(0.5)
+        assert not machine.world.processes
+        for id in "ab":
+            assert any("cannot write" in one.message for one in machine.state("main", id).events)
+        machine.kernel.refuses = False
+        await machine.pass_time(2)
+        assert len(machine.world.processes) == 2 and machine.split() == ("0", "1-3")
 
 
 async def test_the_audit_repairs_drift(host, autojump_clock):

@@ -6,6 +6,19 @@ from corelet.drivers.docker._driver import _exit_result
 from corelet.drivers.docker._events import Watch
 
 
+def exited(code):
+    return Container(
+        id="c",
+        has_started=True,
+        is_running=False,
+        pid=0,
+        exit_code=code,
+        oom_killed=False,
+        error="",
+        cpus=NO_CPUS,
+    )
+
+
 @pytest.mark.parametrize(
     ("code", "announced", "was_watched", "is_doubtful"),
     [
@@ -16,15 +29,11 @@ from corelet.drivers.docker._events import Watch
     ],
 )
 def test_the_code_that_docker_makes_up_is_flagged(code, announced, was_watched, is_doubtful):
-    container = Container(
-        id="c",
-        has_started=True,
-        is_running=False,
-        pid=0,
-        exit_code=code,
-        oom_killed=False,
-        error="",
-        cpus=NO_CPUS,
-    )
-    result = _exit_result(container, Watch("run", exit_code=announced), was_watched=was_watched)
+    result = _exit_result(exited(code), Watch("run", exit_code=announced), was_watched=was_watched)
     assert (result.exit_code, "lost in a crash" in result.message) == (code, is_doubtful)
+
+
+@pytest.mark.parametrize("announced", [0, 3])
+def test_a_code_that_docker_announced_and_then_lost_stands(announced):
+    result = _exit_result(exited(255), Watch("run", exit_code=announced), was_watched=False)
+    assert (result.exit_code, result.message) == (announced, "")

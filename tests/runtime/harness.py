@@ -83,8 +83,10 @@ class MemoryStore:
         self.commit()
 
     def commit(self):
-        merged = self.durable | self.staged
-        self.durable = {place: text for place, text in merged.items() if text is not None}
+        self.durable |= self.staged
+        for place, text in self.staged.items():
+            if text is None:
+                del self.durable[place]
         self.staged = {}
 
 

@@ -31,9 +31,12 @@ def starts(sizes: Sizes) -> Iterator[Figure]:
 
 def docker(sizes: Sizes) -> Iterator[Figure]:
     def measure(agent: Subject) -> tuple[float, float]:
-        """The engine's own start takes turns with the agent's, so that both meet the same noise."""
+        """The engine's own start takes turns with the agent's, so that both meet the same noise.
+
+        Nobody polls during the engine's start, so nobody does during the agent's.
+        """
         pairs = [
-            (first_instruction_ms(agent.address, "docker"), _engine_ms(engine))
+            (first_instruction_ms(agent.address, "docker", quiet_s=1), _engine_ms(engine))
             for _ in range(sizes.runs)
         ]
         with_agent, alone = map(statistics.median, zip(*pairs, strict=True))
@@ -57,8 +60,9 @@ def overlap(sizes: Sizes) -> Iterator[Figure]:
         yield Figure(f"core_overlap_ms, {driver}, worst of {samples}", ours, theirs).under(0)
 
 
-def first_instruction_ms(address: str, driver: str) -> float:
+def first_instruction_ms(address: str, driver: str, *, quiet_s: float = 0) -> float:
     with running(address, [quiet_task(driver)]) as job:
+        time.sleep(quiet_s)
         job.wait("Running")
         return 1000 * (job.stamped_at("main") - job.submitted_at)
 

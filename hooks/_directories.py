@@ -22,26 +22,35 @@ _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def _few_threads() -> trio.CapacityLimiter:
+    return trio.CapacityLimiter(2)
+
+
 @attrs.frozen
 class AllocDirectories(AllocHook):
     """Makes every task's folders too, while no task is yet running that could get in the way."""
 
     secrets_in_memory: bool
+    # More threads than this would only fight over the interpreter's lock.
+    _builders: trio.CapacityLimiter = attrs.field(factory=_few_threads, init=False)
+    _removers: trio.CapacityLimiter = attrs.field(factory=_few_threads, init=False)
 
     async def prerun(self, setup: AllocSetup) -> AllocSetup:
         try:
-            await trio.to_thread.run_sync(self._build, setup)
+            await trio.to_thread.run_sync(self._build, setup, limiter=self._builders)
         except OSError as error:
             raise HookError(f"cannot make the allocation's directory: {error}") from error
         return setup
 
     async def postrun(self, setup: AllocSetup) -> None:
-        await trio.to_thread.run_sync(_drop_secrets, setup)
+        await trio.to_thread.run_sync(_drop_secrets, setup, limiter=self._builders)
 
     async def destroy(self, setup: AllocSetup) -> None:
-        await trio.to_thread.run_sync(remove_tree, setup.directory)
+        await trio.to_thread.run_sync(remove_tree, setup.directory, limiter=self._removers)
 
     def _build(self, setup: AllocSetup) -> None:
+        if setup.task_dirs(setup.alloc.group.tasks[-1].name).secrets.is_mount():
+            return  # That is the last step, so an earlier agent has done them all.
         _make(setup.directory, 0o755)
         shared = setup.directory / "alloc"
         _make(shared, _OPEN_STICKY)

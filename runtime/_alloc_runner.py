@@ -59,6 +59,7 @@ class AllocRunner:
     ) -> None:
         self._context, self._report = context, report
         self._record = record or AllocRecord(boot_id=context.boot_id)
+        self._staged = record
         self.setup = AllocSetup(
             alloc=alloc,
             directory=context.allocs_dir / alloc.id,
@@ -341,7 +342,9 @@ class AllocRunner:
 
     def _save(self, **changes: Any) -> None:
         self._record = attrs.evolve(self._record, **changes)
-        self._context.store.stage("progress", self.setup.alloc.id, self._record)
+        if self._record != self._staged:
+            self._context.store.stage("progress", self.setup.alloc.id, self._record)
+        self._staged = self._record
 
     def _views(self) -> list[TaskView]:
         return [_view(self.tasks[name].task, one) for name, one in self._task_records.items()]

@@ -5,9 +5,8 @@ no more than the wait for the next periodic audit.
 """
 
 import contextlib
-import functools
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -61,26 +60,40 @@ class Machine:
         return self._claim(cpus)
 
 
-async def watch_machine(trees: Sequence[Path], audit: Audit) -> None:
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(_watch, "cpus that come and go", _watch_hotplug, audit)
-        if trees:
-            watch_trees = functools.partial(_watch_cpusets, trees)
-            nursery.start_soon(_watch, "writes to cgroups", watch_trees, audit)
+async def watch_machine(
+    trees: Sequence[Path], audit: Audit, *, task_status: trio.TaskStatus[None]
+) -> None:
+    """It has started once it listens, and has audited what happened before.
+
+    Beside a restore, that audit would take ten times as long, waiting for the interpreter's lock.
+    """
+    with contextlib.ExitStack() as stack:
+        async with trio.open_nursery() as nursery:
+            with _left_to_the_audit("cpus that come and go"):
+                kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+                bus = socket.socket(socket.AF_NETLINK, kind, _NETLINK_KOBJECT_UEVENT)
+                stack.enter_context(bus).bind((0, _FROM_THE_KERNEL))
+                nursery.start_soon(_watch_hotplug, bus, audit)
+            with _left_to_the_audit("writes to cgroups"):
+                if trees:
+                    writes = CpusetWrites(inotify := stack.enter_context(inotify_simple.INotify()))
+                    for tree in trees:
+                        await trio.to_thread.run_sync(writes.add_tree, tree)
+                    nursery.start_soon(_watch_cpusets, inotify.fileno(), writes, audit)
+            await audit()
+            task_status.started()
 
 
-async def _watch(what: str, watch: Callable[[Audit], Awaitable[None]], audit: Audit) -> None:
+@contextlib.contextmanager
+def _left_to_the_audit(what: str) -> Iterator[None]:
     try:
-        await watch(audit)
+        yield
     except OSError as error:
         log.info(f"{what} are left to the periodic audit", reason=error.strerror)
 
 
-async def _watch_hotplug(audit: Audit) -> None:
-    kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
-    with socket.socket(socket.AF_NETLINK, kind, _NETLINK_KOBJECT_UEVENT) as bus:
-        bus.bind((0, _FROM_THE_KERNEL))
-        await audit()  # For what happened before we listened.
+async def _watch_hotplug(bus: socket.socket, audit: Audit) -> None:
+    with _left_to_the_audit("cpus that come and go"):
         while True:
             await trio.lowlevel.wait_readable(bus)
             if _has_hotplug_come(bus):
@@ -105,13 +118,10 @@ def is_hotplug(uevent: bytes) -> bool:
     return action in (b"online", b"offline") and device.startswith(kinds)
 
 
-async def _watch_cpusets(trees: Sequence[Path], audit: Audit) -> None:
-    with inotify_simple.INotify() as inotify:
-        writes = CpusetWrites(inotify)
-        for tree in trees:
-            await trio.to_thread.run_sync(writes.add_tree, tree)
+async def _watch_cpusets(inotify_fd: int, writes: "CpusetWrites", audit: Audit) -> None:
+    with _left_to_the_audit("writes to cgroups"):
         while True:
-            await trio.lowlevel.wait_readable(inotify.fileno())
+            await trio.lowlevel.wait_readable(inotify_fd)
             await audit_until_quiet(writes.have_come, audit)
 
 

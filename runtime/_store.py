@@ -156,6 +156,7 @@ class _Database:
                 )
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA synchronous = FULL")
+            connection.execute("PRAGMA cache_size = -256")  # In KiB. Records are read only once.
             if version == 0:
                 connection.executescript(f"""
                     BEGIN;

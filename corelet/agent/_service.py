@@ -12,6 +12,7 @@ import attrs
 import structlog
 import trio
 
+from corelet.agent import _lean_start
 from corelet.agent._config import AgentConfig, ConfigError
 from corelet.agent._data_dir import DataDir
 from corelet.agent._drivers import take_first_look, tend_drivers
@@ -132,6 +133,7 @@ class _Agent:
                 else:
                     scheduler = plane = _make_scheduler(self._config, data, runtime)
                     await nursery.start(scheduler.serve)
+                _lean_start.settle()  # Before there are allocations, which come and go.
                 client = Client(runtime.context, plane)
                 await nursery.start(client.serve)
                 nursery.start_soon(tend_drivers, runtime, client, plane.update_node)

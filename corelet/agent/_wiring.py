@@ -191,8 +191,8 @@ async def open_runtime(
         )
         cores_ended = trio.Event()
         await nursery.start(_run_cores, cores, cores_ended)
-        nursery.start_soon(watch_machine, partitions.trees, cores.audit)
         try:
+            await nursery.start(watch_machine, partitions.trees, cores.audit)
             has_tmpfs = await in_thread(hooks.can_mount_tmpfs, data.private)
             on_disk = "Each task's secrets folder is on disk, since only root can mount a tmpfs."
             runtime = Runtime(

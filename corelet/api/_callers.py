@@ -21,6 +21,7 @@ _RUN_ID = re.compile(rb"[0-9a-f]{32}\.[0-9]+\.[0-9]+")
 _SO_PEERGROUPS, _SO_PEERPIDFD = 59, 77
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _TCP_ESTABLISHED = 1
+_MANY_DESCRIPTORS = 1000
 _NETLINK_HEADER = struct.Struct("=IHHII")
 _DIAG_REPLY = struct.Struct("=BB2x4s32s12x12xII")  # Family, state, ports, addresses, uid, inode.
 
@@ -80,7 +81,7 @@ def tcp_owner(connection: socket.socket) -> tuple[int, int]:
 
 def tcp_caller(uid: int, inode: int) -> Caller:
     """A TCP socket records no process, so one that holds it has to be found."""
-    for pid in _holders(inode):
+    for pid in _holders(uid, inode):
         with contextlib.suppress(OSError):
             caller = Caller(uid=uid, gids=_gids_of_process(pid), is_task=_is_task(pid))
             if _holds(pid, inode):  # Still, so what was read was that process's.
@@ -118,14 +119,27 @@ def _has_peer_ended(connection: socket.socket) -> bool:
         os.close(pidfd)
 
 
-def _holders(inode: int) -> Iterator[int]:
+def _holders(uid: int, inode: int) -> Iterator[int]:
     """A caller has most often called before, or is a command that has just been started."""
     yield from (pid for pid in reversed(_recent_holders.copy()) if _holds(pid, inode))
-    pids = sorted((int(name) for name in os.listdir("/proc") if name.isdecimal()), reverse=True)
-    for pid in pids:
+    for pid in _likeliest_first(uid):
         if _holds(pid, inode):
             _recent_holders.append(pid)
             yield pid
+
+
+def _likeliest_first(uid: int) -> Iterator[int]:
+    """Every process. Those of other users come last, as do those with thousands of descriptors."""
+    pids = sorted((int(name) for name in os.listdir("/proc") if name.isdecimal()), reverse=True)
+    later = []
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            facts = os.stat(f"/proc/{pid}/fd")  # Since Linux 6.2 its size is their number.
+            if facts.st_uid == uid and facts.st_size < _MANY_DESCRIPTORS:
+                yield pid
+            else:
+                later.append(pid)
+    yield from later
 
 
 def _holds(pid: int, inode: int) -> bool:

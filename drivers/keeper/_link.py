@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,7 +34,6 @@ class _Call:
     done: trio.Event = attrs.field(factory=trio.Event)
     reply: Message = attrs.field(factory=dict)
     reply_fds: list[int] = attrs.field(factory=list)
-    is_sent: bool = False
 
 
 class Link:
@@ -49,6 +49,7 @@ class Link:
         self._socket: socket.socket | None = None
         self._ids = itertools.count(1)
         self._calls: dict[int, _Call] = {}
+        self._unsent = deque[int]()
         self._has_unsent = trio.Event()
         self._spares: dict[str, dict[str, tuple[Message, list[int]]]] = {}  # By run, then key.
         self._is_closed = False
@@ -58,6 +59,7 @@ class Link:
             raise DriverError("cannot reach the keeper: the agent is shutting down")
         request_id = next(self._ids)
         call = self._calls[request_id] = _Call({**request, "id": request_id}, fds)
+        self._unsent.append(request_id)
         self._has_unsent.set()
         try:
             await call.done.wait()
@@ -188,13 +190,12 @@ class Link:
 
     async def _send_calls(self) -> None:
         assert self._socket
-        for call in self._calls.values():
-            call.is_sent = False
+        self._unsent = deque(self._calls)
         while True:
             self._has_unsent = trio.Event()
-            for call in [call for call in self._calls.values() if not call.is_sent]:
+            while self._unsent:
                 await trio.lowlevel.wait_writable(self._socket)
-                if call.request["id"] not in self._calls:
+                if (call := self._calls.get(self._unsent.popleft())) is None:
                     continue  # Its caller has left, and closed its descriptors.
                 try:
                     protocol.send(self._socket, call.request, call.fds)
@@ -203,7 +204,6 @@ class Link:
                 except OSError as error:
                     reply = {"error": str(self._failure(str(error))), "recoverable": True}
                     self._answer(call.request["id"], reply, [])
-                call.is_sent = True
             await self._has_unsent.wait()
 
     async def _receive_reply(self) -> tuple[Message, list[int]]:

@@ -58,7 +58,7 @@ def lowest(free, count):
     return CpuSet.of(list(free)[:count])
 
 
-async def inline(function, *arguments):
+async def inline(function, *arguments, **_for_the_thread):
     await trio.lowlevel.checkpoint()
     return function(*arguments)
 

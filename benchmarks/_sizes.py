@@ -15,4 +15,4 @@ class Sizes:
     many_tasks: int = _size(1000, "The same, for growth.")
     finished: int = _size(10_000, "Allocations that finish, for history.")
     window_s: int = _size(15, "How long cpu use is measured, after as long to settle.")
-    rounds: int = _size(3, "Runs of the sensitive task in each setting.")
+    rounds: int = _size(6, "Runs of the sensitive task in each setting.")

@@ -20,6 +20,7 @@ from corelet.drivers._interface import (
     Program,
     Sandbox,
     Started,
+    StartInDoubtError,
     TaskDirs,
     TaskRun,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "Problem",
     "Program",
     "Sandbox",
+    "StartInDoubtError",
     "Started",
     "TaskCgroup",
     "TaskDirs",

@@ -39,6 +39,13 @@ class DriverError(Exception):
         self.recoverable = recoverable
 
 
+class StartInDoubtError(DriverError):
+    """From `recover`: the program may or may not have begun. That counts as a failed start."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, recoverable=True)
+
+
 @attrs.frozen(kw_only=True)
 class Capabilities:
     # "none": the task sees the host's paths. Otherwise it sees /alloc, /local and /secrets.

@@ -10,7 +10,7 @@ import attrs
 import structlog
 import trio
 
-from corelet.drivers import DriverError
+from corelet.drivers import DriverError, StartInDoubtError
 from corelet.hooks import AllocSetup, RunningTask, TaskControl
 from corelet.model import EventType, Task
 from corelet.runtime._attendants import attending
@@ -268,16 +268,18 @@ class TaskRunner:
             self._carry_out("clean")
         elif rebooted:
             self._step(Rebooted(rebooted))
-        elif spec is not None and await self._adopt(run, spec):
-            self._step("launched")
         else:
-            self._step(unknown_exit("the task is gone") if phase in ALIVE else Ended("void"))
+            gone = unknown_exit("the task is gone") if phase in ALIVE else Ended("void")
+            self._step((spec and await self._adopt(run, spec)) or gone)
 
-    async def _adopt(self, run: Run, spec: RunSpec) -> bool:
+    async def _adopt(self, run: Run, spec: RunSpec) -> Input | None:
+        """None if the driver has no such run."""
         tries = 0
         while True:
             try:
-                return await run.adopt()
+                return "launched" if await run.adopt() else None
+            except StartInDoubtError as error:
+                return describe_failure(error)
             except DriverError as error:
                 tries += 1
                 if error.recoverable:

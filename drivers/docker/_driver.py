@@ -24,6 +24,7 @@ from corelet.drivers import (
     Host,
     Problem,
     Started,
+    StartInDoubtError,
     TaskCgroup,
 )
 from corelet.drivers.docker._check import find_problems
@@ -64,8 +65,9 @@ class _RunState:
     pinned: CpuSet = NO_CPUS  # What the engine last took from us, for a run with no cgroup.
     # So that a repair cannot overtake a move, and put the container back on an owner's cpus.
     pinning: trio.Lock = attrs.Factory(trio.Lock)
-    # `Events.losses` when we attached. If it differs later, the log may have a gap.
-    attached_at: int | None = None
+    # `Events.connection` when we attached. Unless that is unbroken, the log may have a gap.
+    attached_in: object = None
+    may_have_container: bool = True
     result: ExitResult | None = None
 
 
@@ -144,12 +146,14 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         return await self._why_no_cgroup(info, cgroup)
 
     async def prepare(self, run: Run) -> None:
+        self._state(run).may_have_container = False
         self._require_allowed(run)
         await self._engine.outlast_restart(lambda: self._images.acquire(run, self._paths(run)))
 
     async def start(self, run: Run) -> Started:
         self._require_allowed(run)
         state = self._state(run)
+        state.may_have_container = True
         request = await trio.to_thread.run_sync(
             lambda: build_request(
                 run, self.config, agent_id=self.host.agent_id, paths=self._paths(run)
@@ -161,7 +165,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         async def get_ready() -> None:
             await create(run.id, request)
             if self._is_logged(run) and not await self.host.keeper.find(run):
-                state.attached_at = self._events.losses
+                state.attached_in = await self._events.connection()
                 await self._output.attach(run)
 
         async with contextlib.AsyncExitStack() as stack:
@@ -181,7 +185,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
                 try:
                     await self._look(run, state, watch)
                 except DriverError:  # No news of the container is not its exit.
-                    state.attached_at = None
+                    state.attached_in = None
                     with trio.move_on_after(_RETRY_S):
                         await watch.changed.wait()
         return state.result
@@ -194,11 +198,14 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             raise DriverError(f"cannot send {signal.name} to the task: it is not running")
 
     async def destroy(self, run: Run) -> None:
-        if run.id in self._states:
-            await self._engine.outlast_restart(lambda: self._remove(run))
-        else:  # It may have failed for the very lack of an engine.
-            with contextlib.suppress(NoEngineError):
-                await self._remove(run)
+        is_known = run.id in self._states
+        try:
+            if self._state(run).may_have_container:
+                await self._engine.outlast_restart(lambda: self._remove(run))
+        except NoEngineError:
+            if is_known:
+                raise
+            # An earlier agent's run, which may have failed for the very lack of an engine.
         await self.host.keeper.forget(run)
         self._images.release(run)
         self._states.pop(run.id, None)
@@ -206,11 +213,20 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
     async def recover(self, run: Run) -> Started | None:
         state = self._state(run)
         container = await self._engine.outlast_restart(lambda: self._containers.find(run.id))
-        if not (container and container.has_started):
+        if container is None:
             return None
+        if not container.has_started:
+            if await self._events.recalls_creating(container.id):
+                return None
+            # An engine that is killed in the middle of a start keeps no record of it.
+            raise StartInDoubtError(
+                "cannot start the container: the Docker Engine may have restarted in the middle "
+                "of that, so the program may have begun. The task's restart policy applies."
+            )
         await self._ushers.dismiss(run)
+        connection = await self._events.connection()
         if await self.host.keeper.find(run):
-            state.attached_at = self._events.losses
+            state.attached_in = connection
         return _started(container)
 
     def exec(
@@ -271,13 +287,13 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         is_detached = self._is_logged(run) and not await self.host.keeper.find(run)
         container = await self._containers.find(run.id)
         if not (container and container.is_running):
-            was_watched = state.attached_at == self._events.losses
+            was_watched = self._events.is_unbroken(state.attached_in)
             state.result = _exit_result(container, watch, was_watched=was_watched)
             return
         if not run.cgroup.path and container.cpus != state.pinned:
             await self._undo_update(run, state)
         if is_detached:
-            state.attached_at = None  # It may exit as we attach, and then we get nothing.
+            state.attached_in = None  # It may exit as we attach, and then we get nothing.
             await self._output.attach(run, fill_gap=True)
 
         async def notice_end_of_output() -> None:
@@ -314,7 +330,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             await self._containers.remove(run.id)
 
     async def _finish_log(self, run: Run) -> None:
-        is_whole = self._state(run).attached_at == self._events.losses
+        is_whole = self._events.is_unbroken(self._state(run).attached_in)
         # A stream that was attached just as the container exited never ends.
         patience_s = self._engine.deadlines.quick_s if is_whole else _EXIT_NOTICE_S
         with trio.move_on_after(patience_s):

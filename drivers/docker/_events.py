@@ -6,6 +6,7 @@ when the connection is lost and again when it is back.
 
 import contextlib
 import json
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -36,7 +37,6 @@ class Watch:
 
 class Events:
     def __init__(self, engine: Engine, agent_id: str) -> None:
-        self.losses = 0  # How often the connection has been lost.
         self._engine = engine
         self._filters = {
             "type": ["container"],
@@ -45,6 +45,7 @@ class Events:
         }
         self._watches: set[Watch] = set()
         self._wanted = trio.Event()
+        self._dialled = trio.Event()
         self._stream: trio.abc.Stream | None = None
         self._info: tuple[trio.abc.Stream, Any] | None = None  # And the stream of its time.
 
@@ -61,6 +62,27 @@ class Events:
         self._info = (stream, info) if stream else None
         return info
 
+    async def connection(self) -> object:
+        """A token for `is_unbroken`. If there is no connection, one is tried first."""
+        if self._stream is None:
+            self._wanted.set()
+            await self._dialled.wait()
+        return self._stream
+
+    def is_unbroken(self, connection: object) -> bool:
+        """If so, the engine has not restarted since."""
+        return connection is not None and connection is self._stream
+
+    async def recalls_creating(self, container_id: str) -> bool:
+        """If so, the engine has not restarted since: its last 256 events are in memory alone."""
+        filters = json.dumps({"container": [container_id], "event": ["create"]})
+        query = {"filters": filters, "until": f"{time.time():.6f}"}
+        stream = await self._engine.open("read Docker's events", "GET", "/events", query=query)
+        async with stream:
+            with trio.move_on_after(self._engine.deadlines.quick_s):
+                return bool(await anext(Messages(stream), None))
+        return False
+
     @contextlib.contextmanager
     def watch(self, run_id: str) -> Iterator[Watch]:
         watch = Watch(run_id)
@@ -72,19 +94,18 @@ class Events:
             self._watches.remove(watch)
 
     async def follow(self) -> None:
-        """Stay subscribed. The engine is dialled only while somebody watches."""
+        """Stay subscribed. The engine is dialled only while somebody watches or asks."""
         retry_s = _FIRST_RETRY_S
         while True:
-            while not self._watches:
-                self._wanted = trio.Event()
+            with trio.move_on_after(retry_s if self._watches else math.inf):
                 await self._wanted.wait()
             began = trio.current_time()
             with contextlib.suppress(DriverError):
                 await self._follow_one_connection()
-            if trio.current_time() - began > _LAST_RETRY_S:
-                retry_s = _FIRST_RETRY_S
-            await trio.sleep(retry_s)
-            retry_s = min(retry_s * 2, _LAST_RETRY_S)
+            self._wanted = trio.Event()
+            self._announce_dialled()
+            has_lasted = trio.current_time() - began > _LAST_RETRY_S
+            retry_s = _FIRST_RETRY_S if has_lasted else min(retry_s * 2, _LAST_RETRY_S)
 
     async def _follow_one_connection(self) -> None:
         # The engine answers before it subscribes us, so `since` has it replay what falls between.
@@ -93,6 +114,7 @@ class Events:
         async with stream, contextlib.AsyncExitStack() as stack:
             self._stream = stream
             stack.callback(setattr, self, "_stream", None)
+            self._announce_dialled()
             self._wake_all()
             async for event in Messages(stream):
                 attributes = event.get("Actor", {}).get("Attributes", {})
@@ -102,8 +124,11 @@ class Events:
                             watch.exit_code = int(attributes["exitCode"])
                         watch.changed.set()
         _log.warning("lost the connection to the Docker Engine", endpoint=self._engine.endpoint)
-        self.losses += 1
         self._wake_all()
+
+    def _announce_dialled(self) -> None:
+        self._dialled.set()
+        self._dialled = trio.Event()
 
     def _wake_all(self) -> None:
         for watch in self._watches:

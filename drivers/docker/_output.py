@@ -81,6 +81,7 @@ class Output:
                 async with await self._open_sink(run) as sink:
                     for channel in (STDOUT, STDERR):
                         await self._copy_missed(run, channel, until, attachment, sink)
+                await self._engine.describe("/version")  # A log that was cut short looks whole.
             except (RefusedError, trio.BrokenResourceError) as error:
                 run.emit(f"Some output may be missing from the log: {error}")
             await self._keeper.wait_logged(run)

@@ -4,7 +4,6 @@ A task writes every line twice: to its output, and straight into a file, its *wi
 says what really ran, and corelet's events and logs have to agree with it.
 """
 
-import itertools
 from typing import Literal
 
 import attrs
@@ -164,9 +163,11 @@ def _cut_starts(plan, outcome, kills):
         has_waited = event.at_s - max(before.at_s, kill.at_s) > _WAIT_FOR_ENGINE_S
         return has_waited and event.at_s <= kill.back_at_s
 
+    # A stop may be asked for in the middle. What began is killed before the next event.
+    events = [event for event in outcome.events if event.type != "Killing"]
     return [
-        (before.at_s, event.at_s)
-        for before, event in itertools.pairwise(outcome.events)
+        (before.at_s, after.at_s)
+        for before, event, after in zip(events, events[1:], events[2:] + events[-1:], strict=False)
         if event.type == "Driver Failure" and any(is_cut_by(one, before, event) for one in deaths)
     ]
 

@@ -112,6 +112,9 @@ CUT = {
     "log": [],
     "witness": [],
 }
+CUT_AND_STOPPED = CUT | {
+    "events": [CUT["events"][0], Event("Killing", 8), CUT["events"][1], Event("Killed", 10)]
+}
 
 
 def killed(at_s, *victims):
@@ -142,6 +145,8 @@ def killed(at_s, *victims):
         (CUT, killed(7, "engine"), []),
         (CUT, killed(4, "engine"), ["lost task"]),
         (CUT, killed(7, "agent"), ["lost task"]),
+        (CUT_AND_STOPPED | {"witness": ["6.5 begin", "9.5 1"]}, killed(7, "engine"), []),
+        (CUT_AND_STOPPED | {"witness": ["6.5 begin", "11 1"]}, killed(7, "engine"), ["lost line"]),
     ],
 )
 def test_a_loss_is_found_unless_a_kill_that_the_docs_name_explains_it(changes, kills, found):

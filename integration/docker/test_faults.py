@@ -9,7 +9,7 @@ import pytest
 import trio
 import trio.testing
 
-from corelet.drivers import DriverError, ExitResult, Started
+from corelet.drivers import DriverError, ExitResult, Started, StartInDoubtError
 from corelet.drivers.docker import _engine
 from integration.docker.bench import cpus_of, eventually, log, read_all
 from integration.engine import IMAGE, free_port
@@ -64,6 +64,33 @@ async def test_a_new_driver_adopts_what_the_old_one_started(bench):
     assert (log(running), log(running, "stderr")) == ("0\n1\nlast\n", "e0\ne1\n")
     assert (log(ended), log(ended, "stderr")) == ("0\nlast\n", "e0\n")
     assert bench.containers() == []
+
+
+async def test_a_start_that_an_earlier_engine_may_have_begun_is_in_doubt(bench, docker_engine):
+    run = bench.new_run()
+    labels = {"corelet.agent_id": bench.host.agent_id, "corelet.run_id": run.id}
+    bench.client.create_container(IMAGE, name=f"corelet-{run.id}", labels=labels)
+    assert await bench.driver.recover(run) is None
+
+    await trio.to_thread.run_sync(docker_engine.restart)
+    bench.client.remove_container(bench.client.create_container(IMAGE))  # Another's events.
+    bench.new_driver()
+    with pytest.raises(StartInDoubtError, match="may have begun"):
+        await bench.driver.recover(run)
+    await bench.driver.destroy(run)
+    assert bench.containers() == []
+
+
+async def test_a_restart_that_nobody_watched_leaves_no_gap(bench, docker_engine):
+    run = bench.new_run(STEPS)
+    await bench.start(run)
+    await logged_step(run, 0)
+    await trio.to_thread.run_sync(lambda: docker_engine.restart(live_restore=True))
+    await step(run, 1)
+    await end(bench, run)
+    await eventually(lambda: not bench.inspect(run)["State"]["Running"])
+    assert (await bench.finish(run)).exit_code == 5
+    assert log(run) == "0\n1\nlast\n"
 
 
 async def test_output_written_with_nobody_attached_is_made_up(bench, nursery):
@@ -217,6 +244,23 @@ async def test_a_start_waits_for_an_engine_that_is_away(proxy, bench, nursery, t
         await bench.driver.start(run)
     assert (await bench.finish(run)).exit_code == 0
     assert (proxy.count(b"/start"), log(run)) == (1, "once\n")
+
+
+async def test_a_new_driver_waits_for_the_engine_to_clean_up(proxy, bench, nursery, tmp_path):
+    run = bench.new_run(STEPS)
+    await bench.start(run)
+    await bench.host.keeper.forget(run)
+    await end(bench, run)
+    socket = tmp_path / "later"
+    bench.new_driver(endpoint=f"unix://{socket}")
+
+    async def come_back():
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        await nursery.start(proxy.serve_unix, socket)
+
+    nursery.start_soon(come_back)
+    await bench.driver.destroy(run)
+    assert (log(run), bench.containers()) == ("last\n", [])
 
 
 async def test_a_hung_engine_is_unhealthy_and_no_exit(proxy, bench, monkeypatch):

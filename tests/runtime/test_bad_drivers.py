@@ -9,7 +9,7 @@ import pytest
 import structlog
 import trio
 
-from corelet.drivers import DriverError, ExitResult, Started
+from corelet.drivers import DriverError, ExitResult, Started, StartInDoubtError
 from corelet.runtime import _stalls, call_driver, contained
 from tests.runtime.harness import alloc, task
 
@@ -128,6 +128,22 @@ async def test_a_task_that_cannot_be_recovered_keeps_its_cores(
         await machine.pass_time(200)
         assert "Watching the task without its driver: the driver's recover" in story(machine)
         assert machine.status() == "running" and machine.split() == ("0", "1-3")
+
+
+async def test_a_start_in_doubt_is_a_failed_start_and_not_a_second_run(autojump_clock, machine):
+    async def doubts(run):
+        raise StartInDoubtError("it may have begun")
+
+    async with machine.agent():
+        spoil(machine, "start", hangs)
+        await machine.run(alloc(task("bad", cores=1)))
+        machine.store.commit()
+    del machine.driver.start
+    spoil(machine, "recover", doubts)
+    async with machine.agent():
+        await machine.pass_time(200)
+        assert "it may have begun" in story(machine) and "Task started" not in story(machine)
+        assert machine.status() == "failed" and machine.split() == ("", "0-3")
 
 
 async def test_retries_do_not_pile_up_calls_that_cannot_be_cancelled(autojump_clock):

@@ -54,7 +54,7 @@ from corelet.drivers.docker._usher import Ushers
 
 _RETRY_S = 5  # After a look at a container failed, if no event comes first.
 _EXIT_NOTICE_S = 1  # How long after its output has ended the engine may take to report an exit.
-_LOST_STATUS = 255  # Given by an engine that was killed as it took note of an exit.
+_LOST_STATUSES = (0, 255)  # Given by an engine that was killed as it took note of an exit.
 
 _log = structlog.get_logger(__name__)
 
@@ -216,7 +216,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         if container is None:
             return None
         if not container.has_started:
-            if await self._events.recalls_creating(container.id):
+            if await self._events.recalls("create", container.id):
                 return None
             # An engine that is killed in the middle of a start keeps no record of it.
             raise StartInDoubtError(
@@ -288,6 +288,8 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         container = await self._containers.find(run.id)
         if not (container and container.is_running):
             was_watched = self._events.is_unbroken(state.attached_in)
+            if container and container.exit_code in _LOST_STATUSES and not was_watched:
+                was_watched = await self._events.recalls("die", container.id)
             state.result = _exit_result(container, watch, was_watched=was_watched)
             return
         if not run.cgroup.path and container.cpus != state.pinned:
@@ -370,9 +372,9 @@ def _exit_result(container: Container | None, watch: Watch, *, was_watched: bool
         return ExitResult(exit_code=watch.exit_code, message="The container was removed")
     message = "OOM Killed" if container.oom_killed else container.error
     exit_code = container.exit_code
-    if exit_code == _LOST_STATUS and watch.exit_code is not None:
+    if exit_code in _LOST_STATUSES and watch.exit_code is not None:
         exit_code = watch.exit_code  # The engine announces an exit before it saves it.
-    elif exit_code == _LOST_STATUS and not was_watched:
+    elif exit_code in _LOST_STATUSES and not was_watched:
         message = message or "Docker also gives this code for one that it lost in a crash"
     return ExitResult(
         exit_code=exit_code if container.has_started else None,

@@ -9,7 +9,7 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import structlog
@@ -73,9 +73,9 @@ class Events:
         """If so, the engine has not restarted since."""
         return connection is not None and connection is self._stream
 
-    async def recalls_creating(self, container_id: str) -> bool:
+    async def recalls(self, action: Literal["create", "die"], container_id: str) -> bool:
         """If so, the engine has not restarted since: its last 256 events are in memory alone."""
-        filters = json.dumps({"container": [container_id], "event": ["create"]})
+        filters = json.dumps({"container": [container_id], "event": [action]})
         query = {"filters": filters, "until": f"{time.time():.6f}"}
         stream = await self._engine.open("read Docker's events", "GET", "/events", query=query)
         async with stream:

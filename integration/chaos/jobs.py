@@ -138,6 +138,8 @@ def _judge_runs(plan, outcome, kills):
     yield from [_Excuse("start that failed as the engine died")] * len(cut_starts)
     due = plan.runs - len(cut_starts)
     exits = [event for event in outcome.events if event.type == "Terminated"]
+    if exits and exits[-1].exit_code == 0 != plan.exit_code:
+        due = min(due, len(exits))  # Nothing restarts after a success. The code is judged below.
     if outcome.allocations > 1 or begun > plan.runs:
         yield f"doubled task: {begun} runs in {outcome.allocations} allocations"
     elif len(ends) < due:

@@ -155,6 +155,20 @@ def test_a_loss_is_found_unless_a_kill_that_the_docs_name_explains_it(changes, k
 
 
 @pytest.mark.parametrize(
+    ("message", "code", "found"),
+    [
+        ("lost in a crash", 0, []),
+        ("", 0, ["lost exit code"]),
+        ("lost in a crash", 255, ["lost task"]),
+    ],
+)
+def test_only_a_made_up_success_excuses_a_restart_that_never_came(message, code, found):
+    outcome = attrs.evolve(SOUND, events=[STARTED, Event("Terminated", 30, message, code)])
+    findings, _ = judge(attrs.evolve(PLAN, ending="restarts once"), outcome, killed(20, "engine"))
+    assert kinds(findings) == found
+
+
+@pytest.mark.parametrize(
     ("log", "kills", "found"),
     [
         (LINES[:2], killed(20, "agent", "keeper"), []),

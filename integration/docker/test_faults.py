@@ -81,6 +81,21 @@ async def test_a_start_that_an_earlier_engine_may_have_begun_is_in_doubt(bench, 
     assert bench.containers() == []
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_success_is_in_doubt_only_after_a_restart(bench, docker_engine, restarts):
+    run = bench.new_run("true")
+    await bench.start(run)
+    await eventually(lambda: not bench.inspect(run)["State"]["Running"])
+    await bench.host.keeper.wait_logged(run)
+    await trio.sleep(2)  # A new subscription is told of the last second's events too.
+    if restarts:
+        await trio.to_thread.run_sync(docker_engine.restart)
+    bench.new_driver()
+    assert await bench.driver.recover(run)
+    result = await bench.finish(run)
+    assert (result.exit_code, "lost in a crash" in result.message) == (0, restarts)
+
+
 async def test_a_restart_that_nobody_watched_leaves_no_gap(bench, docker_engine):
     run = bench.new_run(STEPS)
     await bench.start(run)

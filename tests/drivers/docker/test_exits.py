@@ -25,6 +25,8 @@ def exited(code):
         (255, None, False, True),
         (255, 255, False, False),
         (255, None, True, False),
+        (0, None, False, True),
+        (0, None, True, False),
         (3, None, False, False),
     ],
 )
@@ -33,7 +35,7 @@ def test_the_code_that_docker_makes_up_is_flagged(code, announced, was_watched, 
     assert (result.exit_code, "lost in a crash" in result.message) == (code, is_doubtful)
 
 
-@pytest.mark.parametrize("announced", [0, 3])
-def test_a_code_that_docker_announced_and_then_lost_stands(announced):
-    result = _exit_result(exited(255), Watch("run", exit_code=announced), was_watched=False)
+@pytest.mark.parametrize(("announced", "made_up"), [(0, 255), (3, 255), (3, 0)])
+def test_a_code_that_docker_announced_and_then_lost_stands(announced, made_up):
+    result = _exit_result(exited(made_up), Watch("run", exit_code=announced), was_watched=False)
     assert (result.exit_code, result.message) == (announced, "")

@@ -1,5 +1,6 @@
 """This agent's containers, found by their runs' ids. One that has gone is never an error."""
 
+import contextlib
 from collections.abc import Mapping
 from operator import methodcaller
 from signal import Signals
@@ -8,7 +9,13 @@ from typing import Any
 import attrs
 
 from corelet.drivers import CpuSet
-from corelet.drivers.docker._engine import Engine, NoAnswerError, RefusedError, unless_refused
+from corelet.drivers.docker._engine import (
+    Engine,
+    NoAnswerError,
+    NoEngineError,
+    RefusedError,
+    unless_refused,
+)
 from corelet.drivers.docker._request import AGENT_LABEL, RUN_LABEL, container_name
 
 _GONE, _CONFLICT = 404, 409
@@ -82,16 +89,21 @@ class Containers:
         return str(created["Id"])
 
     async def start(self, run_id: str) -> None:
+        """A `NoEngineError` means that the engine was never asked."""
         try:
             await self._engine.call(
                 "start the container",
                 lambda client: client.start(container_name(run_id)),
                 timeout_s=self._engine.deadlines.slow_s,
             )
+        except NoEngineError:
+            raise
         except NoAnswerError:
-            container = await self._engine.outlast_restart(lambda: self.find(run_id))
-            if not (container and container.has_started):
-                raise
+            with contextlib.suppress(NoAnswerError):
+                container = await self._engine.outlast_restart(lambda: self.find(run_id))
+                if container and container.has_started:
+                    return
+            raise
 
     async def signal(self, run_id: str, signal: Signals) -> bool:
         """Whether it was running."""

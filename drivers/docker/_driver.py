@@ -37,7 +37,7 @@ from corelet.drivers.docker._confinement import (
     why_no_cgroup,
 )
 from corelet.drivers.docker._containers import Container, Containers
-from corelet.drivers.docker._engine import Engine, NoEngineError, unless_refused
+from corelet.drivers.docker._engine import Engine, NoAnswerError, NoEngineError, unless_refused
 from corelet.drivers.docker._events import Events, Watch
 from corelet.drivers.docker._exec import open_session
 from corelet.drivers.docker._images import Images
@@ -162,18 +162,23 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         create = functools.partial(self._create, run, state)
         outlast_restart = self._engine.outlast_restart
 
-        async def get_ready() -> None:
+        async def attempt() -> None:
             await create(run.id, request)
             if self._is_logged(run) and not await self.host.keeper.find(run):
                 state.attached_in = await self._events.connection()
                 await self._output.attach(run)
+            try:
+                await self._containers.start(run.id)
+            except NoEngineError:
+                raise
+            except NoAnswerError as error:  # A second call could be a second run.
+                raise DriverError(str(error), recoverable=True) from error
 
         async with contextlib.AsyncExitStack() as stack:
             await outlast_restart(
                 lambda: stack.enter_async_context(self._ushers.waiting(run, create))
             )
-            await outlast_restart(get_ready)
-            await self._containers.start(run.id)  # Only once: a second call could be a second run.
+            await outlast_restart(attempt)
         container = await outlast_restart(lambda: self._containers.find(run.id))
         return _started(container) if container else Started(None)
 

@@ -261,6 +261,28 @@ async def test_a_start_waits_for_an_engine_that_is_away(proxy, bench, nursery, t
     assert (proxy.count(b"/start"), log(run)) == (1, "once\n")
 
 
+async def test_a_start_that_never_reached_the_engine_is_asked_for_again(
+    bench, docker_engine, nursery, monkeypatch
+):
+    run, capture = bench.new_run("echo once"), bench.host.keeper.capture
+
+    async def come_back():
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        await trio.to_thread.run_sync(docker_engine.start)
+
+    async def capture_and_lose_the_engine(*arguments):
+        await capture(*arguments)
+        bench.host.keeper.capture = capture
+        await trio.to_thread.run_sync(docker_engine.kill)
+        with pytest.raises(DriverError):  # So the next call begins by asking for its version.
+            await bench.driver.signal(run, SIGTERM)
+        nursery.start_soon(come_back)
+
+    monkeypatch.setattr(bench.host.keeper, "capture", capture_and_lose_the_engine)
+    assert (await bench.run_to_end(run)).exit_code == 0
+    assert log(run) == "once\n"
+
+
 async def test_a_new_driver_waits_for_the_engine_to_clean_up(proxy, bench, nursery, tmp_path):
     run = bench.new_run(STEPS)
     await bench.start(run)

@@ -8,7 +8,7 @@ the time of the new attachment and its first bytes.
 import contextlib
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterable, Sequence
 from datetime import datetime
 
 import attrs
@@ -36,6 +36,16 @@ class Line:
 class LogEnd:
     time: float = 0
     tail: bytes = b""
+
+
+async def find_stamp(lines: AsyncIterable[Line], tail: bytes) -> float | None:
+    """The time of the last of `lines` that a file which ends in `tail` could end with."""
+    text, stamp = b"", None
+    async for line in lines:
+        text = (text + line.text)[-len(tail) :]
+        if tail.endswith(text):
+            stamp = line.time
+    return stamp
 
 
 def count_logged(lines: Sequence[Line], end: LogEnd) -> int:

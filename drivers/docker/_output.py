@@ -5,7 +5,7 @@ import functools
 import math
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 
 import attrs
 import trio
@@ -17,13 +17,16 @@ from corelet.drivers.docker._gap import (
     SEARCH_S,
     SKEW_S,
     Line,
+    LogEnd,
     count_before,
     count_logged,
+    find_stamp,
     read_log_end,
 )
 from corelet.drivers.docker._request import Run, container_name
 
 _PEEK_BYTES = 1 << 20
+_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 
 
 @attrs.frozen
@@ -41,6 +44,21 @@ class _Attachment:
             return channel_text(await stream.socket.recv(_PEEK_BYTES, socket.MSG_PEEK), channel)
         except OSError:
             return b""
+
+
+@attrs.frozen
+class _Lines:
+    _frames: Frames
+    _channel: int
+
+    def __aiter__(self) -> AsyncIterator[Line]:
+        return self
+
+    async def __anext__(self) -> Line:
+        while True:
+            source, payload = await anext(self._frames)
+            if source == self._channel:  # The engine reports its own errors on a third.
+                return Line.parse(payload)
 
 
 class Output:
@@ -89,15 +107,7 @@ class Output:
     async def _copy_missed(
         self, run: Run, channel: int, until: float, attachment: _Attachment, sink: trio.SocketStream
     ) -> None:
-        name = "stdout" if channel == STDOUT else "stderr"
-        end = await trio.to_thread.run_sync(read_log_end, run.logs, name)
-        since = max(end.time - SEARCH_S, 0)
-        stream = await self._engine.open(
-            "read Docker's log of the container",
-            "GET",
-            f"/containers/{container_name(run.id)}/logs",
-            query={name: 1, "timestamps": 1, "since": f"{since:.6f}", "until": f"{until:.6f}"},
-        )
+        end = await self._find_end(run, channel)
         first: list[Line] = []  # Those that the file may have.
         last: list[Line] = []  # Those that the attachment may have.
 
@@ -108,11 +118,8 @@ class Output:
             await send(first[count_logged(first, end) :])
             first.clear()
 
-        async with stream:
-            async for source, payload in Frames(stream):
-                if source != channel:  # The engine reports its own errors on a third.
-                    continue
-                line = Line.parse(payload)
+        async with self._read(run, channel, end.time - SEARCH_S, until) as lines:
+            async for line in lines:
                 if line.time >= attachment.asked_at:
                     last.append(line)
                 elif line.time <= end.time + SEARCH_S:
@@ -122,6 +129,31 @@ class Output:
                     await send([line])
         await send_first()
         await send(last[: count_before(last, await attachment.peek(channel))])
+
+    async def _find_end(self, run: Run, channel: int) -> LogEnd:
+        end = await trio.to_thread.run_sync(read_log_end, run.logs, _NAMES[channel])
+        if not end.tail:
+            return end
+        until = end.time + SEARCH_S
+        async with self._read(run, channel, end.time - SEARCH_S, until) as lines:
+            if await find_stamp(lines, end.tail):
+                return end
+        # Its last write was of old lines, as when a gap was being filled and the agent died.
+        async with self._read(run, channel, 0, until) as lines:
+            return LogEnd(await find_stamp(lines, end.tail) or end.time, end.tail)
+
+    @contextlib.asynccontextmanager
+    async def _read(
+        self, run: Run, channel: int, since: float, until: float
+    ) -> AsyncIterator[_Lines]:
+        span = {"since": f"{max(since, 0):.6f}", "until": f"{until:.6f}"}
+        async with await self._engine.open(
+            "read Docker's log of the container",
+            "GET",
+            f"/containers/{container_name(run.id)}/logs",
+            query={_NAMES[channel]: 1, "timestamps": 1, **span},
+        ) as stream:
+            yield _Lines(Frames(stream), channel)
 
     async def _open_sink(self, run: Run) -> trio.SocketStream:
         ours, theirs = stream_pair()

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import http.client
 import time
+from datetime import datetime
 
 import attrs
 
@@ -65,7 +66,9 @@ class Churn:
             if found:
                 events = [f"{event.at_s:.2f} {event.message}" for event in outcome.events]
                 span = outcome.witness[:1] + outcome.witness[-1:]
-                findings.append(f"{'; '.join(found[:5])}: {plan}, {span}, {events}")
+                findings.append(
+                    f"{'; '.join(found[:4] + found[4:][-1:])}: {plan}, {span}, {events}"
+                )
         return findings, excused
 
     def _outcome(self, plan):
@@ -74,6 +77,8 @@ class Churn:
             return None
         alloc = allocs[0]
         booted_s = time.time() - uptime_s()
+        state = alloc["TaskStates"]["main"]
+        finished_s = datetime.fromisoformat(state["FinishedAt"]).timestamp() - booted_s
         return Outcome(
             allocations=len(allocs),
             events=[
@@ -83,8 +88,9 @@ class Churn:
                     one["DisplayMessage"],
                     one["ExitCode"],
                 )
-                for one in alloc["TaskStates"]["main"]["Events"]
-            ],
+                for one in state["Events"]
+            ]
+            + [Event("Finished", finished_s)],
             log=self._read(alloc, "logs/main.stdout.0"),
             witness=self._read(alloc, "witness"),
             edges=self._read(alloc, "edges"),

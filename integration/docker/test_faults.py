@@ -11,6 +11,7 @@ import trio.testing
 
 from corelet.drivers import DriverError, ExitResult, Started, StartInDoubtError
 from corelet.drivers.docker import _engine
+from corelet.drivers.docker._gap import SEARCH_S
 from integration.docker.bench import cpus_of, eventually, log, read_all
 from integration.engine import IMAGE, free_port
 from tests.support import require
@@ -128,6 +129,23 @@ async def test_output_written_with_nobody_attached_is_made_up(bench, nursery):
         assert (await bench.finish(run)).exit_code == 5
     assert (log(running), log(running, "stderr")) == ("0\n1\n2\nlast\n", "e0\ne1\ne2\n")
     assert (log(ended), log(ended, "stderr")) == ("0\n1\nlast\n", "e0\ne1\n")
+
+
+async def test_a_gap_that_was_only_half_made_up_is_finished(bench):
+    run = bench.new_run(STEPS)
+    await bench.start(run)
+    await logged_step(run, 0)
+    await bench.host.keeper.forget(run)
+    for number in (1, 2):
+        await step(run, number)
+    await trio.sleep(SEARCH_S + 0.5)
+    await trio.Path(run.logs.directory / "web.stdout.0").write_text("0\n1\n")
+    await end(bench, run)
+
+    bench.new_driver()
+    assert await bench.driver.recover(run)
+    await bench.finish(run)
+    assert log(run) == "0\n1\n2\nlast\n"
 
 
 async def test_a_chatty_task_loses_and_repeats_nothing_across_gaps(bench):

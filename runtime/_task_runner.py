@@ -268,9 +268,10 @@ class TaskRunner:
             self._carry_out("clean")
         elif rebooted:
             self._step(Rebooted(rebooted))
+        elif spec is not None and (found := await self._adopt(run, spec)):
+            self._step(found)
         else:
-            gone = unknown_exit("the task is gone") if phase in ALIVE else Ended("void")
-            self._step((spec and await self._adopt(run, spec)) or gone)
+            self._step(unknown_exit("the task is gone") if phase in ALIVE else Ended("void"))
 
     async def _adopt(self, run: Run, spec: RunSpec) -> Input | None:
         """None if the driver has no such run."""

@@ -293,7 +293,8 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         container = await self._containers.find(run.id)
         if not (container and container.is_running):
             was_watched = self._events.is_unbroken(state.attached_in)
-            if container and container.exit_code in _LOST_STATUSES and not was_watched:
+            is_unseen = not was_watched and watch.exit_code is None
+            if is_unseen and container and container.exit_code in _LOST_STATUSES:
                 was_watched = await self._events.recalls("die", container.id)
             state.result = _exit_result(container, watch, was_watched=was_watched)
             return

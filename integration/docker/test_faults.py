@@ -42,6 +42,11 @@ async def end(bench, run):
     await eventually(lambda: not bench.partitions.pids(run.cgroup))
 
 
+async def serve_later(nursery, proxy, socket):
+    await trio.testing.wait_all_tasks_blocked(0.05)
+    await nursery.start(proxy.serve_unix, socket)
+
+
 async def test_a_new_driver_adopts_what_the_old_one_started(bench):
     running, ended, created, unknown = (bench.new_run(STEPS) for _ in range(4))
     started = await bench.start(running)
@@ -266,12 +271,7 @@ async def test_a_start_waits_for_an_engine_that_is_away(proxy, bench, nursery, t
     socket = tmp_path / "later"
     bench.new_driver(endpoint=f"unix://{socket}")
     run = bench.new_run("echo once")
-
-    async def come_back():
-        await trio.testing.wait_all_tasks_blocked(0.05)
-        await nursery.start(proxy.serve_unix, socket)
-
-    nursery.start_soon(come_back)
+    nursery.start_soon(serve_later, nursery, proxy, socket)
     await getattr(bench.driver, call)(run)
     if call == "prepare":
         await bench.driver.start(run)
@@ -308,12 +308,7 @@ async def test_a_new_driver_waits_for_the_engine_to_clean_up(proxy, bench, nurse
     await end(bench, run)
     socket = tmp_path / "later"
     bench.new_driver(endpoint=f"unix://{socket}")
-
-    async def come_back():
-        await trio.testing.wait_all_tasks_blocked(0.05)
-        await nursery.start(proxy.serve_unix, socket)
-
-    nursery.start_soon(come_back)
+    nursery.start_soon(serve_later, nursery, proxy, socket)
     await bench.driver.destroy(run)
     assert (log(run), bench.containers()) == ("last\n", [])
 

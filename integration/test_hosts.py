@@ -96,6 +96,15 @@ def test_the_doctor_does_not_blame_exec_for_a_root_with_no_shell(box):
     assert "ran a task" in found["driver exec"]["Summary"]
 
 
+def test_the_doctor_tells_how_to_boot_for_the_host_level(box):
+    config = 'corelet { isolation = "host" }'
+    seen = box.run(f"echo '{config}' > host.hcl; {DOCTOR} -config host.hcl")
+    found = diagnosis(seen)
+    assert (seen["status"], found["Level"]) == (3, "cpuset")
+    assert "needs cgroup v2" in found["isolation"]["Summary"]
+    assert re.search("grub|kernelCommandLine", "".join(found["isolation"]["Fix"]))
+
+
 def test_a_missing_or_refusing_controller_costs_only_its_own_limit(box):
     script = f"mount -o remount,bind,ro {TOP}/memory; {RUN}; {DOCTOR} || true"
     seen = box.run(script, without=["pids"])

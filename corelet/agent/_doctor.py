@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -13,7 +14,7 @@ import structlog
 from corelet.agent import _remedies as remedies
 from corelet.agent._client_config import ClientConfig
 from corelet.agent._data_dir import DataDirError
-from corelet.agent._remedies import Circumstances, Commands
+from corelet.agent._remedies import AS_ROOT, BOOT_TOOLS, Circumstances, Commands
 from corelet.agent._trial import Trial, hold_trial
 from corelet.cgroupslib import (
     CgroupError,
@@ -35,7 +36,6 @@ from corelet.runtime import FingerprintError, StoreError, run_event_loop
 
 Status = Literal["ok", "note", "warning", "failure"]
 
-_AS_ROOT = ('sudo "$(command -v corelet)" doctor  # And run corelet as root too.',)
 _ENABLE_RAW_EXEC = (
     """echo 'plugin "raw_exec" { config { enabled = true } }' > raw_exec.hcl""",
     "corelet doctor -config raw_exec.hcl",
@@ -65,7 +65,7 @@ class Diagnosis:
 
 def diagnose(config: ClientConfig) -> Diagnosis:
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    host = Circumstances(layout=read_layout(), uid=os.geteuid(), has_systemd=systemd_is_init())
+    host = _read_circumstances()
     findings = [_layout(host)]
     try:
         topology = read_topology()
@@ -91,7 +91,8 @@ def diagnose(config: ClientConfig) -> Diagnosis:
     except _TrialError as error:
         failure = Finding("isolation", "failure", str(error), _CANNOT_START)
         return Diagnosis((*findings, failure))
-    findings += [*_isolation(trial, host), *_parent(config.cgroup_parent, trial, host)]
+    findings += _isolation(trial, host, cpus, config.host_cpus)
+    findings += _parent(config.cgroup_parent, trial, host)
     if not free:
         summary = "no trial task was run, since another agent may have reserved any of the cpus"
         findings.append(Finding("drivers", "note", summary, "Only their health is checked."))
@@ -99,6 +100,17 @@ def diagnose(config: ClientConfig) -> Diagnosis:
         is_off = name == "raw_exec" and not config.plugins.get(name, {}).get("enabled")
         findings.append(_driver(name, info, trial, host, is_off=is_off))
     return Diagnosis(tuple(findings), trial.level)
+
+
+def _read_circumstances() -> Circumstances:
+    # A plain user's PATH leaves these out, and sudo's has them.
+    tools = (tool for tool in BOOT_TOOLS if shutil.which(tool, path="/usr/sbin:/sbin"))
+    return Circumstances(
+        layout=read_layout(),
+        uid=os.geteuid(),
+        has_systemd=systemd_is_init(),
+        boot_tool=next(tools, None),
+    )
 
 
 class _TrialError(Exception):
@@ -175,7 +187,9 @@ def _rivals(rivals: Sequence[Rival], ours: CpuSet) -> Iterator[Finding]:
             yield Finding("agents", "warning", summary, cost, fix)
 
 
-def _isolation(trial: Trial, host: Circumstances) -> Iterator[Finding]:
+def _isolation(
+    trial: Trial, host: Circumstances, usable: CpuSet, host_cpus: CpuSet
+) -> Iterator[Finding]:
     shortfalls = list(trial.shortfalls)
     if trial.level == "affinity":
         # The first two tell of the cause and of the limits.
@@ -191,13 +205,14 @@ def _isolation(trial: Trial, host: Circumstances) -> Iterator[Finding]:
             fix = remedies.for_controller(host, match[3])
             yield Finding("controllers", "warning", match[2], f"{match[1]}.", fix)
         elif "secrets" in shortfall:
-            yield Finding("secrets", "note", "no tmpfs could be mounted", shortfall, _AS_ROOT)
+            yield Finding("secrets", "note", "no tmpfs could be mounted", shortfall, AS_ROOT)
         else:
             cost, _, cause = shortfall.partition(": ")
             cause, _, advice = cause.partition(". ")
-            yield Finding(
-                "isolation", "warning", cause, f"{cost}.", (f"# {advice}",) * bool(advice)
-            )
+            fix = remedies.for_open_cpus(host, cause, usable, host_cpus)
+            if advice and not fix:
+                fix = (f"# {advice}",)
+            yield Finding("isolation", "warning", cause, f"{cost}.", fix)
 
 
 def _parent(name: str, trial: Trial, host: Circumstances) -> Iterator[Finding]:
@@ -250,4 +265,4 @@ def _mend_driver(name: str, info: DriverInfo, host: Circumstances) -> Commands:
         return ('sudo usermod -aG docker "$(id -un)"  # Then log in again.',)
     if name == "docker" and "cannot reach" in info.description:
         return ("sudo systemctl start docker" if host.has_systemd else "sudo service docker start",)
-    return _AS_ROOT if host.uid and "root" in info.description else ()
+    return AS_ROOT if host.uid and "root" in info.description else ()

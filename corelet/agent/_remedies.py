@@ -1,18 +1,31 @@
 """The shell commands that mend what `corelet doctor` finds. Each list is pasted as it is."""
 
+import re
 import shlex
+import sys
 
 import attrs
 
-from corelet.cgroupslib import Layout
+from corelet.cgroupslib import CpuSet, Layout
 
 Commands = tuple[str, ...]
+
+AS_ROOT = ('sudo "$(command -v corelet)" doctor  # And run corelet as root too.',)
+BOOT_TOOLS = ("grubby", "update-grub")
 
 _CONTROLLERS = ("cpuset", "cpu", "cpuacct", "memory", "pids")
 _DELEGATE = "Delegate=cpuset cpu memory pids"
 _DROP_INS = "/etc/systemd/system/user@.service.d"
 _IN_A_CONTAINER = (
     "# In a container, start it with: docker run --privileged --cgroupns=private ...",
+)
+_ONLY_V2 = "systemd.unified_cgroup_hierarchy=1"
+# The engine's other settings stay, and so do its other `exec-opts`.
+_SET_CGROUPFS = (
+    'import json, pathlib; f = pathlib.Path("/etc/docker/daemon.json"); '
+    'c = json.loads(f.exists() and f.read_bytes().strip() or "{}"); '
+    'c["exec-opts"] = [o for o in c.get("exec-opts", []) if "cgroupdriver" not in o] '
+    '+ ["native.cgroupdriver=cgroupfs"]; f.write_text(json.dumps(c, indent=2))'
 )
 
 
@@ -21,6 +34,7 @@ class Circumstances:
     layout: Layout
     uid: int
     has_systemd: bool
+    boot_tool: str | None  # The one of BOOT_TOOLS that is installed.
 
 
 def for_no_cgroup(host: Circumstances) -> Commands:
@@ -69,20 +83,52 @@ def for_controller(host: Circumstances, name: str) -> Commands:
 
 def for_engine_without_cpusets(host: Circumstances) -> Commands:
     if host.layout.kind != "v2":
-        return ("# Boot with systemd.unified_cgroup_hierarchy=1, or use the system's engine.",)
+        return *_boot_with_v2(host), "# Or use the system's engine."
     return *_delegate(host), "systemctl --user start docker"
 
 
 def for_engine_outside(cgroup_driver: str, why: str) -> Commands:
     if "cgroup driver" in why and cgroup_driver == "systemd":
         return (
-            '# In /etc/docker/daemon.json, set "exec-opts": ["native.cgroupdriver=cgroupfs"]',
+            "sudo mkdir -p /etc/docker",
+            shlex.join(["sudo", sys.executable, "-c", _SET_CGROUPFS]),
             "sudo systemctl restart docker",
         )
     return (
         "# Run corelet beside the system's own engine, outside any container:",
         "export DOCKER_HOST=unix:///var/run/docker.sock",
     )
+
+
+def for_open_cpus(host: Circumstances, cause: str, usable: CpuSet, host_cpus: CpuSet) -> Commands:
+    """For a `host` level that was asked for and not had. `host_cpus` is client.reserved.cores."""
+    if "needs cgroup v2" in cause:
+        return _boot_with_v2(host)
+    if "needs the machine's root cgroup" in cause:
+        return AS_ROOT if host.uid else ("exit  # Leave the container, and run corelet outside.",)
+    named = re.search(r"names cpus ([-,\d]+)$", cause)
+    if named and usable - (taken := CpuSet.parse(named[1])):
+        setting = f'client {{ reserved {{ cores = "{host_cpus | taken}" }} }}'
+        return (
+            f"echo '{setting}' > reserved.hcl  # Give it as the last -config.",
+            "# Or take those cpus out of that cgroup.",
+        )
+    return ()
+
+
+def _boot_with_v2(host: Circumstances) -> Commands:
+    reboot = "# Then reboot."
+    if host.has_systemd and host.boot_tool == "grubby":
+        return f"sudo grubby --update-kernel=ALL --args={_ONLY_V2}", reboot
+    if host.has_systemd and host.boot_tool == "update-grub":
+        line = f'GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX {_ONLY_V2}"'
+        return (
+            "sudo mkdir -p /etc/default/grub.d",
+            f"echo '{line}' | sudo tee /etc/default/grub.d/corelet.cfg",
+            "sudo update-grub",
+            reboot,
+        )
+    return (f"# Boot with {_ONLY_V2}. On WSL, set kernelCommandLine = cgroup_no_v1=all.",)
 
 
 def _delegate(host: Circumstances) -> Commands:

@@ -49,7 +49,7 @@ def for_no_cgroup(host: Circumstances) -> Commands:
         return (
             *_own_v1_cgroups(host),
             "# That lasts for this shell. To make it last, boot with",
-            f"# systemd.unified_cgroup_hierarchy=1 and set {_DELEGATE} for user@.service.",
+            f"# {_ONLY_V2} and set {_DELEGATE} for user@.service.",
         )
     if host.has_systemd:
         return *_delegate(host), "systemd-run --user --scope -p Delegate=yes corelet doctor"

@@ -11,8 +11,6 @@ from pathlib import Path
 from corelet.cgroupslib._cpuset import CpuSet
 from corelet.cgroupslib._partitions import CgroupError
 
-# ENODEV comes from a file that was open when its cgroup was removed.
-_GONE = (errno.ENOENT, errno.ENODEV)
 _READ_BYTES = 16384
 
 _parse_cpus = functools.lru_cache(maxsize=64)(CpuSet.parse)  # Most cgroups have the same.
@@ -20,6 +18,17 @@ _parse_cpus = functools.lru_cache(maxsize=64)(CpuSet.parse)  # Most cgroups have
 
 class GoneError(CgroupError):
     """The cgroup, or this file of it, does not exist."""
+
+
+class BusyError(CgroupError):
+    """Something in or below the cgroup stands in the way."""
+
+
+_KINDS: dict[int | None, type[CgroupError]] = {
+    errno.ENOENT: GoneError,
+    errno.ENODEV: GoneError,  # From a file that was open when its cgroup was removed.
+    errno.EBUSY: BusyError,
+}
 
 
 @contextlib.contextmanager
@@ -32,7 +41,7 @@ def explained(action: str) -> Iterator[None]:
 
 
 def _explain(action: str, error: OSError) -> CgroupError:
-    kind = GoneError if error.errno in _GONE else CgroupError
+    kind = _KINDS.get(error.errno, CgroupError)
     return kind(f"cannot {action}: {error.strerror}")
 
 

@@ -25,7 +25,7 @@ MIB = 1024 * 1024
 Targets = list[tuple[Path, CpuSet]]
 
 _ANY_CPU = CpuSet.parse(f"0-{MAX_ID // 8}")
-_ATTEMPTS = 5  # On v1 a cgroup that an engine makes during a change can spoil it.
+_ATTEMPTS = 5  # A cgroup that an engine is still making can spoil a change.
 
 
 def check_name(name: str) -> None:

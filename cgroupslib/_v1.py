@@ -26,6 +26,7 @@ from corelet.cgroupslib._tree import (
 
 _OTHER_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
 _MIN_SHARES, _MAX_SHARES = 2, 262_144
+_RACES = 200  # Against loops that only make and remove children, a write wins about one in three.
 
 
 class V1Partitions(CgroupTree):
@@ -95,6 +96,18 @@ class V1Partitions(CgroupTree):
         child = self._directory(task) / name
         _make_cpuset(child)
         self._update(child, task.cpus(split))
+
+    def _set_cpus(self, cgroup: Path, cpus: CpuSet) -> None:
+        self._set(cgroup, "cpuset.cpus", cpus)
+
+    def _set_mems(self, cgroup: Path, mems: CpuSet) -> None:
+        self._set(cgroup, "cpuset.mems", mems)
+
+    def _set(self, cgroup: Path, name: str, ids: CpuSet) -> None:
+        if cgroup in (self._parent, self._share, self._reserve):
+            files.write(cgroup / name, ids)  # Their children each have a set of their own.
+        else:
+            _set_with_newcomers(cgroup, name, ids)
 
     def _move(self, targets: Targets) -> None:
         """Grow from the top down, then shrink from the leaves up."""
@@ -195,6 +208,22 @@ def _make_cpuset(cgroup: Path) -> None:
     nodes = files.read(cgroup.parent / "cpuset.mems")
     if files.read(cgroup / "cpuset.mems") != nodes:
         files.write(cgroup / "cpuset.mems", nodes)
+
+
+def _set_with_newcomers(cgroup: Path, name: str, ids: CpuSet) -> None:
+    """A child born since the tree was listed has the old set, and so blocks a narrower one.
+
+    Listing the whole tree again would take long enough for the next child to be born.
+    """
+    for _ in range(_RACES):
+        with contextlib.suppress(files.BusyError):
+            return files.write(cgroup / name, ids)
+        for child in files.children(cgroup):
+            with contextlib.suppress(files.GoneError):
+                if not (current := files.read_cpus(child / name)) <= ids:
+                    files.write(child / name, current | ids)
+                    _set_with_newcomers(child, name, ids)
+    return files.write(cgroup / name, ids)
 
 
 def _limit_memory(cgroup: Path, limits: Limits) -> None:

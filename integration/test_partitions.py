@@ -10,6 +10,7 @@ import time
 import uuid
 from pathlib import Path
 
+import attrs
 import pytest
 
 from corelet.cgroupslib import (
@@ -24,6 +25,7 @@ from corelet.cgroupslib import (
     read_topology,
     usable_cpus,
 )
+from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._affinity import AffinityPartitions
 from tests.support import require
 
@@ -387,6 +389,43 @@ def test_children_may_come_and_go_during_a_change(cgroups):
     finally:
         done.set()
         thread.join()
+
+
+def crowd_in(monkeypatch, cgroups, task, name):
+    """Just before each of the next writes to a task's file, start a process in a new grandchild."""
+    if cgroups.partitions.backend != "v1":
+        pytest.skip("only on cgroup v1 does a child hold its parent back")
+    top, write, pids = cgroups.cpuset_of(task), files.write, []
+
+    def write_too_late(path, value):
+        if path == top / name and len(pids) < 12:
+            inner = top / f"late{len(pids)}" / "inner"
+            inner.mkdir(parents=True)
+            pids.append(cgroups.spawn(task, join_files=[inner / "tasks"]).pid)
+        write(path, value)
+
+    monkeypatch.setattr(files, "write", write_too_late)
+    return pids
+
+
+def test_children_born_during_a_change_move_with_their_task(cgroups, monkeypatch):
+    cgroups.reserve(cgroups.high)
+    pids = crowd_in(monkeypatch, cgroups, cgroups.create(), "cpuset.cpus")
+    cgroups.reserve(cgroups.low)
+    assert [masks(pid) for pid in pids] == [{cgroups.high}] * 12
+
+
+def test_children_born_during_a_repair_get_the_memory_nodes_of_their_task(cgroups, monkeypatch):
+    nodes = status_list("/proc/self/status", "Mems_allowed_list")
+    if len(nodes) < 2:
+        pytest.skip("runs in the virtual machine, which has several memory nodes")
+    node = CpuSet.of([max(nodes)])
+    task = cgroups.create()
+    cgroups.tasks[:] = [attrs.evolve(task, mems=node)]
+    pids = crowd_in(monkeypatch, cgroups, task, "cpuset.mems")
+    (finding,) = cgroups.partitions.audit(cgroups.split, cgroups.tasks)
+    assert f"had memory nodes {nodes} instead of {node}" in finding
+    assert [status_list(f"/proc/{pid}/status", "Mems_allowed_list") for pid in pids] == [node] * 12
 
 
 @pytest.mark.parametrize(("memory_max_mb", "kills"), [(0, 1), (200, 0), (-1, 0)])

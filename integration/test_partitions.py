@@ -32,6 +32,7 @@ from tests.support import require
 # Set in the virtual machine, so that falling back to a weaker backend cannot pass for success.
 EXPECTED_BACKEND = os.environ.get("CORELET_TEST_BACKEND")
 LIMITS = Limits(cpu_mhz=500, memory_mb=256)
+PF_EXITING = 0x4  # From linux/sched.h: it will run no instruction of its own again.
 THREADS = """
 import threading
 for _ in range(3):
@@ -54,10 +55,17 @@ def masks(*pids):
 
 
 def is_running(pid):
+    """Its state would not tell: a cgroup is empty a moment before its last process is a zombie."""
     try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+        flags = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[6]
     except (FileNotFoundError, ProcessLookupError):
         return False
+    return not int(flags) & PF_EXITING
+
+
+def assert_was_killed(process):
+    assert not is_running(process.pid)
+    assert process.wait(timeout=30) == -signal.SIGKILL
 
 
 def run(*command):
@@ -232,10 +240,11 @@ def test_kill_wins_against_forking_and_spares_others(bench):
         time.sleep(0.01)
     bench.partitions.kill(task, timeout_s=60)
 
-    assert process.wait(timeout=0) == -signal.SIGKILL
+    assert_was_killed(process)
     assert not is_running(int(process.first_line))
     os.set_blocking(process.stdout.fileno(), False)
     assert os.read(process.stdout.fileno(), 1) == b""  # Nobody holds the pipe any more.
+    assert is_running(bystander.pid)
     assert bystander.poll() is None
 
 
@@ -246,7 +255,7 @@ def test_a_killed_task_gets_no_chance_to_exit_by_itself(bench):
         script = "trap 'exit 0' EXIT; echo up; while /bin/true; do :; done"
         process = bench.spawn(task, "sh", "-c", script)
         bench.partitions.kill(task, timeout_s=60)
-        assert process.wait(timeout=0) == -signal.SIGKILL
+        assert_was_killed(process)
 
 
 def test_an_orphan_without_the_marker_is_found_by_its_session(affinity):

@@ -116,13 +116,15 @@ class Containers:
         return False
 
     async def pin(self, run_id: str, cpus: CpuSet) -> None:
+        """A container that is not there yet is for its maker to move."""
         try:
-            await self._engine.call(
-                f"move the container to cpus {cpus}",
-                lambda client: client.update_container(
-                    container_name(run_id), cpuset_cpus=str(cpus)
-                ),
-            )
+            with unless_refused(_GONE):
+                await self._engine.call(
+                    f"move the container to cpus {cpus}",
+                    lambda client: client.update_container(
+                        container_name(run_id), cpuset_cpus=str(cpus)
+                    ),
+                )
         except RefusedError:
             container = await self.find(run_id)
             if container and (container.is_running or not container.has_started):

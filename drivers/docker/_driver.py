@@ -281,7 +281,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         container_id = await self._containers.create(own_id, request)
         if not run.cgroup.path:
             state.pinned = CpuSet.parse(place["CpusetCpus"])
-            if state.cpus and state.cpus != cpus:  # `pin` came while there was no container.
+            if state.cpus:  # `pin` may have come while this try, or an earlier one, made it.
                 await self.pin(run, state.cpus)
         elif info["CgroupDriver"] == "cgroupfs":
             await run.create_child_cgroup(container_id)

@@ -10,6 +10,7 @@ import trio
 
 from corelet.cgroupslib import CpuSet, Limits
 from corelet.drivers import DriverError, ExitResult
+from corelet.drivers.docker._engine import Engine, NoAnswerError
 from integration.docker.bench import IDLE, cpus_of, eventually, log, read_all
 from tests.support import require
 
@@ -78,6 +79,43 @@ async def test_a_pin_that_comes_during_the_start_is_kept(bench):
         await trio.lowlevel.checkpoint()
         await bench.driver.pin(run, first)
     assert cpus_of(bench.inspect(run)["State"]["Pid"]) == first
+
+
+@pytest.mark.parametrize("loses_answers", [False, True])
+async def test_a_pin_that_just_misses_the_container_is_kept(bench, monkeypatch, loses_answers):
+    first, last = two_cpus(bench)
+    script = f"grep Cpus_allowed_list /proc/self/status; {IDLE}"
+    run = bench.new_run(script, in_cgroup=False, fields={"cpus": last})
+    creating, missed, created, pinned = (trio.Event() for _ in range(4))
+    to_lose = ["create the container", "inspect the container"] if loses_answers else []
+    call = Engine.call
+
+    async def call_in_the_worst_order(engine, action, *args, **options):
+        if action == "create the container":
+            creating.set()
+            await missed.wait()
+        try:
+            answer = await call(engine, action, *args, **options)
+        finally:
+            if action.startswith("move the container"):
+                missed.set()
+                await created.wait()
+        if action == "create the container":
+            created.set()
+            await pinned.wait()
+        if pinned.is_set() and action in to_lose:
+            to_lose.remove(action)
+            raise NoAnswerError("the answer was lost")
+        return answer
+
+    monkeypatch.setattr(Engine, "call", call_in_the_worst_order)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(bench.driver.start, run)
+        await creating.wait()
+        await bench.driver.pin(run, first)
+        pinned.set()
+    await eventually(lambda: "ready" in log(run))
+    assert (log(run).split()[1], to_lose) == (str(first), [])
 
 
 async def test_containers_that_exit_at_once_lose_nothing(bench):

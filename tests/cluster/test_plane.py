@@ -188,7 +188,7 @@ async def test_a_status_is_sent_until_it_is_taken(site, autojump_clock):
     async with site.agent():
         await site.place(wire_alloc("a"))
         busy = RpcError(REPORT, "node n is not allowed to update allocs while in status down")
-        site.servers.script[REPORT] = [LinkError("lost"), busy]
+        site.servers.script[REPORT] = [LinkError("lost"), busy, busy]  # Pauses of 1.75 to 3.5 s.
         await site.tell("a", "complete")
         assert not await site.cluster.collect(id_of("a"))
         await trio.sleep(5)

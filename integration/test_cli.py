@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import termios
+import time
 import uuid
 
 import pytest
@@ -86,9 +87,11 @@ class Cli:
 
 
 def read_until(descriptor, wanted):
-    seen = b""
+    seen, deadline = b"", time.monotonic() + PATIENCE_S
     while wanted not in seen:
-        assert select.select([descriptor], [], [], PATIENCE_S)[0], seen
+        left = deadline - time.monotonic()
+        assert left > 0, seen
+        assert select.select([descriptor], [], [], left)[0], seen
         seen += (chunk := os.read(descriptor, 4096))
         assert chunk, seen
     return seen
@@ -211,7 +214,8 @@ def test_exec_with_pipes_and_with_a_terminal(cli):
         with cli.started(*shell, stdin=terminal, stdout=terminal, stderr=terminal) as process:
             read_until(keyboard, b"# ")
             assert not termios.tcgetattr(terminal)[3] & termios.ICANON
-            keys.write(b"while :; do stty size; sleep 0.1; done\r")
+            # One job, in a subshell: else Ctrl-C may reach only an stty that is already exiting.
+            keys.write(b"(while :; do stty size; sleep 0.1; done)\r")
             read_until(keyboard, b"31 101")
             termios.tcsetwinsize(terminal, (42, 120))
             process.send_signal(signal.SIGWINCH)

@@ -44,6 +44,18 @@ def wait_until(probe, what="the condition", timeout_s=PATIENCE_S):
     return result
 
 
+def read_until(descriptor, wanted):
+    """The bytes read by the time `wanted` is among them. Other output buys no more time."""
+    seen, deadline = b"", time.monotonic() + PATIENCE_S
+    while wanted not in seen:
+        left = deadline - time.monotonic()
+        assert left > 0, seen[-2000:]
+        assert select.select([descriptor], [], [], left)[0], seen[-2000:]
+        seen += (chunk := os.read(descriptor, 1 << 20))
+        assert chunk, seen[-2000:]
+    return seen
+
+
 def has_ended(pid):
     try:
         pidfd = os.pidfd_open(pid)

@@ -9,12 +9,11 @@ import shutil
 import signal
 import subprocess
 import termios
-import time
 import uuid
 
 import pytest
 
-from integration.agent import CORELET, open_agent, wait_until
+from integration.agent import CORELET, open_agent, read_until, wait_until
 from integration.peer import nomad_agent
 from integration.running import LOOP, PATIENCE_S, job, mask_of, pids_of, task
 from integration.test_agent import make_certificate
@@ -84,17 +83,6 @@ class Cli:
 
     def wait_logs(self, alloc, expected):
         wait_until(lambda: self("alloc", "logs", alloc).stdout == expected, repr(expected))
-
-
-def read_until(descriptor, wanted):
-    seen, deadline = b"", time.monotonic() + PATIENCE_S
-    while wanted not in seen:
-        left = deadline - time.monotonic()
-        assert left > 0, seen
-        assert select.select([descriptor], [], [], left)[0], seen
-        seen += (chunk := os.read(descriptor, 4096))
-        assert chunk, seen
-    return seen
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from corelet.cgroupslib import CpuSet, read_layout
-from integration.agent import CORELET, open_agent, wait_until
+from integration.agent import CORELET, open_agent, read_until, wait_until
 from integration.browser import open_browser
 from integration.running import IDLE, job, task
 from integration.terminal import on_a_terminal
-from integration.test_cli import SMALL, Cli, read_until
+from integration.test_cli import SMALL, Cli
 from tests.support import require
 
 MARKUP = "<img src=x onerror=alert(1)>"

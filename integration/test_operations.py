@@ -14,7 +14,7 @@ from pathlib import Path
 import attrs
 import pytest
 
-from integration.agent import ApiError, open_agent, wait_until
+from integration.agent import ApiError, open_agent, read_until, wait_until
 from integration.engine import IMAGE
 from integration.running import PATIENCE_S
 from tests.support import require
@@ -77,16 +77,6 @@ class Cli:
         wait_until(has_started, "the task to start")
 
 
-def read_until(descriptor, wanted):
-    text = b""
-    while wanted.encode() not in text:
-        assert select.select([descriptor], [], [], PATIENCE_S)[0], text[-200:]
-        data = os.read(descriptor, 1 << 20)
-        assert data, text[-200:]
-        text += data
-    return text.decode()
-
-
 @pytest.fixture(scope="module", params=["raw_exec", "exec", "docker"])
 def cli(request):
     require(shutil.which("nomad"), "no nomad binary on PATH")
@@ -124,9 +114,9 @@ def test_signal(cli):
 
 def test_following_logs_loses_nothing_across_rotation(cli):
     with cli.start("alloc logs -f -stdout") as follower:
-        read_until(follower.stdout.fileno(), "started\n")
+        read_until(follower.stdout.fileno(), b"started\n")
         cli.run("alloc signal -s SIGUSR1")
-        lines = read_until(follower.stdout.fileno(), "flooded\n").split()
+        lines = read_until(follower.stdout.fileno(), b"flooded\n").decode().split()
     assert lines[-300_001:-1] == [str(number) for number in range(1, 300_001)]
     assert "t.stdout.1" in cli.run("alloc fs", "alloc/logs").stdout
     assert cli.run("alloc logs -tail -n 2").stdout == "300000\nflooded\n"
@@ -140,7 +130,7 @@ def test_following_both_streams_from_the_end(cli):
             return select.select([follower.stdout], [], [], 0.3)[0]
 
         wait_until(has_output, "new output")
-        assert "flooded" not in read_until(follower.stdout.fileno(), "got-hup\n")
+        assert "flooded" not in read_until(follower.stdout.fileno(), b"got-hup\n").decode()
 
 
 def test_exec(cli):
@@ -167,9 +157,9 @@ def test_exec_with_a_terminal(cli):
         open(theirs, "rb"),
         cli.start("alloc exec -t", "/bin/busybox", "sh", "-c", script, **streams) as process,
     ):
-        read_until(ours, "ready")
+        read_until(ours, b"ready")
         os.write(ours, b"this\r")
-        assert "31 97" in read_until(ours, "got-this")
+        assert "31 97" in read_until(ours, b"got-this").decode()
         assert process.wait(PATIENCE_S) == 3
 
 
@@ -194,10 +184,10 @@ def test_files(cli):
     assert cli.run("alloc fs -tail -c 3", "t/local/file").stdout == "nt\n"
     assert "8 B" in cli.run("alloc fs -stat", "t/local/file").stdout
     with cli.start("alloc fs -f", "t/local/file") as follower:
-        read_until(follower.stdout.fileno(), "content\n")
+        read_until(follower.stdout.fileno(), b"content\n")
         with (cli.agent.data_dir / "alloc" / cli.alloc_id / "t/local/file").open("a") as file:
             file.write("more\n")
-        assert read_until(follower.stdout.fileno(), "\n") == "more\n"
+        assert read_until(follower.stdout.fileno(), b"\n").decode() == "more\n"
 
 
 @pytest.mark.parametrize(
@@ -220,7 +210,7 @@ def test_files_that_are_never_served(cli, path, status):
 def test_statistics(cli):
     script = "echo ready; while :; do :; done"
     with cli.start("alloc exec -t=false", "/bin/busybox", "sh", "-c", script) as busy:
-        read_until(busy.stdout.fileno(), "ready")
+        read_until(busy.stdout.fileno(), b"ready")
 
         def is_busy():
             usage = cli.agent.get(f"/v1/client/allocation/{cli.alloc_id}/stats")["ResourceUsage"]

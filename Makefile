@@ -8,9 +8,10 @@ TOOLS := $(CURDIR)/.tools
 # Most tests wait more than they work. The virtual machine does not, so it runs alone.
 SIDE_BY_SIDE := --numprocesses 3 --dist loadfile
 
-export PATH := $(PATH):$(TOOLS)/nomad/bin:/usr/sbin:/sbin
+PROGRAMS := nomad consul vault nomad-driver-podman traefik prometheus
+export PATH := $(PATH)$(subst $() ,,$(PROGRAMS:%=:$(TOOLS)/%/bin)):/usr/sbin:/sbin
 
-.PHONY: run test test-full bench lint test-tools old-nomads constraints
+.PHONY: run test test-full bench lint test-tools old-nomads path constraints
 
 run: $(VENV)/has-corelet
 	$(BIN)/corelet run examples/lifecycle.nomad.hcl
@@ -40,6 +41,10 @@ test-tools:
 # The older servers that a node is tested against.
 old-nomads:
 	scripts/install-test-tools $(TOOLS) 1.9.7 1.7.7
+
+# The PATH on which the tests find their programs.
+path:
+	@echo "$$PATH"
 
 # Pins every dependency at its newest version.
 constraints:

@@ -33,7 +33,7 @@ _TABLES = {
         NomadTokenID string? -, Status string? -, StatusDescription string? -, Stable bool? -,
         Version uint? -, SubmitTime int? -, CreateIndex uint? -, ModifyIndex uint? -,
         JobModifyIndex uint? -, VersionTag VersionTag -,
-        _Tasks [Task] task, _Secrets [Secret] secret, _Vault !Vault vault""",
+        _Tasks [Task] task, _Secrets [Secret] secret, _Vault Vault vault""",
     "Group": """
         Name string? @label, Count int? count, Constraints [Constraint] constraint,
         Affinities [Affinity] affinity, Tasks [Task] task, Spreads [Spread] spread,
@@ -44,13 +44,13 @@ _TABLES = {
         StopAfterClientDisconnect duration? stop_after_client_disconnect,
         MaxClientDisconnect duration? max_client_disconnect, Scaling Scaling scaling,
         Consul Consul consul, PreventRescheduleOnLost bool? prevent_reschedule_on_lost,
-        _Secrets [Secret] secret, _Vault !Vault vault""",
+        _Secrets [Secret] secret, _Vault Vault vault""",
     "Task": """
         Name string @label, Driver string driver, User string user, Lifecycle Lifecycle lifecycle,
         Config free config, Constraints [Constraint] constraint, Affinities [Affinity] affinity,
         Env map= env, Services [Service] service, Resources Resources resources,
         RestartPolicy Restart restart, Meta map= meta, KillTimeout duration? kill_timeout,
-        LogConfig Logs logs, Artifacts [Artifact] artifact, Vault !Vault vault,
+        LogConfig Logs logs, Artifacts [Artifact] artifact, Vault Vault vault,
         Consul Consul consul, Templates [Template] template,
         DispatchPayload DispatchPayload dispatch_payload, VolumeMounts [VolumeMount] volume_mount,
         CSIPluginConfig !CSI csi_plugin, Leader bool leader, ShutdownDelay duration shutdown_delay,
@@ -139,6 +139,11 @@ _TABLES = {
     "CheckRestart": "Limit int limit, Grace duration? grace, IgnoreWarnings bool ignore_warnings",
     "Weights": "Passing int passing, Warning int warning",
     "Consul": "Namespace string namespace, Cluster string cluster, Partition string partition",
+    "Vault": """
+        Policies strings policies, Role string role, Namespace string? namespace,
+        Cluster string cluster, Env bool? env, DisableFile bool? disable_file,
+        ChangeMode string? change_mode, ChangeSignal string? change_signal,
+        AllowTokenExpiration bool? allow_token_expiration""",
     "Scaling": """
         Min int? min, Max int? max, Policy free policy, Enabled bool? enabled, Type string type,
         ID string -, Namespace string -, Target pairs -, CreateIndex uint -, ModifyIndex uint -""",
@@ -198,7 +203,6 @@ INTEGERS = {
 _REFUSALS = {
     "Connect": "Consul Connect. Remove the connect block, and reach the service by its port.",
     "CSI": "CSI. Use a host volume instead.",
-    "Vault": "Vault. Remove the vault block.",
     "Multiregion": "multiregion jobs. Remove the multiregion block.",
 }
 Record = dict[str, Located]  # A wire object being built, with each value's place in the file.

@@ -80,7 +80,6 @@ MISTAKES = [
     ('variable "a" { type = "string" }\n' + job(""), "1:23", "without quotes"),
     ("locals {\na = local.b\nb = local.a\n}\n" + job(""), "2:1", "a -> b -> a"),
     (job("multiregion {}"), "2:1", "does not support multiregion"),
-    (job("vault {}"), "2:1", "does not support Vault"),
     (task("csi_plugin {}"), "3:1", "does not support CSI"),
     (job('group "g" {\nvolume "v" { type = "csi" }\n}'), "3:14", "does not support CSI"),
     (task("service {\nconnect {}\n}"), "4:1", "does not support Consul Connect"),

@@ -23,7 +23,6 @@ def refusable_features(job):
     used = {
         "multiregion": "Multiregion" in job,
         "Consul Connect": any("Connect" in service for service in services),
-        "Vault": any("Vault" in task for task in tasks),
         "CSI": any("CSIPluginConfig" in task for task in tasks)
         or any(volume["Type"] == "csi" for volume in volumes),
     }

@@ -49,7 +49,23 @@ def _rescheduled(function, attempts, interval_s):
     return with_group(ReschedulePolicy=policy | {"Attempts": attempts, "Interval": interval_s * S})
 
 
+def _identity(**fields):
+    return with_task(Identities=[{"Name": "x", **fields}])
+
+
+def _secret(**fields):
+    return with_task(Secrets=[{"Name": "s", "Provider": "nomad", "Path": "a", **fields}])
+
+
+def _action(**fields):
+    return with_task(Actions=[{"Name": "a", "Command": "c", **fields}])
+
+
 VALID = {
+    "action": _action(Name="a_b.c", Args=["x"]),
+    "identity's signal": _identity(ChangeMode="signal", ChangeSignal="sighup"),
+    "default identity's audience": with_task(Identity={"Audience": ["x"]}),
+    "consul block": with_task(Consul={}),
     **{kind: job(Type=kind) for kind in ("service", "batch", "system", "sysbatch")},
     "blanks": job(Region="", Namespace="", NodePool="", Priority=0, Datacenters=[], Meta=None),
     "keys in lower case": {"id": "j", "taskgroups": [{"name": "g", "tasks": [task()]}]},
@@ -111,10 +127,58 @@ G = ("TaskGroups", 0)
 T = (*G, "Tasks", 0)
 _RIGHT = ("Constraints", 0, "RTarget")
 _STATIC = (*G, "Networks", 0, "ReservedPorts")
+_IDENTITY, _SECRET = (*T, "Identities", 0), (*T, "Secrets", 0)
 _ATTEMPTS = (*G, "ReschedulePolicy", "Attempts")
 
 # Each is the job, the path of its one mistake, and a part of the message.
 INVALID = {
+    "vault's mode": (
+        with_task(Vault={"ChangeMode": "script"}),
+        (*T, "Vault", "ChangeMode"),
+        "noop",
+    ),
+    "identity's name": (_identity(Name="a b"), (*_IDENTITY, "Name"), "128 letters"),
+    "blank audience": (_identity(Audience=[""]), (*_IDENTITY, "Audience"), "blank"),
+    "identity's mode": (_identity(ChangeMode="x"), (*_IDENTITY, "ChangeMode"), "restart"),
+    "idle signal": (_identity(ChangeSignal="SIGHUP"), (*_IDENTITY, "ChangeSignal"), "without"),
+    "no signal": (_identity(ChangeMode="signal"), (*_IDENTITY, "ChangeSignal"), "name one"),
+    "negative ttl": (_identity(TTL=-1), (*_IDENTITY, "TTL"), "at least"),
+    "filepath alone": (_identity(Filepath="a"), (*_IDENTITY, "Filepath"), "file = true"),
+    "default's ttl": (_identity(Name="default", TTL=S), (*T, "Identity", "TTL"), "name the"),
+    "two defaults": (with_task(Identities=[{"Env": True}, {}]), (*_IDENTITY, "Name"), "two"),
+    "service's audience": (
+        with_group(Services=[{"Name": "s", "Identity": {}}]),
+        (*G, "Services", 0, "Identity", "Audience"),
+        "set aud",
+    ),
+    "secret's name": (_secret(Name="a-b"), (*_SECRET, "Name"), "underscores"),
+    "secret's provider": (_secret(Provider=""), (*_SECRET, "Provider"), "set provider"),
+    "secret's path": (_secret(Path=""), (*_SECRET, "Path"), "set path"),
+    "secret's env": (_secret(Env={"a": "b"}), (*_SECRET, "Env"), "remove it"),
+    "plugin's config": (_secret(Provider="x", Config={"a": 1}), (*_SECRET, "Config"), "use env"),
+    "secret with no vault": (_secret(Provider="vault"), (*_SECRET, "Provider"), "add a vault"),
+    "twin secrets": (
+        with_task(Secrets=[{"Name": "s", "Provider": "nomad", "Path": "a"}] * 2),
+        (*T, "Secrets", 1, "Name"),
+        "rename",
+    ),
+    "action's name": (_action(Name="a b"), (*T, "Actions", 0, "Name"), "no spaces"),
+    "action's command": (_action(Command=""), (*T, "Actions", 0, "Command"), "set command"),
+    "twin actions": (
+        with_task(Actions=[{"Name": "a", "Command": "c"}] * 2),
+        (*T, "Actions", 1, "Name"),
+        "rename",
+    ),
+    "scaling's type": (
+        with_group(Scaling={"Max": 3, "Type": "x"}),
+        (*G, "Scaling", "Type"),
+        "horizontal",
+    ),
+    "scaling's min": (
+        with_group(Scaling={"Min": -1, "Max": 3}, Count=0),
+        (*G, "Scaling", "Min"),
+        "0",
+    ),
     "no id": (job(ID=None), ("ID",), "missing"),
     "space in id": (job(ID="a b"), ("ID",), "spaces"),
     "type": (job(Type="cron"), ("Type",), "'service' or 'batch'"),
@@ -225,6 +289,16 @@ INVALID = {
 
 # Nomad takes these, and then never places the job, fails on the node, or ignores the mistake.
 INVALID_ONLY_HERE = {
+    "identity outside": (
+        _identity(File=True, Filepath="../../a"),
+        (*_IDENTITY, "Filepath"),
+        "in the",
+    ),
+    "task's count": (
+        with_task(ScalingPolicies=[{"Max": 5}]),
+        (*T, "ScalingPolicies", 0, "Type"),
+        "vertical_cpu",
+    ),
     "no main task": (with_task(Lifecycle={"Hook": "prestart"}), (*T, "Lifecycle"), "no main"),
     "misspelt field": (with_task(KilSignal="SIGINT"), (*T, "KilSignal"), "mean 'KillSignal'"),
     "signal": (with_task(KillSignal="SIGTREM"), (*T, "KillSignal"), "mean 'SIGTERM'"),

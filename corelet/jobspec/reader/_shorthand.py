@@ -12,6 +12,7 @@ def finish(table: str, record: Record, at: Location, scope: Scope) -> None:
     if table in ("Job", "Group"):
         _group_lone_tasks(record)
         _share_secrets(record, scope)
+        _share_vault(record, scope)
     elif table in _RULES:
         _RULES[table](record, at)
 
@@ -45,10 +46,25 @@ def _share_secrets(owner: Record, scope: Scope) -> None:
     if "_Secrets" not in owner:
         return
     secrets = owner.pop("_Secrets")
-    for group in [owner, *(member.value for member in _members(owner, "TaskGroups"))]:
-        for task in _members(group, "Tasks"):
-            scope.budget.spend_on_value(secrets.plain())
-            _set_members(task.value, "Secrets", _members(task.value, "Secrets") + secrets.value)
+    for task in _tasks_under(owner):
+        scope.budget.spend_on_value(secrets.plain())
+        _set_members(task, "Secrets", _members(task, "Secrets") + secrets.value)
+
+
+def _share_vault(owner: Record, scope: Scope) -> None:
+    """Gives each task the nearest `vault` block, whole. Blocks are not merged."""
+    if "_Vault" not in owner:
+        return
+    vault = owner.pop("_Vault")
+    for task in _tasks_under(owner):
+        if task["Vault"].value is None:
+            scope.budget.spend_on_value(vault.plain())
+            task["Vault"] = vault
+
+
+def _tasks_under(owner: Record) -> list[Record]:
+    groups = [owner, *(member.value for member in _members(owner, "TaskGroups"))]
+    return [task.value for group in groups for task in _members(group, "Tasks")]
 
 
 def _comparison(record: Record, at: Location) -> None:
@@ -114,6 +130,9 @@ _RULES: dict[str, Callable[[Record, Location], None]] = {
     "Periodic": _periodic,
     "Template": lambda record, at: _default(
         record, at, ChangeMode="restart", Perms="0644", Splay=_FIVE_SECONDS, ErrMissingKey=False
+    ),
+    "Vault": lambda record, at: _default(
+        record, at, Env=True, DisableFile=False, ChangeMode="restart"
     ),
     "ChangeScript": lambda record, at: _default(
         record, at, Args=[], Timeout=_FIVE_SECONDS, FailOnError=False

@@ -1,10 +1,11 @@
 """What the checks of a job's parts have in common."""
 
+import signal
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from corelet.durations import format_duration
-from corelet.model._problem import Problem, wire_name
+from corelet.model._problem import Problem, quote, suggest, wire_name
 
 T = TypeVar("T")
 Problems = Iterator[Problem]
@@ -33,3 +34,24 @@ def check_each(check: Callable[[T], Problems], items: Iterable[T], key: str) -> 
 def at_most(most: int, count: int, key: str) -> Problems:
     if count > most:
         yield Problem((key, most), f"cannot have {count} {key.lower()} here: keep to {most}")
+
+
+def one_of(value: object, field: str, choices: tuple[str, ...]) -> Problems:
+    if (text := getattr(value, field)) not in choices:
+        fix = f"write one of {', '.join(filter(None, choices))}"
+        yield Problem((wire_name(field),), f"cannot use {field} = {quote(text)}: {fix}")
+
+
+def check_signal(value: object, field: str) -> Problems:
+    if (name := getattr(value, field)) not in signal.Signals.__members__:
+        fix = suggest(name, signal.Signals.__members__, "name one such as SIGTERM")
+        yield Problem((wire_name(field),), f"cannot send the signal {quote(name)}: {fix}")
+
+
+def check_unique_names(blocks: Iterable[Any], key: str, plural: str = "") -> Problems:
+    seen = set()
+    for index, block in enumerate(blocks):
+        if block.name in seen:
+            message = f"cannot have two {plural or key.lower()} named {quote(block.name)}"
+            yield Problem((key, index, "Name"), f"{message}: rename one")
+        seen.add(block.name)

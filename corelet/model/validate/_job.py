@@ -1,16 +1,24 @@
 """Checks of a whole job: Nomad's, and those that keep names and variables safe to use."""
 
 import re
-import signal
 from collections.abc import Sequence
 
 from corelet.durations import format_duration
 from corelet.model._job import Job, TaskGroup
-from corelet.model._problem import Problem, quote, suggest, wire_name
+from corelet.model._problem import Problem, quote, wire_name
 from corelet.model._resources import Resources
-from corelet.model._task import Task
+from corelet.model._task import Action, Task
 from corelet.model.validate._alignment import check_alignment, check_meta
-from corelet.model.validate._checking import Problems, check_each, in_range, under
+from corelet.model.validate._checking import (
+    Problems,
+    at_most,
+    check_each,
+    check_signal,
+    check_unique_names,
+    in_range,
+    under,
+)
+from corelet.model.validate._credentials import check_credentials
 from corelet.model.validate._network import check_bandwidth, check_ports
 from corelet.model.validate._policies import (
     DISTINCT_OPERANDS,
@@ -19,6 +27,7 @@ from corelet.model.validate._policies import (
     check_launches,
     check_policies,
     check_spread,
+    check_task_scaling,
 )
 from corelet.model.validate._services import check_services
 from corelet.model.validate._templates import check_templates
@@ -35,6 +44,8 @@ MAX_COUNT = 10_000  # Allocations of one job, over all its groups.
 MAX_GROUPS = 1_000
 MAX_TASKS = 1_000  # In one group.
 MAX_TASK_NAME_BYTES = 200  # A file name has 255, and a log's adds a suffix.
+MAX_ACTIONS = 100  # In one task.
+_ACTION_NAME = re.compile(r"\S{1,128}", re.ASCII)
 _SIMPLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 
@@ -90,12 +101,7 @@ def _check_members(members: Sequence[TaskGroup | Task], key: str, noun: str, mos
         yield Problem((key,), f"cannot run with no {noun}: add a {noun} block")
     if len(members) > most:
         yield Problem((key, most), f"cannot have {len(members)} {noun}s: keep to {most}")
-    seen = set()
-    for index, member in enumerate(members):
-        if member.name in seen:
-            message = f"cannot have two {noun}s named {quote(member.name)}: rename one"
-            yield Problem((key, index, "Name"), message)
-        seen.add(member.name)
+    yield from check_unique_names(members, key, f"{noun}s")
 
 
 def _check_group(group: TaskGroup, job: Job) -> Problems:
@@ -112,6 +118,7 @@ def _check_group(group: TaskGroup, job: Job) -> Problems:
     yield from check_ports(group)
     yield from check_volumes(group)
     yield from check_services(None, group)
+    yield from check_credentials(group)
     yield from check_each(check_bandwidth, group.networks, "Networks")
 
     # Nomad supplies the task of a Connect gateway.
@@ -136,14 +143,18 @@ def _check_task(task: Task, group: TaskGroup) -> Problems:
     yield from _check_common(task)
     yield from check_services(task, group)
     yield from check_templates(task)
+    yield from check_credentials(task)
+    yield from check_task_scaling(task)
+    yield from at_most(MAX_ACTIONS, len(task.actions), "Actions")
+    yield from check_unique_names(task.actions, "Actions")
+    yield from check_each(_check_action, task.actions, "Actions")
     for index, constraint in enumerate(task.constraints):
         if constraint.operand in DISTINCT_OPERANDS:
             message = f"cannot use {constraint.operand} in a task: move it to the group"
             yield Problem(("Constraints", index, "Operand"), message)
 
-    if task.kill_signal and task.kill_signal not in signal.Signals.__members__:
-        fix = suggest(task.kill_signal, signal.Signals.__members__, "name one such as SIGTERM")
-        yield Problem(("KillSignal",), f"cannot send the signal {quote(task.kill_signal)}: {fix}")
+    if task.kill_signal:
+        yield from check_signal(task, "kill_signal")
     yield from in_range(task, "kill_timeout_ns", 0)
     yield from in_range(task, "shutdown_delay_ns", 0)
     if group.update and 0 < group.update.progress_deadline_ns < task.kill_timeout_ns:
@@ -167,6 +178,14 @@ def _check_task(task: Task, group: TaskGroup) -> Problems:
             f"cannot keep {logs_mb} MB of logs on an ephemeral disk of {disk_mb} MB: "
             f"lower max_files or max_file_size, or raise the disk's size above {logs_mb}",
         )
+
+
+def _check_action(action: Action) -> Problems:
+    if not _ACTION_NAME.fullmatch(action.name):
+        fix = "use up to 128 characters, with no spaces"
+        yield Problem(("Name",), f"cannot name an action {quote(action.name)}: {fix}")
+    if not action.command:
+        yield Problem(("Command",), f"cannot run the action {quote(action.name)}: set command")
 
 
 def _why_not_a_directory(name: str) -> str | None:

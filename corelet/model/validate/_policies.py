@@ -17,9 +17,10 @@ from corelet.model._policies import (
     UpdateStrategy,
 )
 from corelet.model._problem import Problem, WirePath, quote, suggest, wire_name
+from corelet.model._task import Task
 from corelet.model.syntax._cron import read_cron, read_zone
 from corelet.model.syntax._operands import BINARY_OPERANDS, value_test
-from corelet.model.validate._checking import Problems, in_range, under
+from corelet.model.validate._checking import Problems, in_range, one_of, under
 
 DISTINCT_OPERANDS = ("distinct_hosts", "distinct_property")
 _SCOPES = ("${attr.", "${meta.", "${node.", "${device.")
@@ -86,6 +87,9 @@ def check_policies(group: TaskGroup, job: Job) -> Problems:
         yield from under(_check_update(group.update), "Update")
     if group.migrate:
         yield from under(_check_migrate(group.migrate), "Migrate")
+    if group.scaling:
+        yield from under(one_of(group.scaling, "type", ("horizontal",)), "Scaling")
+        yield from under(in_range(group.scaling, "min", 0), "Scaling")
     for field, types in (
         ("reschedule_policy", ("service", "batch")),
         ("update", ("service", "system")),
@@ -94,6 +98,16 @@ def check_policies(group: TaskGroup, job: Job) -> Problems:
         if getattr(group, field) and job.type not in types:
             message = f"cannot use {field.removesuffix('_policy')} in a {job.type} job: remove it"
             yield Problem((wire_name(field),), message)
+
+
+def check_task_scaling(task: Task) -> Problems:
+    seen = set()
+    for index, policy in enumerate(task.scaling_policies):
+        path = "ScalingPolicies", index
+        yield from under(one_of(policy, "type", ("vertical_cpu", "vertical_mem")), *path)
+        if policy.type in seen:
+            yield Problem(path, "cannot scale one resource by two policies: keep one")
+        seen.add(policy.type)
 
 
 def _check_restart(policy: RestartPolicy) -> Problems:

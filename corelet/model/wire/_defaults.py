@@ -86,14 +86,16 @@ def _fill_task(task: Given) -> None:
     if not logs.pop("enabled", True):
         logs["disabled"] = True
 
-    named = []
-    for identity in task.get("identities", ()):
-        if identity.get("name", "default") == "default":
-            task["identity"] = identity
-        else:
-            named.append(identity)
-    task["identities"] = named
-    task.setdefault("identity", {}).setdefault("audience", DEFAULT_IDENTITY.audience)
+    named = task.setdefault("identities", [])
+    if unnamed := [given for given in named if given.get("name", "default") == "default"]:
+        task["identity"] = named.pop(named.index(unnamed[0]))
+    # As in Nomad, the default identity is good for this API alone, whatever its `aud` says.
+    task.setdefault("identity", {})["audience"] = DEFAULT_IDENTITY.audience
+    for block in (task["identity"], *named, task.get("vault", {})):
+        if "change_signal" in block:
+            block["change_signal"] = block["change_signal"].upper()
+    for policy in task.get("scaling_policies", ()):
+        policy.setdefault("max", -1)  # No bound.
 
     for template in task.get("templates", ()):
         implied = "SIGHUP" if template.get("change_mode") == "signal" else ""
@@ -109,6 +111,9 @@ def _fill_service(service: Given, names: dict[str, str]) -> None:
     for variable, value in (names | {"BASE": "-".join(names.values())}).items():
         name = name.replace(f"${{{variable}}}", value)
     service["name"] = name
+    if (identity := service.get("identity")) is not None:
+        parts = (*filter(None, [service.get("task_name")]), name, service.get("port_label", ""))
+        identity |= {"name": f"consul-service_{'-'.join(parts)}", "service_name": name}
     restart = service.pop("check_restart", None)
     for check in service.get("checks", ()):
         check.setdefault("name", f'service: "{name}" check')

@@ -3,6 +3,7 @@
 import attrs
 
 from corelet.model import Job, Task, TaskGroup
+from corelet.model._services import Consul
 
 # Every other field replaces the allocation, so a field that is added later is safe by default.
 _BOTH = ("constraints", "affinities", "services", "restart_policy", "shutdown_delay_ns")
@@ -46,4 +47,10 @@ def _replacing_fields(job: Job, group_name: str) -> object:
 
 
 def _fields(block: Task | TaskGroup, left_out: set[str]) -> dict[str, object]:
-    return attrs.asdict(block, recurse=False, filter=lambda field, _: field.name not in left_out)
+    fields = attrs.asdict(block, recurse=False, filter=lambda field, _: field.name not in left_out)
+    # An empty `consul` block asks for nothing new, and Vault's policies have had no effect since
+    # tasks log in by their identity.
+    fields["consul"] = block.consul or Consul()
+    if isinstance(block, Task) and block.vault:
+        fields["vault"] = attrs.evolve(block.vault, policies=())
+    return fields

@@ -2,6 +2,7 @@
 
 from corelet.api._agent_routes import agent_routes
 from corelet.api._client_routes import client_routes
+from corelet.api._identity_routes import identity_routes
 from corelet.api._serve import ApiHandle, serve_api
 from corelet.api._settings import ApiLimits, ApiSettings, ApiStartError, TlsSettings
 from corelet.api.cores import Exclusions, core_routes

@@ -16,6 +16,7 @@ from starlette.websockets import WebSocketDisconnect
 from corelet.api._access import Access
 from corelet.api._connection import Connection
 from corelet.api._http import ApiError, body_too_large, unwrap_single_error
+from corelet.api._identity_routes import JWKS_PATH
 from corelet.api.ui import PAGE_PATHS
 from corelet.descriptors import why_out_of_descriptors
 
@@ -59,6 +60,8 @@ class Gate:
         if size > (limit := self._limits.header_bytes):
             raise ApiError(431, f"cannot read the request: its headers are over {limit} bytes")
         headers = Headers(scope=scope)
+        if scope["path"] == JWKS_PATH:
+            return "anonymous"
         self._access.check_site(
             headers,
             local_address="" if connection.is_unix else scope["server"][0],

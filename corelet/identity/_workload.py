@@ -1,5 +1,6 @@
 """Who an identity is for, and the two protocols by which one is asked for and signed."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 import attrs
@@ -20,6 +21,7 @@ class Workload:
     task: Task | None = None  # For a service, the task whose block holds it, if any.
     service: Service | None = None  # As the job has it, with any `${...}` in its name.
     service_name: str = ""  # The name under which it is registered.
+    extra_claims: Mapping[str, str] = attrs.field(factory=dict)  # Servers add their own instead.
 
 
 class Signer(Protocol):
@@ -48,7 +50,13 @@ class IdentitySource(Protocol):
     """
 
     async def for_task(
-        self, alloc: Allocation, task: Task, name: str, default: Identity | None = None
+        self,
+        alloc: Allocation,
+        task: Task,
+        name: str,
+        default: Identity | None = None,
+        *,
+        extra_claims: Mapping[str, str] | None = None,
     ) -> str | None:
         """Give the JWT of the task's identity `name`, such as "vault_default"."""
 

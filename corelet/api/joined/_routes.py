@@ -72,7 +72,7 @@ class _JoinedRoutes:
             return
         if path in _AS_CALL:
             await self._check_call(_AS_CALL[path], request)
-        elif path != "/v1/agent/health":  # Open as in Nomad, for load balancers.
+        elif path not in ("/v1/agent/health", "/.well-known/jwks.json"):  # Open as in Nomad.
             permissions = await self._tokens.permissions(request.headers)
             rule = "agent" if path.startswith("/v1/agent/") else "node"
             allows = permissions.allows_agent if rule == "agent" else permissions.allows_node

@@ -6,7 +6,7 @@ import trio
 
 from corelet.cluster._hooks import StopWhenDisconnected, WaitForInitialSync
 from corelet.cluster.rpc import RpcError, TransportError
-from corelet.hooks import AllocSetup, NoAnswerYetError, TaskSetup
+from corelet.hooks import AllocSetup, Identities, NoAnswerYetError, TaskSetup
 from corelet.hooks.templates._inputs import TemplateInputs
 from corelet.model import AllocHealth, Problem, Registration
 from corelet.runtime import DiskUsage
@@ -394,13 +394,19 @@ async def test_a_task_starts_with_its_saved_identity_when_no_server_can_renew_it
         parent = AllocSetup(alloc=site.alloc("a"), directory=tmp_path, emit=print)
         rest = {"node": site.node, "capabilities": None, "is_first_run": True, "emit": print}
         setup = TaskSetup(parent=parent, task=parent.alloc.group.tasks[0], **rest)
-        return (await site.cluster.task_hooks[-1].prestart(setup)).env
+        return (await identities.prestart(setup)).env
+
+    async def restored():
+        await site.store.flush()
+        await (hook := Identities(site.cluster.signer, site.store)).restore()
+        return hook
 
     task = {
         "Identity": {"Env": True},
         "Identities": [{"Name": "x", "Env": True, "TTL": 60 * SECOND}],
     }
     async with site.agent():
+        identities = await restored()
         await site.place(wire_alloc("a", task=task))
         await site.place()
         assert await environment() == {"NOMAD_TOKEN": "token-of-a", "NOMAD_TOKEN_x": "jwt-1"}
@@ -410,6 +416,7 @@ async def test_a_task_starts_with_its_saved_identity_when_no_server_can_renew_it
         assert (await environment())["NOMAD_TOKEN_x"] == "jwt-2"
     site.servers.is_up = False
     async with site.agent():
+        identities = await restored()
         await trio.sleep(100)
         assert await environment() == {"NOMAD_TOKEN": "token-of-a", "NOMAD_TOKEN_x": "jwt-2"}
 

@@ -87,7 +87,6 @@ def test_a_supported_job_passes(name):
         (with_group(Update={"Canary": 1}) | {"Type": "system"}, (*G, "Update", "Canary"), "canary"),
         (with_group(Networks=[{"Mode": "cni/x"}]), (*G, "Networks", 0, "Mode"), "'cni/x'"),
         (with_task(Services=[{"Connect": {}}]), (*T, "Services", 0, "Connect"), "connect"),
-        (with_task(Identity={"Env": True}), (*T, "Identity"), "identity"),
         (with_task(Resources={"DiskMB": 1}), (*T, "Resources", "DiskMB"), "disk"),
         (with_task(Vault={}), (*T, "Vault"), "vault"),
     ],

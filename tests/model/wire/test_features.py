@@ -12,7 +12,6 @@ def job(type_="service", task=(), **group):
 @pytest.mark.parametrize(
     ("asking", "feature"),
     [
-        (job(task={"Identity": {"Env": True}}), Feature.SERVERS),
         (job(task={"Actions": [{"Name": "a", "Command": "true"}]}), Feature.SERVERS),
         (job(Disconnect={"StopOnClientAfter": 10**9}), Feature.SERVERS),
         (job(Consul={}), Feature.SERVERS),

@@ -29,6 +29,7 @@ from corelet.cgroupslib._partitions import (
     allowed_cpus,
 )
 from corelet.cgroupslib._processes import confine_process, default_pids_limit, ticks_since_boot
+from corelet.cgroupslib._run_queue import RunQueueCounter, RunQueueTimes, counts_run_queue_wait
 from corelet.cgroupslib._topology import NumaNode, Topology, read_topology
 from corelet.cgroupslib.backends._composite import with_affinity_only_tasks
 from corelet.cgroupslib.backends._former import parent_of

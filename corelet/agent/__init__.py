@@ -8,6 +8,7 @@ from corelet.agent.config._client import ClientConfig
 from corelet.agent.doctor._checks import Finding, diagnose
 from corelet.agent.doctor._plugin_report import PluginRow, report_plugins
 from corelet.agent.run._job_files import check_job_files, explain
+from corelet.agent.run._obstacles import forbidden_tasks, obstacles_to_servers_job
 from corelet.agent.run._plan import plan_jobs
 from corelet.agent.run._session import run_jobs
 from corelet.cgroupslib import CgroupError

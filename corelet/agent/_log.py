@@ -1,4 +1,4 @@
-"""The agent's log: one line an entry, as text or JSON, on standard error.
+"""The agent's log: one line an entry, as text or JSON, on standard error and in `log_file`.
 
 A thread does the writing. If nothing reads the other end, entries are dropped and counted, so the
 log can never hold up a task.
@@ -11,11 +11,12 @@ import logging
 import queue
 import re
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
 
 import structlog
 
+from corelet.agent._log_file import LogFile
 from corelet.agent.config._values import LOG_LEVELS
 from corelet.terminal import one_line
 
@@ -29,9 +30,9 @@ _BARE_VALUE = re.compile(r"[\w.,:/@+\[\]-]+", re.ASCII)
 class Log:
     """Formats and writes entries, as structlog's last processor. `level` may change at any time."""
 
-    def __init__(self, stream: BinaryIO, *, level: str, as_json: bool) -> None:
+    def __init__(self, *writers: Callable[[bytes], object], level: str, as_json: bool) -> None:
         self.level = level
-        self._stream = stream
+        self._writers = writers
         self._render = _as_json if as_json else _as_text
         self._waiting: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._dropped = 0
@@ -69,16 +70,17 @@ class Log:
 
     def _write(self) -> None:
         while (line := self._waiting.get()) is not None:
-            with contextlib.suppress(OSError):  # A closed pipe, or a full disk.
-                self._stream.write(f"{line}\n".encode())
+            for write in self._writers:
+                with contextlib.suppress(OSError):  # A closed pipe, or a full disk.
+                    write(f"{line}\n".encode())
 
 
 @contextlib.contextmanager
-def open_log(*, level: str, as_json: bool) -> Iterator[Log]:
+def open_log(*, level: str, as_json: bool, file: LogFile | None = None) -> Iterator[Log]:
     """Send structlog's entries, and the warnings of libraries that use `logging`, to a `Log`."""
     # Unbuffered, so that a stuck write holds no lock that the interpreter needs in order to exit.
     stream = open(2, "wb", buffering=0, closefd=False)  # noqa: SIM115
-    log = Log(stream, level=level, as_json=as_json)
+    log = Log(*([file.write] if file else []), stream.write, level=level, as_json=as_json)
     structlog.configure(processors=[structlog.processors.format_exc_info, log])
     logging.basicConfig(handlers=[_Forwarder()], level=logging.WARNING, force=True)
     with log.writing():

@@ -17,6 +17,7 @@ import trio
 from corelet.agent._data_dir import DataDir
 from corelet.agent._drivers import fingerprint_drivers, watch_drivers
 from corelet.agent._log import Log, open_log
+from corelet.agent._log_file import LogFile
 from corelet.agent._serving import advertised_address, api_settings, collection_settings
 from corelet.agent._systemd import ServiceManager
 from corelet.agent._wiring import Runtime, open_runtime
@@ -59,7 +60,7 @@ log = structlog.get_logger()
 
 def serve(load: Callable[[], AgentConfig], *, dev: bool) -> None:
     config = load()
-    if not (config.data_dir or dev):
+    if not (config.data_dir or (config.state_dir and config.alloc_dir) or dev):
         raise ConfigError(
             "cannot start without a data directory. Give -data-dir=DIR or set data_dir; "
             "to try things out, give -dev."
@@ -69,10 +70,21 @@ def serve(load: Callable[[], AgentConfig], *, dev: bool) -> None:
             "cannot join servers with -dev, which forgets the node and stops its tasks when it "
             "ends. Give -data-dir=DIR instead."
         )
-    with open_log(level=config.log_level, as_json=config.log_json) as output:
+    with open_log(
+        level=config.log_level, as_json=config.log_json, file=_log_file(config)
+    ) as output:
         for warning in config.warnings:
             log.warning(warning)
         run_event_loop(_Agent(load=load, config=config, output=output, is_dev=dev).run)
+
+
+def _log_file(config: AgentConfig) -> LogFile | None:
+    try:
+        return LogFile(config.log_file) if config.log_file else None
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write the log to {error.filename}: {error.strerror}. Change log_file."
+        ) from None
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -108,9 +120,10 @@ class _Agent:
 
     @contextlib.contextmanager
     def _data_dir(self) -> Iterator[DataDir]:
-        given = self._config.data_dir
+        config = self._config
+        given = config.data_dir or config.state_dir
         if given and not self._is_dev:
-            yield DataDir(given)
+            yield DataDir(given, alloc_dir=config.alloc_dir, state_dir=config.state_dir)
             return
         # Never `data_dir` itself: -dev stops every job that it finds.
         if given:

@@ -2,3 +2,4 @@
 
 from corelet.cluster._cluster import Cluster, ClusterSettings
 from corelet.cluster._drain import Drain
+from corelet.cluster.allocs._job import read_job

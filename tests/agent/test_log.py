@@ -17,7 +17,7 @@ def emit(log, method, message, **fields):
 
 def lines_of(*entries, level="info", as_json=False):
     stream = io.BytesIO()
-    log = Log(stream, level=level, as_json=as_json)
+    log = Log(stream.write, level=level, as_json=as_json)
     with log.writing():
         for method, message, fields in entries:
             emit(log, method, message, **fields)
@@ -62,7 +62,7 @@ def test_a_stuck_reader_costs_entries_and_never_a_wait():
             if len(written) > MAX_WAITING_ENTRIES:
                 is_drained.set()
 
-    log = Log(Stream(), level="info", as_json=False)
+    log = Log(Stream().write, level="info", as_json=False)
     with log.writing():
         emit(log, "info", "first")
         is_stuck.wait()

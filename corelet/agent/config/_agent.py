@@ -1,11 +1,12 @@
 """An agent's whole configuration, from its files and flags."""
 
 import ipaddress
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import attrs
 
+from corelet.agent._log_file import LogFileSettings
 from corelet.agent.config import _schema as schema
 from corelet.agent.config._client import ClientConfig
 from corelet.agent.config._cluster import ClusterConfig, cluster_config
@@ -14,10 +15,10 @@ from corelet.agent.config._host import artifact_settings, bridge_settings
 from corelet.agent.config._placement import alignment, preempting_types
 from corelet.agent.config._settings import Settings
 from corelet.hooks import DENIED_VARIABLES, DeniedUsers
-from corelet.jobspec.hcl import HclError
 from corelet.runtime import NodeSettings
 from corelet.scheduler import SchedulerSettings
 
+MAX_SHOWN_MISTAKES = 50
 _LOOPBACK = "127.0.0.1"
 # The setting that each flag of `corelet agent` overrides.
 _FLAGS = {
@@ -68,6 +69,9 @@ class AgentConfig:
     scheduler: SchedulerSettings = SchedulerSettings()
     cluster: ClusterConfig | None = None  # None for a lone host.
     data_dir: Path | None = None
+    alloc_dir: Path | None = None
+    state_dir: Path | None = None
+    log_file: LogFileSettings | None = None
     log_level: str = "info"
     log_json: bool = False
     warnings: tuple[str, ...] = ()
@@ -80,21 +84,38 @@ def load_config(paths: Sequence[Path], flags: Mapping[str, object] | None = None
     try:
         for path in config_files(paths):
             settings.add_file(path)
-        for flag, value in flags.items():
-            if value:
-                settings.add_flag(flag.replace("_", "-"), _FLAGS[flag], value)
-        return AgentConfig(
-            cluster=cluster_config(settings, introduction_token),
-            client=_client(settings),
-            http=_http(settings),
-            scheduler=_scheduler(settings),
-            warnings=settings.warnings(),  # Last, since the readers above add to them.
-            **settings.fields(schema.AGENT),
-        )
-    except HclError as error:
-        raise ConfigError(str(error)) from None
     except OSError as error:
         raise ConfigError(f"cannot read {error.filename}: {error.strerror}") from None
+    for flag, value in flags.items():
+        if value:
+            settings.add_flag(flag.replace("_", "-"), _FLAGS[flag], value)
+    settings.finish()
+    readers: Mapping[str, Callable[[Settings], object]] = {
+        "cluster": lambda settings: cluster_config(settings, introduction_token),
+        "client": _client,
+        "http": _http,
+        "scheduler": _scheduler,
+        "log_file": _log_file,
+    }
+    parts = settings.fields(schema.AGENT)
+    for name, reader in readers.items():
+        with settings.noting_mistakes():
+            parts[name] = reader(settings)
+    if mistakes := settings.mistakes:
+        more = len(mistakes) - MAX_SHOWN_MISTAKES
+        shown = [*map(str, mistakes[:MAX_SHOWN_MISTAKES]), *[f"and {more} more"] * (more > 0)]
+        raise ConfigError("\n".join(shown))
+    return AgentConfig(warnings=settings.warnings(), **parts)
+
+
+def _log_file(settings: Settings) -> LogFileSettings | None:
+    fields = settings.fields(schema.LOG_FILE)
+    if "path" in fields:
+        return LogFileSettings(**fields)
+    settings.without_effect.update(
+        f"{schema.LOG_FILE[key][0]} (without log_file)" for key in fields
+    )
+    return None
 
 
 def _client(settings: Settings) -> ClientConfig:

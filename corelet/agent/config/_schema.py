@@ -7,8 +7,9 @@ because ignoring it would be unsafe. Any other name is a mistake.
 from corelet.agent.config import _values as read
 from corelet.agent.config._files import Fields, Readers
 from corelet.agent.config._host import HOST_SETTINGS, NAMED_BLOCKS
+from corelet.agent.config._old_options import OLD_OPTIONS
 from corelet.agent.config._placement import PLACEMENT_SETTINGS
-from corelet.jobspec.hcl import to_bool, to_string
+from corelet.jobspec.hcl import to_bool, to_int, to_string
 
 SERVER_LISTS = ("client.servers", "client.server_join.retry_join")  # Later ones add to them.
 ACL_TTLS = ("acl.policy_ttl", "acl.role_ttl", "acl.token_ttl")
@@ -17,8 +18,16 @@ DRAIN = "client.drain_on_shutdown"
 # The settings that become a field as they are: a table for each class, by the name of the field.
 AGENT: Fields = {
     "data_dir": ("data_dir", read.absolute_path),
+    "alloc_dir": ("client.alloc_dir", read.absolute_path),
+    "state_dir": ("client.state_dir", read.absolute_path),
     "log_level": ("log_level", read.log_level),
     "log_json": ("log_json", to_bool),
+}
+LOG_FILE: Fields = {
+    "path": ("log_file", read.log_file),
+    "rotate_bytes": ("log_rotate_bytes", read.count),
+    "rotate_after_s": ("log_rotate_duration", read.seconds),
+    "max_files": ("log_rotate_max_files", to_int),
 }
 HTTP: Fields = {
     "port": ("ports.http", read.port),
@@ -92,6 +101,7 @@ CLUSTER_SETTINGS: Readers = {
 
 HONOURED: Readers = {
     **dict(row for table in (AGENT, HTTP, CLIENT, NODE, SCHEDULER) for row in table.values()),
+    **dict(LOG_FILE.values()),
     "bind_addr": read.ip_address,
     "addresses.http": read.ip_address,
     "tls.http": to_bool,
@@ -101,7 +111,7 @@ HONOURED: Readers = {
     "tls.verify_https_client": to_bool,
     "tls.tls_min_version": read.oldest_tls,
     "server.enabled": to_bool,
-    "server.bootstrap_expect": read.one_server,
+    "server.bootstrap_expect": read.count,
     "client.enabled": to_bool,
     "client.options.env.denylist": read.names,
     "client.options.user.denylist": read.names,
@@ -128,8 +138,7 @@ _WITHOUT_EFFECT = {
     "": """
         autopilot consul disable_anonymous_signature disable_update_check enable_debug
         enable_syslog eventlog http_api_response_headers keyring
-        log_file log_include_location log_rotate_bytes log_rotate_duration
-        log_rotate_max_files plugin_dir reporting rpc sentinel syslog_facility telemetry ui vault
+        log_include_location plugin_dir reporting rpc sentinel syslog_facility telemetry ui vault
     """,
     "acl": "replication_token token_max_expiration_ttl token_min_expiration_ttl",
     "addresses": "rpc serf",
@@ -178,16 +187,14 @@ WITHOUT_EFFECT = frozenset(
 )
 
 _NO_SERVER = "corelet is never one of Nomad's servers. To join them as a node, set client.servers."
-_ONE_DIRECTORY = "corelet keeps all its files under data_dir. Remove it, or move data_dir."
 
-# The settings that stop the start, each with the reason. A false or empty value is accepted.
+# The settings that stop the start, each with the reason. A false or empty value is accepted, and
+# so is anything in a `server` block that is not in use.
 REFUSED = {
     "client.server_join.start_join": "it is only for servers. Write retry_join.",
     "server.server_join": _NO_SERVER,
     "server.retry_join": _NO_SERVER,
     "server.start_join": _NO_SERVER,
-    "client.alloc_dir": _ONE_DIRECTORY,
-    "client.state_dir": _ONE_DIRECTORY,
     "audit.enabled": "corelet keeps no audit log. Remove it.",
     "server.default_scheduler_config.pause_eval_broker": "jobs would still be placed. Remove it.",
     "server.default_scheduler_config.reject_job_registration": (
@@ -197,4 +204,4 @@ REFUSED = {
 
 SETTINGS = frozenset(
     {*HONOURED, *MAPS, *FORMER_NAMES, *WITHOUT_EFFECT, *REFUSED, "plugin", "corelet.device"}
-).union(NAMED_BLOCKS)
+).union(NAMED_BLOCKS, OLD_OPTIONS)

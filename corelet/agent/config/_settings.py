@@ -1,6 +1,8 @@
 """Checks configuration files against the schema, and merges them as Nomad does."""
 
+import contextlib
 import difflib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import attrs
 from corelet.agent.config import _schema as schema
 from corelet.agent.config._files import Fields, convert, locate, members, plain, read_tree
 from corelet.agent.config._host import NAMED_BLOCKS, read_named_blocks
+from corelet.agent.config._old_options import OLD_OPTIONS, as_plugin_config, driver_of
 from corelet.agent.config._placement import add_devices
 from corelet.drivers import DriverError
 from corelet.jobspec.hcl import HclError, Located, Location, quote, to_string
@@ -16,6 +19,12 @@ from corelet.model import InvalidError
 from corelet.runtime import DeclaredDevice, installed_drivers
 
 _OPTIONS = "client.options"
+
+
+class _Conflict(HclError):
+    """A mistake that lies between settings, and not in one value."""
+
+    names: tuple[str, ...] = ()
 
 
 @attrs.define(eq=False)
@@ -28,15 +37,56 @@ class Settings:
     devices: dict[str, DeclaredDevice] = attrs.Factory(dict)
     blocks: set[str] = attrs.Factory(set)  # Those that are written, even if empty.
     without_effect: set[str] = attrs.Factory(set)
+    mistakes: list[HclError] = attrs.Factory(list)
+    _unread: set[str] = attrs.Factory(set)  # The settings whose values were mistakes.
+    _old_options: dict[str, dict[str, Located]] = attrs.Factory(dict)  # By driver and name.
+    _refused_of_server: dict[str, HclError] = attrs.Factory(dict)
+
+    @contextlib.contextmanager
+    def noting_mistakes(self, name: str = "") -> Iterator[None]:
+        """Note a mistake in the block, which reads that setting, and go on after the block."""
+        try:
+            yield
+        except _Conflict as error:
+            # A setting that could not be read looks absent, which is no second mistake.
+            unread = {name.partition(".")[0] for name in self._unread}
+            if not any(name.partition(".")[0] in unread for name in error.names):
+                self.mistakes.append(error)
+        except HclError as error:
+            self.mistakes.append(error)
+            if name in schema.HONOURED:
+                self._unread.add(name)
 
     def add_file(self, path: Path) -> None:
-        self._add_block("", read_tree(path))
+        with self.noting_mistakes():
+            self._add_block("", read_tree(path))
+
+    def finish(self) -> None:
+        """Settle what depends on settings that any file may hold."""
+        for driver, options in self._old_options.items():
+            if driver in self.plugins:  # As in Nomad, a `plugin` block replaces them all.
+                why = f'(plugin "{driver}" replaces it)'
+                self.without_effect.update(f"{name} {why}" for name in options)
+                continue
+            with self.noting_mistakes():
+                self.plugins[driver] = self._check_plugin(driver, as_plugin_config(options))
+        if (count := self.values.get("server.bootstrap_expect", 0)) > 1:
+            message = f"corelet cannot be one of {count} servers. Write 1, or remove it."
+            self._refuse("server.bootstrap_expect", message, self.places["server.bootstrap_expect"])
+        # Shops give every host one file, whose `server` block only the servers turn on.
+        is_joined = any(map(self.values.get, schema.SERVER_LISTS))
+        for name, error in self._refused_of_server.items():
+            if self.values.get("server.enabled", not is_joined):
+                self.mistakes.append(error)
+            else:
+                self.values.pop(name, None)
+                self.without_effect.add(f"{name} (the server is not enabled)")
 
     def add_flag(self, flag: str, name: str, value: object) -> None:
         try:
             self._put(name, schema.HONOURED[name](value))
         except HclError as error:
-            raise HclError(f"cannot use -{flag}: {error}") from None
+            self.mistakes.append(HclError(f"cannot use -{flag}: {error}"))
         self.places.pop(name, None)
 
     def fields(self, table: Fields) -> dict[str, Any]:
@@ -50,16 +100,19 @@ class Settings:
 
     def mistake(self, message: str, *names: str) -> HclError:
         """Make an error at the position of the first of these settings that a file sets."""
-        return HclError(message, next(filter(None, map(self.places.get, names)), None))
+        error = _Conflict(message, next(filter(None, map(self.places.get, names)), None))
+        error.names = names
+        return error
 
     def _add_block(self, block: str, node: Located) -> None:
         for key, member in members(block, node):
             if member.value is not None:
                 name = f"{block}.{key}" if block else key
-                # Only an option's own name has dots in it.
-                if "." in key and block != _OPTIONS:
-                    raise _unknown(block, key, member.at)
-                self._add(block, key, schema.FORMER_NAMES.get(name, name), member)
+                with self.noting_mistakes(name):
+                    # Only an option's own name has dots in it.
+                    if "." in key and block != _OPTIONS:
+                        raise _unknown(block, key, member.at)
+                    self._add(block, key, schema.FORMER_NAMES.get(name, name), member)
 
     def _add(self, block: str, key: str, name: str, node: Located) -> None:
         if name in schema.HONOURED:
@@ -72,19 +125,31 @@ class Settings:
             self.without_effect.add(name)
         elif name in schema.REFUSED:
             if plain(node) not in (False, "false", "", [], {}, [{}]):
-                raise HclError(f"cannot use {name}: {schema.REFUSED[name]}", node.at)
+                self._refuse(name, schema.REFUSED[name], node.at)
+        elif name in OLD_OPTIONS:
+            value = convert(name, OLD_OPTIONS[name][1], node)
+            self._old_options.setdefault(driver_of(name), {})[name] = Located(node.at, value)
         elif name in NAMED_BLOCKS:
             self.values.setdefault(name, {}).update(read_named_blocks(name, node))
         elif name == "corelet.device":
             add_devices(self.devices, node)
         elif name == "plugin":
             for driver, member in members(name, node):
-                self._add_plugin(driver, member)
+                with self.noting_mistakes():
+                    self._add_plugin(driver, member)
         elif block != _OPTIONS and _names_in(name):
             self.blocks.add(name)
             self._add_block(name, node)
+        elif block == "limits":  # Nomad lets any key through here.
+            self.without_effect.add(f"limits.{quote(key)} (there is no such setting)")
         else:
             raise _unknown(block, key, node.at)
+
+    def _refuse(self, name: str, why: str, at: Location) -> None:
+        error = HclError(f"cannot use {name}: {why}", at)
+        if not name.startswith("server."):
+            raise error
+        self._refused_of_server[name] = error
 
     def _set(self, name: str, value: object, at: Location) -> None:
         # Nomad cannot tell false, 0 or "" from a setting left out, so they undo nothing.
@@ -131,8 +196,8 @@ class Settings:
         except DriverError:
             pass  # The plugin's own fault. It will be reported as unhealthy.
         except InvalidError as error:
-            problem = error.problems[0]
-            raise HclError(problem.message, locate(config, problem.path)) from None
+            for problem in error.problems:
+                self.mistakes.append(HclError(problem.message, locate(config, problem.path)))
         return data
 
 

@@ -87,6 +87,12 @@ def absolute_path(value: Value) -> Path | None:
     return path(value)
 
 
+def log_file(value: Value) -> Path | None:
+    """Read a file's path. One that ends in a slash is a folder, for a file with Nomad's name."""
+    text = hcl.to_string(value)
+    return path(f"{text}nomad.log" if text.endswith("/") else text)
+
+
 def ip_address(value: Value) -> str:
     text = without_template(value)
     try:
@@ -137,12 +143,6 @@ def group_id(value: Value) -> int:
         return count(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
     except (KeyError, ValueError):
         raise HclError(f"this host has no group {hcl.quote(name)}. Make it first.") from None
-
-
-def one_server(value: Value) -> int:
-    if (number := count(value)) > 1:
-        raise HclError(f"corelet cannot be one of {number} servers. Write 1, or remove it.")
-    return number
 
 
 def _server_url(text: str) -> str:

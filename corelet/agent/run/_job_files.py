@@ -8,7 +8,7 @@ import attrs
 
 from corelet.agent.config._client import ClientConfig
 from corelet.jobspec import JobFile, JobFileError, load_jobs
-from corelet.model import InvalidError, Job, Problem, job_from_wire, quote, unsupported
+from corelet.model import Feature, InvalidError, Job, Problem, job_from_wire, quote, unsupported
 
 MAX_SHOWN_PROBLEMS = 20
 
@@ -26,12 +26,13 @@ def check_job_files(
     *,
     variables: Mapping[str, str],
     var_files: Sequence[Path],
+    is_joined: bool = False,
 ) -> list[CheckedJob]:
     files = load_jobs(paths, variables=variables, var_files=var_files, environ=os.environ)
-    return [_check(file, config) for file in files]
+    return [_check(file, config, is_joined) for file in files]
 
 
-def _check(file: JobFile, config: ClientConfig) -> CheckedJob:
+def _check(file: JobFile, config: ClientConfig, is_joined: bool) -> CheckedJob:
     try:
         job = job_from_wire(file.runnable)
     except InvalidError as error:
@@ -40,7 +41,8 @@ def _check(file: JobFile, config: ClientConfig) -> CheckedJob:
     findings = config.check_job(job)
     if findings.mistakes:
         raise JobFileError(explain(file, findings.mistakes))
-    return CheckedJob(file, job, (*unsupported(job), *findings.refusals))
+    refused = unsupported(job, Feature.SERVERS) if is_joined else unsupported(job)
+    return CheckedJob(file, job, (*refused, *findings.refusals))
 
 
 def require_runnable(

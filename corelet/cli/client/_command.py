@@ -36,7 +36,11 @@ no_shutdown_delay_flag = flag("no-shutdown-delay", help="Skip shutdown_delay.")
 
 
 def client_command(
-    *, unsupported: str = "", failure_status: int = 1, flags_come_first: bool = False
+    *,
+    unsupported: str = "",
+    failure_status: int = 1,
+    flags_come_first: bool = False,
+    loads_agent: bool = False,
 ) -> Callable[[CommandFunction], Command]:
     """Declares a command that talks to an agent. It is given an `Api` as its first argument.
 
@@ -69,6 +73,7 @@ def client_command(
             unsupported=("force-color", *unsupported.split()),
             failure_status=failure_status,
             flags_come_first=flags_come_first,
+            loads_agent=loads_agent,
         )
 
     return decorate

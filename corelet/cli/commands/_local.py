@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from corelet.cli._flags import UsageError, argument, command, flag, option
-from corelet.cli._format import byte_writer, say, warn
+from corelet.cli._format import byte_writer
 from corelet.cli.commands._options import (
     agent_errors,
     config_paths,
@@ -43,32 +43,6 @@ def run(
         config = _client_config(configs, cpus)
         checked = agent.check_job_files(files, config, variables=variables, var_files=var_files)
         return agent.run_jobs(checked, config)
-
-
-@command(loads_agent=True)
-@job_files
-@job_variables
-@config_paths
-def validate(
-    files: Sequence[Path],
-    variables: Mapping[str, str],
-    var_files: Sequence[Path],
-    configs: Sequence[Path],
-) -> None:
-    """Check job files, driver config included.
-
-    What is valid but would be refused on this host is shown as a warning.
-    """
-    from corelet import agent
-
-    with agent_errors():
-        config = _client_config(configs, None)
-        checked = agent.check_job_files(files, config, variables=variables, var_files=var_files)
-        for path, job in zip(files, checked, strict=True):
-            if job.refusals:
-                warning = f"Warning: corelet would refuse to run {path}:\n"
-                warn(warning + agent.explain(job.file, job.refusals))
-            say(f"{path} is a valid job")
 
 
 @command(loads_agent=True)

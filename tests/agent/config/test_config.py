@@ -54,19 +54,6 @@ WHOLE_AS_JSON = {
 }
 
 
-@pytest.fixture
-def load(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def load(*texts, flags=None):
-        paths = [Path(f"{number}.hcl") for number in range(len(texts))]
-        for path, text in zip(paths, texts, strict=True):
-            path.write_bytes(text.encode())
-        return load_config(paths, flags)
-
-    return load
-
-
 def test_nomads_limits_are_honoured(load, tmp_path):
     config = load("""
         server { job_max_count = 7 }

@@ -68,6 +68,7 @@ class Capabilities:
     resolv_conf: bool = False
     mounts: bool = False
     mount_propagation: bool = False  # Other than "private".
+    realtime: bool = False  # `limits.realtime`.
 
     @property
     def optional_calls(self) -> tuple[str, ...]:
@@ -115,7 +116,8 @@ class NetworkNamespace:
     """The network that an allocation's tasks share. Its ports are mapped already."""
 
     path: Path  # For setns(2).
-    address: str  # On the bridge, or else that of loopback.
+    address: str  # On the bridge or a CNI network, or else that of loopback.
+    ipv6_address: str = ""  # If a CNI network gave it one.
     hostname: str = ""  # If the job names one.
     hosts: Path | None = None  # With `hostname`, a file for the task's /etc/hosts.
 
@@ -221,6 +223,7 @@ class Sandbox:
     capabilities: frozenset[str] = frozenset()  # Lower case, without `cap_`.
     host_pid: bool = False
     host_ipc: bool = False
+    shm_bytes: int = 0  # The size of its own /dev/shm. 0 for 64 MB.
 
 
 @attrs.frozen(kw_only=True)
@@ -235,6 +238,8 @@ class Program:
     denied_uids: tuple[tuple[int, int], ...] = ()
     denied_gids: tuple[tuple[int, int], ...] = ()
     oom_score_adj: int = 0
+    # Soft and hard limits, by a name such as "nofile". -1 is no limit.
+    ulimits: Mapping[str, tuple[int, int]] = attrs.field(factory=dict)
     sandbox: Sandbox | None = None
 
 
@@ -244,8 +249,11 @@ class Keeper(Protocol):
     async def launch(self, run: TaskRun[Any], program: Program) -> Started:
         """Start `program` inside the run's cgroup, with its output logged. Once per run."""
 
-    async def capture(self, run: TaskRun[Any], stream_fd: int) -> None:
-        """Log a stream in Docker's framing to its end. The caller still closes `stream_fd`."""
+    async def capture(self, run: TaskRun[Any], stream_fd: int, *, framed: bool = True) -> None:
+        """Log a socket to its end: in Docker's framing, or else all of it as stdout.
+
+        The caller still closes `stream_fd`.
+        """
 
     def open_logs(self, run: TaskRun[Any]) -> AbstractAsyncContextManager[tuple[int, int]]:
         """Give sockets for the stdout and stderr of a process that is started in the block.
@@ -309,6 +317,11 @@ class Driver(abc.ABC, Generic[TaskConfigT, PluginConfigT]):
     def preferred_cpus(cls, config: TaskConfigT) -> CpuSet:
         """The cpus that a shared task wants to keep to, as far as they are in `share`."""
         return NO_CPUS
+
+    @classmethod
+    def memory_max_mb(cls, config: TaskConfigT, memory_mb: int) -> int:
+        """The least hard limit that a task with this `memory` needs, if that is more."""
+        return 0
 
     async def serve(self) -> None:
         """Do background work for as long as the agent runs. If it raises, it is called again."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from corelet.cgroupslib import CpuSet
+from corelet.cgroupslib import CpuSet, Limits
 from corelet.drivers import Capabilities, Driver, DriverError, Host, decode_config, preview_config
 from corelet.model import InvalidError, Problem
 from corelet.runtime.plugins._calls import contained, expect
@@ -30,6 +30,7 @@ class DriverSpec:
     _check: Callable[[Any, Any], Sequence[Problem]]
     _preferred_cpus: Callable[[Any], CpuSet]
     _factory: Callable[[Any, Host], AnyDriver]
+    _memory_max_mb: Callable[[Any, int], int] = Driver.memory_max_mb
 
     @classmethod
     def of(cls, name: str, driver_class: type[AnyDriver]) -> "DriverSpec":
@@ -42,6 +43,7 @@ class DriverSpec:
             check=driver_class.check,
             preferred_cpus=driver_class.preferred_cpus,
             factory=driver_class,
+            memory_max_mb=driver_class.memory_max_mb,
         )
 
     def decode_task_config(self, data: Mapping[str, Any], *, preview: bool = False) -> Any:
@@ -78,6 +80,15 @@ class DriverSpec:
             cpus = self._preferred_cpus(task_config)
         expect(cpus, CpuSet, "preferred_cpus")
         return cpus
+
+    def limits(self, task_config: Any, limits: Limits) -> Limits:
+        """Give the limits of the task's cgroup: the job's, with any hard limit of the driver's."""
+        with contained(self.name, "memory_max_mb"):
+            needed_mb = self._memory_max_mb(task_config, limits.memory_mb)
+        expect(needed_mb, int, "memory_max_mb")
+        if limits.memory_max_mb < 0 or needed_mb <= max(limits.memory_mb, limits.memory_max_mb):
+            return limits
+        return attrs.evolve(limits, memory_max_mb=needed_mb)
 
     def create(self, plugin_config: Any, host: Host) -> AnyDriver:
         with contained(self.name, "constructor"):

@@ -185,6 +185,8 @@ class Started:
     )
     # Any text of the driver's. That of `start` is saved, and given back as `TaskRun.handle`.
     handle: str = attrs.field(default="", validator=_TEXT, repr=False)
+    # Whether services use `address` unasked. If not, only with `address_mode = "driver"`.
+    advertises: bool = attrs.field(default=True, validator=_FLAG)
 
 
 @attrs.frozen(kw_only=True)

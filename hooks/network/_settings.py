@@ -1,6 +1,7 @@
-"""How the agent's `client` block configures the bridge."""
+"""How the agent's `client` block configures the bridge and CNI."""
 
 from ipaddress import IPv4Network
+from pathlib import Path
 
 import attrs
 
@@ -12,3 +13,9 @@ class BridgeSettings:
     hairpin: bool = False
     maps_every_address: bool = True
     api_port: int = 4646  # Never mapped: the task would get the API's callers, and their token.
+
+
+@attrs.frozen(kw_only=True)
+class CniSettings:
+    path: tuple[Path, ...] = (Path("/opt/cni/bin"),)  # Where the plugins are.
+    config_dir: Path = Path("/opt/cni/config")

@@ -1,5 +1,6 @@
 """What corelet asks of Vault, on behalf of tasks."""
 
+from corelet.vault._claims import CLAIM_VARIABLES, claim_variables
 from corelet.vault._client import Vault
 from corelet.vault._errors import (
     DeniedError,

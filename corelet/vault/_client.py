@@ -14,6 +14,7 @@ from corelet.vault._errors import (
     UnavailableError,
     VaultError,
 )
+from corelet.vault._secret import Auth, secret_from_wire
 from corelet.vault._settings import VaultSettings
 
 TIMEOUT_S = 60.0  # Vault's own clients wait as long, since making a key or a login can be slow.
@@ -68,6 +69,14 @@ class Vault:
         if not isinstance(answer, dict):
             raise UnavailableError("the answer is not in Vault's form")
         return answer
+
+    async def log_in(self, jwt: str, *, role: str, namespace: str) -> Auth:
+        """Exchange a workload identity for a token. A blank role is the auth method's default."""
+        path, body = f"auth/{self.settings.auth_path}/login", {"jwt": jwt, "role": role}
+        auth = secret_from_wire(await self.call("PUT", path, namespace=namespace, body=body)).auth
+        if auth is None or not auth.client_token:
+            raise RefusedError("Vault gave no token, as when it asks for a second factor")
+        return auth
 
     async def aclose(self) -> None:
         await self._http.aclose()

@@ -78,7 +78,11 @@ def _unknown(references: Iterable[RuntimeReference], known: Container[str]) -> I
 
 
 def _report(emit: Emit, found: Iterable[Unresolved]) -> None:
-    ours = [(name, field) for name, field in dict.fromkeys(found) if is_nomad_name(name)]
+    ours = [
+        (name, field)
+        for name, field in dict.fromkeys(found)
+        if is_nomad_name(name) or name.startswith("secret.")
+    ]
     if ours:
         named = [
             f"${{{name[:_MAX_NAME_CHARS]}}} in {_FIELD_NAMES.get(field, field)}"

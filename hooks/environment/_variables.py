@@ -18,13 +18,13 @@ from corelet.model import BRIDGE_INTERFACE, AllocatedPort, Allocation, Node, Tas
 @attrs.frozen(kw_only=True)
 class JobVariables:
     env: dict[str, str]
-    unexported: dict[str, str]  # The node's, and the `NOMAD_*` names as the job spells them.
+    unexported: dict[str, str]  # The node's, secrets, and `NOMAD_*` as the job spells them.
     unresolved: list[tuple[str, str]]  # Each name that was left as text, with "meta" or "env".
 
 
 def job_variables(alloc: Allocation, node: Node, task: Task | None) -> dict[str, str]:
     """Give what `${...}` may name outside a run, as in services and checks."""
-    found = _variables(alloc, node, task, _limits(alloc, task.name) if task else {}, {})
+    found = _variables(alloc, node, task, _limits(alloc, task.name) if task else {}, {}, {})
     return found.unexported | found.env
 
 
@@ -43,7 +43,7 @@ def run_variables(
     parent, name, dirs = setup.parent, setup.task.name, setup.dirs
     sees_host = setup.capabilities.filesystem == "none"
     of_run = {
-        **setup.env,  # Its identities, in a cluster.
+        **setup.env,  # Its identities and tokens.
         "NOMAD_PARENT_CGROUP": cgroup_parent,
         "NOMAD_ALLOC_DIR": str(dirs.alloc) if sees_host else "/alloc",
         "NOMAD_TASK_DIR": str(dirs.local) if sees_host else "/local",
@@ -52,7 +52,8 @@ def run_variables(
         **_limits(parent.alloc, name),
         **dict(_bridge_variables(parent)),
     }
-    return _variables(parent.alloc, setup.node, setup.task, of_run, {**inherited, **setup.env})
+    env = {**inherited, **setup.env}
+    return _variables(parent.alloc, setup.node, setup.task, of_run, env, setup.unexported)
 
 
 def names_of_a_run(setup: AllocSetup) -> list[str]:
@@ -68,11 +69,12 @@ def _variables(
     task: Task | None,
     given: Mapping[str, str],
     inherited: Mapping[str, str],
+    secrets: Mapping[str, str],
 ) -> JobVariables:
-    fill, of_node = Interpolator(), node_variables(node)
+    fill, unexported = Interpolator(), {**node_variables(node), **secrets}
     nomad = {**given, **_alloc_variables(alloc, node, task)}
     meta = {**alloc.job.meta, **alloc.group.meta, **(task.meta if task else {})}
-    known = of_node | _exported(nomad) | nomad
+    known = unexported | _exported(nomad) | nomad
     meta, in_meta_keys = _with_filled_keys(meta, known, fill)
     keys = meta_keys_by_name(meta)
     meta, in_meta = fill.together(meta, keys, known)
@@ -81,12 +83,12 @@ def _variables(
     env = {**inherited, **_exported(nomad)}
     # Where two names are exported as one, the one that is written so wins.
     env |= {name: value for name, value in nomad.items() if name in env}
-    known = of_node | nomad | env
+    known = unexported | nomad | env
     own, in_env_keys = _with_filled_keys(task.env if task else {}, known, fill)
     own, in_env = fill.together(own, {name: name for name in own}, known)
     unresolved = [(name, "meta") for name in in_meta_keys + in_meta]
     unresolved += [(name, "env") for name in in_env_keys + in_env]
-    return JobVariables(env=env | own, unexported=of_node | nomad, unresolved=unresolved)
+    return JobVariables(env=env | own, unexported=unexported | nomad, unresolved=unresolved)
 
 
 def _exported(variables: Mapping[str, str]) -> dict[str, str]:

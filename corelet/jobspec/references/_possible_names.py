@@ -87,6 +87,7 @@ def task_names(task: Wire, outer: PossibleNames) -> PossibleNames:
             *outer.parts,
             StageNames(Stage.META, own | _ports(_PORT, _port_labels(resources))),
             StageNames(Stage.META, frozenset(_of_identities(task))),
+            _of_vault_and_secrets(task),
             _meta(Stage.META, task.get("Meta") or ()),
             StageNames(Stage.ENV, frozenset(env), tuple(filter(None, _computed(env)))),
             *template_names(task).parts,
@@ -107,6 +108,13 @@ def _of_identities(task: Wire) -> Iterator[str]:
                 yield f"NOMAD_TOKEN_{name}"
             else:  # In a cluster the task may land on a Nomad client, which sets the second.
                 yield from ("NOMAD_TOKEN", "NOMAD_UNIX_ADDR")
+
+
+def _of_vault_and_secrets(task: Wire) -> StageNames:
+    has_token = (vault := task.get("Vault")) is not None and vault.get("Env") is not False
+    names = frozenset({"VAULT_TOKEN", "VAULT_NAMESPACE"} if has_token else ())
+    prefixes = tuple(f"secret.{block.get('Name')}." for block in task.get("Secrets") or ())
+    return StageNames(Stage.META, names, prefixes)
 
 
 def _nomad(suffixes: str) -> frozenset[str]:

@@ -85,6 +85,8 @@ from corelet.model.meta._alignment import (
 )
 from corelet.model.meta._hook_keys import HOOK_KEYS, PRESTOP_KEY, READY_DEADLINE_KEY, READY_KEY
 from corelet.model.meta._isolation import NO_CGROUP_ATTRIBUTE, task_level, why_too_weak
+from corelet.model.meta._lending import borrows, lends
+from corelet.model.meta._resizing import resize_signal, resizes_live
 from corelet.model.syntax._artifact_source import (
     ARCHIVES,
     Checksum,

@@ -113,6 +113,7 @@ class RunningTask:
     env: Mapping[str, str]
     control: TaskControl
     driver_address: str = ""  # The task's own address, if its driver gave it one.
+    driver_advertises: bool = True  # If not, a service has that address only if it asks for it.
     driver_ports: Mapping[str, int] = attrs.field(factory=dict)  # By label, where not `to`.
     was_ready: bool = False  # The `poststart` hooks have returned before, under an earlier agent.
 

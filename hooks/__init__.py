@@ -26,6 +26,8 @@ from corelet.hooks.artifacts._settings import ArtifactSettings
 from corelet.hooks.environment._denied_users import DeniedUsers
 from corelet.hooks.environment._hook import DENIED_VARIABLES, Environment, FillConfig
 from corelet.hooks.environment._unresolved import UnresolvedInUpdates
+from corelet.hooks.identity._hook import Identities
+from corelet.hooks.identity._task_api import TaskApi
 from corelet.hooks.network._hook import Networks, why_no_namespaces
 from corelet.hooks.network._settings import BridgeSettings
 from corelet.hooks.services._check_results import CheckResult, CheckResults, DeclaredCheck

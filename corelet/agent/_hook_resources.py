@@ -9,6 +9,7 @@ from corelet import hooks
 from corelet.agent._data_dir import DataDir
 from corelet.agent.config._client import ClientConfig
 from corelet.concurrency import keep_running
+from corelet.identity import HostSigner
 from corelet.registry import Catalogue, Variables
 from corelet.store import Store
 
@@ -31,6 +32,10 @@ class HookResources:
     ) -> None:
         self.config, self.data, self.cluster, self.has_tmpfs = config, data, cluster, has_tmpfs
         self.catalogue, self.variables = Catalogue(store), Variables(store)
+        self.host_signer = HostSigner(store)
+        self.signer = cluster.signer if cluster else self.host_signer
+        self.identities = hooks.Identities(self.signer, store)
+        self.task_api = hooks.TaskApi() if has_variables else None  # `corelet run` has no API.
         self.check_results = hooks.CheckResults(store)
         self._renderer = hooks.Renderer()
         sources = hooks.host_data_sources(self.catalogue, self.variables if has_variables else None)
@@ -44,6 +49,8 @@ class HookResources:
     async def start(self, nursery: trio.Nursery) -> None:
         for saved in (self.catalogue, self.variables, self.check_results, self.templates):
             await saved.restore()
+        await self.host_signer.restore()
+        await self.identities.restore()
         nursery.start_soon(keep_running, "the renderer", self._renderer.serve)
         nursery.start_soon(keep_running, "the disk guard", self.disk_guard.serve)
 

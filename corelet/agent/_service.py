@@ -29,6 +29,7 @@ from corelet.api import (
     agent_routes,
     client_routes,
     core_routes,
+    identity_routes,
     page_routes,
     serve_api,
 )
@@ -213,6 +214,7 @@ class _Agent:
                     is_server=scheduler is not None,
                 ),
                 *client_routes(operations),
+                *identity_routes(runtime.resources.signer.public_keys),
                 *core_routes(operations, exclusions),
                 *(server_routes(scheduler) if scheduler else ()),
             ]

@@ -15,8 +15,8 @@ from corelet.cluster._hooks import (
     WaitForInitialSync,
     WaitForPredecessors,
 )
-from corelet.cluster._identities import Identities
 from corelet.cluster._lookups import Lookups
+from corelet.cluster._signer import ServerSigner
 from corelet.cluster.allocs._control_plane import ClusterControlPlane
 from corelet.cluster.allocs._job import CheckJob
 from corelet.cluster.allocs._watcher import AllocWatcher
@@ -67,22 +67,20 @@ class Cluster:
         self.meta = DynamicMeta(store, settings.meta, self._apply_meta)
         self.services = ClusterCatalogue(self.membership, store)
         self.lookups = Lookups(rpc, self.plane)
-        self._identities = Identities(self.membership, self.plane, store)
+        self.signer = ServerSigner(self.membership, self.plane)
         self.alloc_hooks: tuple[AllocHook, ...] = (
             WaitForPredecessors(self.plane),
             StopWhenDisconnected(self.plane, self.membership),
             self.lookups,
-            self._identities.for_allocs(),
         )
         self.task_hooks: tuple[TaskHook, ...] = (
             WaitForInitialSync(self.plane),
             AnnounceCpus(),
-            self._identities,
         )
         self._owner: NodeOwner | None = None
 
     async def restore(self) -> None:
-        for part in (self.membership, self.plane, self.meta, self.services, self._identities):
+        for part in (self.membership, self.plane, self.meta, self.services):
             await part.restore()
 
     async def serve(

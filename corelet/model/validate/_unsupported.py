@@ -21,7 +21,7 @@ from corelet.model.validate._volumes import unsupported_volumes
 class Feature(enum.Flag):
     """What a node can do in one mode and not in another."""
 
-    # With Nomad's servers: identities, actions, disconnects, and the fields that servers fill in.
+    # With Nomad's servers: actions, disconnects, and the fields that servers fill in.
     SERVERS = enum.auto()
     DISK_MIGRATION = enum.auto()  # Only on a lone host, where to migrate a disk is to keep it.
 
@@ -45,8 +45,6 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
     },
     Task: {
         "scaling_policies": "scaling",
-        "identity": "identity",
-        "identities": "identity",
         "actions": "action",
         "secrets": "secret",
         "schedule": "schedule",
@@ -62,7 +60,7 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
     Service: {
         name: name
         for name in (
-            *("address_mode", "cluster", "connect", "enable_tag_override", "identity", "kind"),
+            *("address_mode", "cluster", "connect", "enable_tag_override", "kind"),
             *("tagged_addresses", "weights"),
         )
     },
@@ -86,7 +84,7 @@ _ALLOWED_BY: Mapping[Feature, Mapping[type, Sequence[str]]] = {
             *("disconnect", "max_client_disconnect_ns", "prevent_reschedule_on_lost"),
             "stop_after_client_disconnect_ns",
         ),
-        Task: ("actions", "identities", "identity"),
+        Task: ("actions",),
     },
 }
 # Values that are accepted besides the default.

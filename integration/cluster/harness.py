@@ -218,9 +218,10 @@ class Cluster:
             blocks.append(self.certificates.block(role))
         return blocks
 
-    def start_servers(self, count, config, *, relay):
+    def start_servers(self, count, config, *, relay, rpc_port=None):
         for _ in range(count):
             self.servers.append(Server(self._new_home("server", self.servers), self.binary))
+        self.servers[0].rpc_port = rpc_port or self.servers[0].rpc_port
         peers = json.dumps([f"127.0.0.1:{server.serf_port}" for server in self.servers])
         join = f'server_join {{\nretry_join = {peers}\nretry_interval = "1s"\n}}'
         own = f"server {{\nbootstrap_expect = {count}\n{join if count > 1 else ''}\n}}"
@@ -368,6 +369,7 @@ def open_cluster(
     short_heartbeats=False,
     relay=False,
     server_config="",
+    rpc_port=None,
 ):
     """Servers with a leader. `version` is "1.9.7" or "1.7.7", or None for the usual `nomad`.
 
@@ -379,7 +381,9 @@ def open_cluster(
         cluster = Cluster(Path(folder), version=version, acl=acl, tls=tls)
         try:
             heartbeats = _SHORT_HEARTBEATS if short_heartbeats else ""
-            cluster.start_servers(servers, [heartbeats, server_config], relay=relay)
+            cluster.start_servers(
+                servers, [heartbeats, server_config], relay=relay, rpc_port=rpc_port
+            )
             yield cluster
         finally:
             cluster.close()

@@ -45,9 +45,12 @@ def cluster():
 
 
 def test_every_job_on_the_servers_is_judged(cluster):
-    csi = 'volume "data" {\ntype = "csi"\nsource = "d"\n%s\n}' % (
-        'access_mode = "single-node-writer"\nattachment_mode = "file-system"'
-    )
+    csi = """volume "data" {
+      type            = "csi"
+      source          = "d"
+      access_mode     = "single-node-writer"
+      attachment_mode = "file-system"
+    }"""
     cluster.api.call("POST", "/v1/namespace/other", {"Name": "other"})
     jobs = {
         "default": job("fine", task("t", IDLE), group='disconnect { lost_after = "1h" }'),

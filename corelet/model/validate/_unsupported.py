@@ -93,6 +93,7 @@ _ALSO_ACCEPTED: Mapping[tuple[type, str], object] = {
     (Check, "address_mode"): "host",
     (Check, "type"): frozenset({"http", "tcp"}),
 }
+_CSI = 'cannot run a job with a volume of type = "csi": corelet has no CSI; use a host volume'
 _MIGRATION = (
     "cannot run a job with ephemeral_disk's migrate: corelet does not copy disks between nodes; "
     "write sticky = true, which keeps the files on one node"
@@ -106,6 +107,8 @@ def unsupported(job: Job, features: Feature = Feature.DISK_MIGRATION) -> list[Pr
         path = ("TaskGroups", index)
         for check in (unsupported_networks, unsupported_volumes, unsupported_artifacts):
             problems += under(check(group), *path)
+        for name in (name for name, volume in group.volumes.items() if volume.type == "csi"):
+            problems.append(Problem((*path, "Volumes", name, "Type"), _CSI))
         if group.ephemeral_disk.migrate and Feature.DISK_MIGRATION not in features:
             problems.append(Problem((*path, "EphemeralDisk", "Migrate"), _MIGRATION))
         # In a system job `canary` is a share of the nodes, which means nothing on a lone host.

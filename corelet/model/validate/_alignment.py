@@ -18,6 +18,7 @@ from corelet.model.meta._alignment import (
     stated_policy,
     unknown_choices,
 )
+from corelet.model.meta._core_keys import CORE_KEYS, check_core_key, check_core_keys_of
 from corelet.model.meta._hook_keys import HOOK_KEYS
 from corelet.model.meta._isolation import ISOLATION_KEY, LEVELS
 from corelet.model.validate._checking import Problems, check_each, in_range, under
@@ -37,8 +38,12 @@ def check_meta(meta: Mapping[str, str]) -> Problems:
             if text not in LEVELS:
                 fix = suggest(text, LEVELS, f"use one of {', '.join(LEVELS)}")
                 yield Problem((key,), f"cannot use {key} = {quote(text)}: {fix}")
+        elif key in CORE_KEYS:
+            yield from check_core_key(key, text)
         elif key.startswith("corelet_") and key not in HOOK_KEYS:
-            fix = f"corelet's keys are {', '.join([*CHOICES, ISOLATION_KEY, *HOOK_KEYS])}"
+            fix = (
+                f"corelet's keys are {', '.join([*CHOICES, ISOLATION_KEY, *CORE_KEYS, *HOOK_KEYS])}"
+            )
             yield Problem((key,), f"cannot use the meta key {quote(key)}: {fix}")
 
 
@@ -46,7 +51,8 @@ def check_alignment(job: Job) -> list[Problem]:
     problems: list[Problem] = []
     for number, group in enumerate(job.task_groups):
         for index, task in enumerate(group.tasks):
-            problems += under(_check_task(task), "TaskGroups", number, "Tasks", index)
+            found = itertools.chain(_check_task(task), check_core_keys_of(job, group, task))
+            problems += under(found, "TaskGroups", number, "Tasks", index)
         problems += _check_together(job, group, ("TaskGroups", number))
     return list(dict.fromkeys(problems))  # Many tasks may inherit one mistake.
 

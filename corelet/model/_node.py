@@ -90,6 +90,10 @@ class Node:
     host_networks: Mapping[str, HostNetwork] = attrs.field(factory=dict)
     host_volumes: Mapping[str, HostVolume] = attrs.field(factory=dict)
     missing_network_modes: Mapping[str, str] = attrs.field(factory=dict)  # With the reasons.
+    cni_modes: tuple[str, ...] = ()  # Each `cni/NAME` that a group can use.
+    # How many huge pages tasks may have, by a size such as "2MB". Empty if they are not counted.
+    huge_pages: Mapping[str, int] = attrs.field(factory=dict)
+    max_realtime_priority: int = 0
 
     @property
     def must_leave_a_cpu(self) -> bool:

@@ -7,6 +7,8 @@ import attrs
 
 from corelet.model._policies import Affinity, Constraint
 
+CNI_PREFIX = "cni/"  # Of a network mode, before the name of a CNI network.
+
 
 @attrs.frozen(kw_only=True)
 class Port:
@@ -53,7 +55,7 @@ class Network:
     @property
     def is_isolated(self) -> bool:
         """Whether the group has a network namespace of its own."""
-        return self.mode in ("bridge", "none")
+        return self.mode in ("bridge", "none") or self.mode.startswith(CNI_PREFIX)
 
 
 @attrs.frozen(kw_only=True)

@@ -29,7 +29,7 @@ _OPEN_STICKY = 0o1777
 _READ_ONLY = 0o755
 _CLOSED = 0o700
 # The keeper lets in the user of a process that it starts, and a container needs no way in.
-_BUILT_IN_DRIVERS = ("docker", "exec", "raw_exec")
+_BUILT_IN_DRIVERS = ("docker", "exec", "java", "qemu", "raw_exec")
 
 _MS_NOSUID, _MS_NODEV, _MS_NOEXEC = 2, 4, 8
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8

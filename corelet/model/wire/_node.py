@@ -105,6 +105,7 @@ def _networks(node: Node) -> Wire:
         for address in node.addresses
     ]
     modes = [mode for mode in ("bridge", "none") if mode not in node.missing_network_modes]
+    modes += node.cni_modes
     by_alias = {"default": HostNetwork(addresses=node.addresses), **node.host_networks}
     addresses = [
         {

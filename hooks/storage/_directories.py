@@ -94,6 +94,10 @@ class AllocDirectories(AllocHook):
             _make(dirs.local, _OPEN)
             _make(dirs.secrets, _OPEN)
             _make(dirs.root / "tmp", _OPEN_STICKY)
+            if task.vault:  # For its token, which only the agent's user reads here.
+                _make(private := dirs.root / "private", _CLOSED)
+                if self.secrets_in_memory and not private.is_mount():
+                    _mount_tmpfs(private, size_mb=1, mode=_CLOSED)
             if self.secrets_in_memory and not dirs.secrets.is_mount():
                 _mount_tmpfs(dirs.secrets, size_mb=task.resources.secrets_mb or 1)
 
@@ -163,9 +167,9 @@ def _make(path: Path, mode: int) -> None:
     set_folder_mode(path, mode)
 
 
-def _mount_tmpfs(target: Path, *, size_mb: int) -> None:
+def _mount_tmpfs(target: Path, *, size_mb: int, mode: int = _OPEN) -> None:
     flags = ctypes.c_ulong(_MS_NOSUID | _MS_NODEV | _MS_NOEXEC)
-    options = f"size={size_mb}m,mode=0777".encode()
+    options = f"size={size_mb}m,mode={mode:o}".encode()
     try:
         call_libc("mount", b"tmpfs", bytes(target), b"tmpfs", flags, options + b",noswap")
     except OSError:  # `noswap` came with Linux 6.4, and older kernels refuse it.
@@ -187,11 +191,12 @@ def _secrets_folders(directory: Path) -> list[Path]:
 
 
 def _unmount_secrets(directory: Path) -> None:
-    """Unmount each `secrets`, also under the original if the data directory is a copy."""
+    """Unmount each `secrets` and `private`, also under the original of a copied data directory."""
     for secrets in _secrets_folders(directory):
         _unmount(secrets)
     for mount in read_mounts().visible("tmpfs"):
-        if mount.point.name == "secrets" and mount.point.parent.parent.name == directory.name:
+        is_ours = mount.point.name in ("secrets", "private")
+        if is_ours and mount.point.parent.parent.name == directory.name:
             _unmount(mount.point)
 
 

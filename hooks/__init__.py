@@ -21,10 +21,13 @@ from corelet.hooks._interface import (
 from corelet.hooks._job_checks import HookChecks, unmet_by_driver
 from corelet.hooks._prestop import Prestop
 from corelet.hooks._shutdown_delay import GroupShutdownDelay
+from corelet.hooks._vault_checks import NoVault
 from corelet.hooks.artifacts._hook import Artifacts, ArtifactStore
 from corelet.hooks.artifacts._settings import ArtifactSettings
 from corelet.hooks.environment._denied_users import DeniedUsers
 from corelet.hooks.environment._hook import DENIED_VARIABLES, Environment, FillConfig
+from corelet.hooks.environment._redaction import redact
+from corelet.hooks.environment._secret_blocks import Provider, SecretBlocks, VariableSecrets
 from corelet.hooks.environment._unresolved import UnresolvedInUpdates
 from corelet.hooks.identity._hook import Identities
 from corelet.hooks.identity._task_api import TaskApi

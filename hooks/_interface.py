@@ -70,6 +70,7 @@ class TaskSetup:
     logs: LogSpec | None = None
     env: Mapping[str, str] = attrs.field(factory=dict)
     unexported: Mapping[str, str] = attrs.field(factory=dict)  # Such as `node.region`.
+    hidden: Mapping[str, str] = attrs.field(factory=dict, repr=False)  # Values kept out of events.
     config: Mapping[str, Any] = attrs.field(factory=dict)
     user: str = ""
     device_files: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ import attrs
 from corelet.drivers import Capabilities
 from corelet.gotemplate import RenderError
 from corelet.hooks._prestop import check_prestop
+from corelet.hooks._vault_checks import check_secrets, check_vault
 from corelet.hooks.artifacts._hook import destination_of
 from corelet.hooks.artifacts._settings import FetchError
 from corelet.hooks.services._ready import check_ready
@@ -34,6 +35,7 @@ class HookChecks:
 
     capabilities_of: Callable[[str], Capabilities | None]  # By driver. None if there is none.
     registers_consul_services: bool
+    has_vault: bool = False
 
     def refusals(self, job: Job) -> Iterator[Problem]:
         yield from _misplaced_meta(job)
@@ -64,9 +66,11 @@ class HookChecks:
         yield from self._of_services(task, group)
         yield from check_ready(task, group)
         yield from check_prestop(task)
-        if not (task.templates or PRESTOP_KEY in task.meta):
+        yield from check_secrets(task)
+        if not (task.templates or task.vault or PRESTOP_KEY in task.meta):
             return
         able = self.capabilities_of(task.driver) or Capabilities(signal=True, exec=True)
+        yield from check_vault(task, able, has_vault=self.has_vault)
         unable = f"the driver {quote(task.driver)} cannot"
         if PRESTOP_KEY in task.meta and not able.exec:
             yield Problem(

@@ -14,7 +14,7 @@ from corelet.runtime.node._fingerprint import (
     with_driver,
 )
 from corelet.runtime.node._host_networks import DeclaredNetwork
-from corelet.runtime.node._local_node import LocalNode
+from corelet.runtime.node._local_node import Fingerprint, LocalNode
 from corelet.runtime.node._machine import MachineMonitor, watch_machine
 from corelet.runtime.operations._log_files import LogCursor
 from corelet.runtime.operations._watcher import Watcher, open_watcher

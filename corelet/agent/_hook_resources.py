@@ -11,9 +11,11 @@ from corelet.agent.config._client import ClientConfig
 from corelet.concurrency import keep_running
 from corelet.identity import HostSigner
 from corelet.registry import Catalogue, Variables
+from corelet.runtime import Fingerprint
 from corelet.store import Store
 
-if TYPE_CHECKING:  # A lone host never imports it.
+if TYPE_CHECKING:  # Each is imported only by an agent that uses it.
+    from corelet.agent._vault import VaultResources
     from corelet.cluster import Cluster
 
 
@@ -37,11 +39,22 @@ class HookResources:
         self.identities = hooks.Identities(self.signer, store)
         self.task_api = hooks.TaskApi() if has_variables else None  # `corelet run` has no API.
         self.check_results = hooks.CheckResults(store)
+        self.vault: VaultResources | None = None
+        if config.vault:
+            from corelet.agent import _vault
+
+            self.vault = _vault.VaultResources(config.vault, self.identities, store)
+        self.vault_sessions = self.vault.sessions if self.vault else None
+        self.fingerprints: list[Fingerprint] = [self.vault.fingerprint] if self.vault else []
         self._renderer = hooks.Renderer()
         sources = hooks.host_data_sources(self.catalogue, self.variables if has_variables else None)
         if cluster:
             sources = dict.fromkeys(("services", "variables"), cluster.lookups.data_source_of)
         self.templates = hooks.Templates(self._renderer, store, sources)
+        secrets: dict[str, hooks.Provider] = {"nomad": hooks.VariableSecrets(sources["variables"])}
+        if self.vault:
+            secrets["vault"] = self.vault.secrets
+        self.secret_blocks = hooks.SecretBlocks(secrets)
         self.artifact_store = hooks.ArtifactStore(data.artifacts)
         self.artifacts = hooks.Artifacts(config.artifacts, self.artifact_store, dict(os.environ))
         self.disk_guard = hooks.DiskGuard(data.allocs)
@@ -51,6 +64,8 @@ class HookResources:
             await saved.restore()
         await self.host_signer.restore()
         await self.identities.restore()
+        if self.vault:
+            await self.vault.start(nursery)
         nursery.start_soon(keep_running, "the renderer", self._renderer.serve)
         nursery.start_soon(keep_running, "the disk guard", self.disk_guard.serve)
 

@@ -6,11 +6,14 @@ import sys
 
 from corelet.store import Kind
 
+_LOADED_WHEN_USED = ("corelet.cluster", "corelet.hooks.vault")
+
 
 def class_of(kind: str) -> type | None:
     """Give the class of a kind's values, or None if this release has no such kind."""
     if kind not in _kinds_found():
-        importlib.import_module("corelet.cluster")  # A lone host has no other reason to load it.
+        for module in _LOADED_WHEN_USED:
+            importlib.import_module(module)
         _kinds_found.cache_clear()
     return _kinds_found().get(kind)
 

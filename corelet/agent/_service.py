@@ -174,6 +174,9 @@ class _Agent:
                 node, audited = runtime.local_node, runtime.context.cores.wait_audited
                 follow = functools.partial(node.follow_machine, audited, plane.update_node)
                 nursery.start_soon(keep_running, "the node's fingerprint", follow)
+                for fingerprint in runtime.resources.fingerprints:
+                    follow = functools.partial(node.follow, fingerprint, plane.update_node)
+                    nursery.start_soon(keep_running, "a fingerprint", follow)
                 async with self._open_api(data, runtime, scheduler, client) as api:
                     self._api, self._client = api, client
                     log.info(

@@ -121,6 +121,8 @@ async def open_runtime(
             node = await trio.to_thread.run_sync(
                 LocalNode, node_id, config.node, machine, cores.partitions, data.allocs
             )
+            for fingerprint in resources.fingerprints:
+                node.set_attributes(fingerprint)
             host = Host(
                 agent_id=node_id,
                 keeper=keeper,

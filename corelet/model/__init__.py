@@ -55,7 +55,7 @@ from corelet.model._resources import (
     Volume,
     VolumeMount,
 )
-from corelet.model._services import Check, CheckRestart, Identity, Service
+from corelet.model._services import Check, CheckRestart, Identity, Service, Vault
 from corelet.model._status import (
     BRIDGE_INTERFACE,
     AllocHealth,
@@ -71,6 +71,7 @@ from corelet.model._task import (
     DispatchPayload,
     Lifecycle,
     LogConfig,
+    Secret,
     Task,
     Template,
     TemplateWait,

@@ -115,6 +115,8 @@ def fingerprint_host(
         "memory.totalbytes": memory_bytes,
         "os.cgroups.version": {"v1": "1", "affinity": ""}.get(partitions.backend, "2"),
         "os.signals": ",".join(signal.Signals.__members__),
+        "plugins.secrets.nomad.version": "1.0.0",
+        "plugins.secrets.vault.version": "1.0.0",
         **_distribution(),
         "unique.advertise.address": _with_host(settings.advertised_address, addresses[0]),
         "unique.hostname": host.nodename,

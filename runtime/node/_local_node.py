@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
+from typing import Protocol
 
 import attrs
 import structlog
@@ -20,6 +21,19 @@ from corelet.runtime.node._fingerprint import (
 from corelet.runtime.node._machine import MachineMonitor
 
 log = structlog.get_logger()
+
+
+class Fingerprint(Protocol):
+    """The attributes that come from a server outside the agent, such as Vault."""
+
+    @property
+    def prefixes(self) -> tuple[str, ...]: ...
+
+    @property
+    def attributes(self) -> Mapping[str, str]:
+        """The present ones. Until the server answers they are those that were saved."""
+
+    async def follow(self, on_change: Callable[[], None]) -> None: ...
 
 
 class LocalNode:
@@ -48,6 +62,18 @@ class LocalNode:
 
     def set_meta(self, meta: Mapping[str, str]) -> None:
         self._node = attrs.evolve(self._node, meta=meta)
+
+    def set_attributes(self, fingerprint: Fingerprint) -> None:
+        old = self._node.attributes
+        kept = {key: old[key] for key in old if not key.startswith(fingerprint.prefixes)}
+        self._node = attrs.evolve(self._node, attributes={**kept, **fingerprint.attributes})
+
+    async def follow(self, fingerprint: Fingerprint, on_change: Callable[[Node], None]) -> None:
+        def update() -> None:
+            self.set_attributes(fingerprint)
+            on_change(self._node)
+
+        await fingerprint.follow(update)
 
     async def follow_machine(
         self, wait_audited: Callable[[], Awaitable[None]], on_change: Callable[[Node], None]

@@ -14,6 +14,7 @@ from corelet.agent.config._files import config_files
 from corelet.agent.config._host import artifact_settings, bridge_settings
 from corelet.agent.config._placement import alignment, preempting_types
 from corelet.agent.config._settings import Settings
+from corelet.agent.config._vault import vault_settings
 from corelet.hooks import DENIED_VARIABLES, DeniedUsers
 from corelet.runtime import NodeSettings
 from corelet.scheduler import SchedulerSettings
@@ -128,11 +129,15 @@ def _client(settings: Settings) -> ClientConfig:
         raise settings.mistake(message, "client.enabled", "server.enabled")
     # An option that is given replaces its default, even with nothing.
     users, option = DeniedUsers(), "client.options."
+    is_joined = any(map(values.get, schema.SERVER_LISTS))
     return ClientConfig(
         node=_node(settings),
         plugins=settings.plugins,
         bridge=bridge_settings(values),
         artifacts=artifact_settings(values),
+        vault=vault_settings(
+            values, settings.mistake, settings.without_effect, is_joined=is_joined
+        ),
         host_level=values.get("corelet.isolation") == "host",
         has_cgroup_parent="client.cgroup_parent" in values,
         chroot_env=values.get("client.chroot_env") or None,

@@ -1,7 +1,7 @@
 """The settings of the part that runs tasks, under `corelet run` and in an agent alike."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -20,6 +20,9 @@ from corelet.runtime import (
     capabilities_of,
     check_driver_configs,
 )
+
+if TYPE_CHECKING:  # An agent that has no Vault never imports it.
+    from corelet.vault import VaultSettings
 
 
 @attrs.frozen(kw_only=True)
@@ -42,6 +45,7 @@ class ClientConfig:
     bridge: BridgeSettings = BridgeSettings()
     artifacts: ArtifactSettings = ArtifactSettings()
     registers_consul_services: bool = False
+    vault: "VaultSettings | None" = None
     disable_remote_exec: bool = False
     # Each `plugin` block's `config`, as Nomad's JSON would hold it.
     plugins: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
@@ -52,6 +56,7 @@ class ClientConfig:
         hooks = HookChecks(
             capabilities_of=capabilities_of,
             registers_consul_services=self.registers_consul_services,
+            has_vault=self.vault is not None,
         )
         return attrs.evolve(findings, refusals=(*findings.refusals, *hooks.refusals(job)))
 

@@ -9,6 +9,7 @@ from corelet.agent.config._files import Fields, Readers
 from corelet.agent.config._host import HOST_SETTINGS, NAMED_BLOCKS
 from corelet.agent.config._old_options import OLD_OPTIONS
 from corelet.agent.config._placement import PLACEMENT_SETTINGS
+from corelet.agent.config._vault import EXTRA_CLAIMS, VAULT_SETTINGS
 from corelet.jobspec.hcl import to_bool, to_int, to_string
 
 SERVER_LISTS = ("client.servers", "client.server_join.retry_join")  # Later ones add to them.
@@ -120,11 +121,12 @@ HONOURED: Readers = {
     "corelet.isolation": read.isolation,
     **PLACEMENT_SETTINGS,
     **HOST_SETTINGS,
+    **VAULT_SETTINGS,
     **CLUSTER_SETTINGS,
 }
 
 # Blocks whose keys the operator chooses.
-MAPS = ("client.meta", "client.chroot_env")
+MAPS = ("client.meta", "client.chroot_env", EXTRA_CLAIMS)
 
 FORMER_NAMES = {
     "client.options.driver.whitelist": "client.options.driver.allowlist",
@@ -138,7 +140,7 @@ _WITHOUT_EFFECT = {
     "": """
         autopilot consul disable_anonymous_signature disable_update_check enable_debug
         enable_syslog eventlog http_api_response_headers keyring
-        log_include_location plugin_dir reporting rpc sentinel syslog_facility telemetry ui vault
+        log_include_location plugin_dir reporting rpc sentinel syslog_facility telemetry ui
     """,
     "acl": "replication_token token_max_expiration_ttl token_min_expiration_ttl",
     "addresses": "rpc serf",
@@ -147,6 +149,7 @@ _WITHOUT_EFFECT = {
     "ports": "rpc serf",
     "limits": "rpc_handshake_timeout rpc_max_conns_per_client",
     "tls": "rpc_upgrade_mode tls_cipher_suites tls_prefer_server_cipher_suites",
+    "vault": "allow_unauthenticated connection_retry_interval task_token_ttl token",
     "server": """
         acl_token_gc_threshold authoritative_region batch_eval_gc_threshold client_introduction
         csi_plugin_gc_threshold csi_volume_claim_gc_interval csi_volume_claim_gc_threshold data_dir

@@ -69,6 +69,12 @@ def _find_agent_only_features(checked: CheckedJob) -> Iterator[Problem]:
                 "remove the reschedule block, or use restart instead"
             )
             yield Problem(("TaskGroups", index, "ReschedulePolicy"), message)
+        for number in (number for number, task in enumerate(group.tasks) if task.vault):
+            message = (
+                "cannot log in to Vault under `corelet run`, which has no key that Vault trusts: "
+                "start `corelet agent`, and give it the job with `corelet job run`"
+            )
+            yield Problem(("TaskGroups", index, "Tasks", number, "Vault"), message)
 
 
 def new_run_dir() -> DataDir:

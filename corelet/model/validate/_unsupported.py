@@ -46,10 +46,8 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
     Task: {
         "scaling_policies": "scaling",
         "actions": "action",
-        "secrets": "secret",
         "schedule": "schedule",
         "consul": "consul",
-        "vault": "vault",
         "csi_plugin_config": "csi_plugin",
         "kind": "kind",
     },

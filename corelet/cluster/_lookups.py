@@ -26,13 +26,16 @@ from corelet.cluster.rpc import (
     RpcErrorKind,
 )
 from corelet.concurrency import Changes
+from corelet.gotemplate import Answer, Query, RefusedTooOftenError, ServiceSource, VariableSource
 from corelet.hooks import AllocHook, AllocSetup, NoAnswerYetError
+from corelet.hooks.templates import Retry
 from corelet.model import Allocation, Registration, Variable, quote
 
 Wire = Mapping[str, Any]
 
 MAX_WATCHES = 4000  # For one task: twice what one template may look up.
 _MIN_INTERVAL_S = 0.1
+_DEFAULT_RETRY = Retry(attempts=0, backoff=CALL_BACKOFF)
 
 log = structlog.get_logger()
 
@@ -50,30 +53,38 @@ class _Watch:
     question: _Question
     source: "ClusterDataSource"
     answer: Wire | None = None
+    cache: dict[Query, Answer] = attrs.Factory(dict)  # Of what has been made from `answer`.
     why_missing: str = ""
+    refusals: int = 0  # In a row.
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
 
 
 @attrs.define(eq=False)
-class ClusterDataSource:
+class ClusterDataSource(ServiceSource, VariableSource):
     """Answers one task's lookups from its watches, or raises `NoAnswerYetError`."""
 
     alloc_id: str
     task: str
     _namespace: str
     _start: Callable[[_Watch], None]
+    retry: Retry
     watches: dict[_Question, _Watch] = attrs.Factory(dict)
     changes: Changes = attrs.Factory(Changes)
-    has_variables: bool = True
+
+    @property
+    def has_variables(self) -> bool:
+        return True
+
+    def cache(self, name: str | None) -> dict[Query, Answer]:
+        return self._watch_of(self._about_service(name)).cache
 
     def service_tags(self) -> dict[str, list[str]]:
-        found = self._ask(_Question("ServiceRegistration.List", self._namespace))
+        found = self._ask(self._about_service(None))
         stubs = [stub for space in found.get("Services") or () for stub in space["Services"] or ()]
         return dict(sorted((stub["ServiceName"], sorted(stub["Tags"] or ())) for stub in stubs))
 
     def instances(self, name: str) -> list[Registration]:
-        question = _Question("ServiceRegistration.GetService", self._namespace, "ServiceName", name)
-        found = self._ask(question).get("Services") or ()
+        found = self._ask(self._about_service(name)).get("Services") or ()
         return sorted(map(_registration, found), key=lambda service: service.id)
 
     def variable(self, namespace: str, path: str) -> Variable | None:
@@ -87,16 +98,27 @@ class ClusterDataSource:
     async def watch(self, on_change: Callable[[], None]) -> None:
         await self.changes.wait_until(on_change)  # It gives None, so this never returns.
 
+    def _about_service(self, name: str | None) -> _Question:
+        if name is None:
+            return _Question("ServiceRegistration.List", self._namespace)
+        return _Question("ServiceRegistration.GetService", self._namespace, "ServiceName", name)
+
     def _ask(self, question: _Question) -> Wire:
+        watch = self._watch_of(question)
+        if watch.answer is not None:
+            return watch.answer
+        if self.retry.is_used_up(watch.refusals):
+            raise RefusedTooOftenError(f"{watch.why_missing} {self.retry.gave_up()}")
+        raise NoAnswerYetError(watch.why_missing)
+
+    def _watch_of(self, question: _Question) -> _Watch:
         watch = self.watches.pop(question, None)
         if watch is None:
             self._start(watch := _Watch(question, self))
         self.watches[question] = watch
         if len(self.watches) > MAX_WATCHES:  # The first is the one unused for the longest.
             self.watches.pop(next(iter(self.watches))).scope.cancel()
-        if watch.answer is None:
-            raise NoAnswerYetError(watch.why_missing)
-        return watch.answer
+        return watch
 
 
 class Lookups(AllocHook):
@@ -107,9 +129,12 @@ class Lookups(AllocHook):
         self._sources: dict[tuple[str, str], ClusterDataSource] = {}
         self._start, self._new_watches = trio.open_memory_channel[_Watch](math.inf)
 
-    def data_source_of(self, alloc: Allocation, task: str) -> ClusterDataSource:
+    def data_source_of(
+        self, alloc: Allocation, task: str, retry: Retry | None = None
+    ) -> ClusterDataSource:
         if (alloc.id, task) not in self._sources:
-            source = ClusterDataSource(alloc.id, task, alloc.job.namespace, self._start.send_nowait)
+            start, retry = self._start.send_nowait, retry or _DEFAULT_RETRY
+            source = ClusterDataSource(alloc.id, task, alloc.job.namespace, start, retry)
             self._sources[alloc.id, task] = source
         return self._sources[alloc.id, task]
 
@@ -125,12 +150,13 @@ class Lookups(AllocHook):
                 nursery.start_soon(self._follow, watch)
 
     async def _follow(self, watch: _Watch) -> None:
-        failures = index = 0
+        failures, index, backoff = 0, 0, watch.source.retry.backoff
         with watch.scope:
             while True:
                 try:
                     answer = await self._query(watch, index)
                     watch.answer, index, failures = answer, max(answer.get("Index") or 0, 1), 0
+                    watch.cache, watch.refusals = {}, 0
                 except Exception as error:
                     why_missing = _describe(watch.question, error)
                     if why_missing != watch.why_missing and not isinstance(error, CALL_ERRORS):
@@ -138,8 +164,10 @@ class Lookups(AllocHook):
                         alloc, kind = watch.source.alloc_id, type(error).__name__
                         log.error("a fault in a template's lookup", alloc=alloc, error=kind)
                     watch.why_missing, index, failures = why_missing, 0, failures + 1
+                    if isinstance(error, RpcError) and error.kind is RpcErrorKind.DENIED:
+                        watch.refusals += 1
                 watch.source.changes.announce()
-                await trio.sleep(CALL_BACKOFF.delay_s(failures) if failures else _MIN_INTERVAL_S)
+                await trio.sleep(backoff.delay_s(failures) if failures else _MIN_INTERVAL_S)
 
     async def _query(self, watch: _Watch, index: int) -> Wire:
         # No stale read is allowed: a value that went back would restart the task for nothing.

@@ -10,10 +10,16 @@ answers its queries. `engine` is slow to import, so it is not imported here.
 """
 
 from corelet.gotemplate._lookups import LOOKUPS, LookupContext
+from corelet.gotemplate._policy import FunctionPolicy
 from corelet.gotemplate._sources import (
+    Answer,
     MissingVariableError,
     NoAnswerYetError,
     Query,
+    QuerySource,
+    RefusedTooOftenError,
     RenderError,
+    ServiceSource,
     TemplateDataSource,
+    VariableSource,
 )

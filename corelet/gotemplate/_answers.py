@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from corelet.gotemplate._functions import format_time
 from corelet.gotemplate._sources import Query
-from corelet.gotemplate._values import Items, Struct, Text
+from corelet.gotemplate._values import Items, MapOf, Struct, Text
+
+# The fields of Consul's and Vault's structs that are maps, with what a missing key gives.
+_MAPS: dict[str, object] = {
+    **dict.fromkeys(("Meta", "NodeMeta", "ServiceMeta", "Metadata"), ""),
+    **dict.fromkeys(("TaggedAddresses", "NodeTaggedAddresses"), ""),
+    "ServiceTaggedAddresses": Struct({"Address": "", "Port": 0}),
+}
 
 
 class LookupCall(NamedTuple):
@@ -21,6 +28,24 @@ class LookupCall(NamedTuple):
 
     def structs(self, answer: list[dict[str, Any]]) -> list[Struct]:
         return list(map(Struct, answer))
+
+    def typed(self, answer: Any) -> Any:
+        """Make a struct of every object in the answer, but for the fields that are maps."""
+        if isinstance(answer, list):
+            return list(map(self.typed, answer))
+        if not isinstance(answer, dict):
+            return answer
+        fields = Struct(answer)
+        for name, value in answer.items():
+            if name in _MAPS:
+                items = {key: self.typed(item) for key, item in (value or {}).items()}
+                fields[name] = MapOf(items, _MAPS[name], is_strict=self.is_strict)
+            elif name != "Data" and isinstance(value, list | dict):
+                fields[name] = self.typed(value)
+        return fields
+
+    def certificate(self, answer: dict[str, Any]) -> Struct:
+        return Struct(answer, Data=Struct(answer))
 
     def variable_items(self, answer: dict[str, Any]) -> Items:
         return Items(answer.pop("Items"), self.variable_metadata(answer), is_strict=self.is_strict)

@@ -12,6 +12,7 @@ from typing import Any
 from gotpl.funcs.sprig import text_func_map
 
 from corelet.gotemplate._encodings import parse_json, parse_yaml, to_json, to_yaml
+from corelet.gotemplate._pairs import by_key, by_meta, explode, explode_map
 from corelet.gotemplate._values import MapOf, as_bytes, index
 
 Number = int | float
@@ -136,6 +137,8 @@ def typed_map_functions(*, is_strict: bool) -> dict[str, Callable[..., object]]:
         "sprig_split": giving("", _SPRIG["split"]),
         "sprig_splitn": giving("", _SPRIG["splitn"]),
         "byTag": giving([], _by_tag),
+        "byKey": giving([], by_key),
+        "byMeta": giving([], by_meta),
     }
 
 
@@ -156,6 +159,8 @@ PURE_FUNCTIONS: Mapping[str, Callable[..., object]] = {
     "containsNone": lambda values, among: not any(_is_in(among, item) for item in values),
     "containsNotAll": lambda values, among: not all(_is_in(among, item) for item in values),
     "loop": lambda *ends: list(range(*map(int, ends))),
+    "explode": lambda pairs: explode(pairs),
+    "explodeMap": lambda values: explode_map(values),
     "mergeMap": lambda into, other: _merge(into, other, overrides=False),
     "mergeMapWithOverride": lambda into, other: _merge(into, other, overrides=True),
     "indent": _indent,

@@ -1,7 +1,9 @@
-"""The data sources that templates read, and the errors that end a rendering."""
+"""The data sources that templates read, their answers, and the errors that end a rendering."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 if TYPE_CHECKING:  # Importing the model would double the rendering process's start-up time.
     from corelet.model import Registration, Variable
@@ -18,7 +20,31 @@ class MissingVariableError(RenderError):
 
 
 class NoAnswerYetError(RenderError):
-    """An answer may still come, as from the servers. The text, if any, says what holds it up."""
+    """An answer may still come, as from the servers. The text, if any, says what holds it up.
+
+    Of the query's words it names only the first. With no text, the answer is on its way.
+    """
+
+
+class RefusedTooOftenError(NoAnswerYetError):
+    """The retries are used up, so a task that has never had this template's file fails."""
+
+
+class Answer(NamedTuple):
+    """The answer to a query. Many tasks can share one, and so the cost of encoding it."""
+
+    json: str
+    digest: str
+    mark: str = ""  # Saved with the digest, and given back to the source's `doubts`.
+
+    @classmethod
+    def of(cls, value: object, *, identity: object = None, mark: str = "") -> Self:
+        """Only a change in `identity`, if it is given, makes the answer a different one."""
+        text = json.dumps(value if identity is None else identity, sort_keys=True)
+        return cls(json.dumps(value), hashlib.sha256(text.encode()).hexdigest(), mark)
+
+    def __repr__(self) -> str:
+        return "Answer(...)"  # It may be a secret.
 
 
 class TemplateDataSource(Protocol):
@@ -27,6 +53,17 @@ class TemplateDataSource(Protocol):
     async def watch(self, on_change: Callable[[], None]) -> None:
         """Call `on_change` at once, and whenever the data may have changed, until cancelled."""
 
+    def keep_only(self, queries: Set[Query]) -> None:
+        """Stop following whatever only other queries need."""
+
+    def doubts(self, query: Query, earlier_mark: str) -> bool:
+        """Whether the answer may have less than an earlier one only because of an outage."""
+        return False
+
+    def trouble(self) -> str:
+        """Say why an answer that was given cannot be kept up to date. The text names nothing."""
+        return ""
+
 
 class ServiceSource(TemplateDataSource, Protocol):
     """The data source "services": those of the task's namespace."""
@@ -34,6 +71,9 @@ class ServiceSource(TemplateDataSource, Protocol):
     def service_tags(self) -> Mapping[str, Sequence[str]]: ...
 
     def instances(self, name: str) -> "list[Registration]": ...
+
+    def cache(self, name: str | None) -> dict[Query, Answer]:
+        """Give a table that is empty again once the service has changed, or for None, any has."""
 
 
 class VariableSource(TemplateDataSource, Protocol):
@@ -46,3 +86,9 @@ class VariableSource(TemplateDataSource, Protocol):
     def variable(self, namespace: str, path: str) -> "Variable | None": ...
 
     def variables(self, namespace: str, prefix: str) -> "list[Variable]": ...
+
+
+class QuerySource(TemplateDataSource, Protocol):
+    """The data sources "consul" and "vault", which read a query's words themselves."""
+
+    def answer(self, query: Query) -> Answer: ...

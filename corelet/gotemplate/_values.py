@@ -16,9 +16,9 @@ class Struct(dict[str, Any]):
         self.methods = methods
 
     def __gotemplate_lookup__(self, field: str) -> Any:
-        known = self | self.methods
+        known = self.methods if field in self.methods else self
         if field not in known:
-            why = f"there is no field .{field} here; there are {', '.join(known)}"
+            why = f"there is no field .{field} here; there are {', '.join(self | self.methods)}"
             raise gotpl.TemplateExecutionError(why) from RenderError(why)  # gotpl adds the line.
         return known[field]
 

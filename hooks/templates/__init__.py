@@ -1,1 +1,8 @@
-"""The `template` block: rendering, and following what a template has read."""
+"""Renders a task's templates, and renders them again when what they read changes.
+
+`consul` and `vault` are data sources that only an agent with those services imports.
+"""
+
+from corelet.hooks.templates._settings import Retry, TemplateSettings, Wait
+
+__all__ = ["Retry", "TemplateSettings", "Wait"]

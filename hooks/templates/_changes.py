@@ -9,9 +9,8 @@ from corelet.drivers import DriverError
 from corelet.gotemplate import Query
 from corelet.hooks._commands import run_inside
 from corelet.hooks._interface import HookError, TaskControl
-from corelet.model import ChangeScript, EventType, Template, TemplateWait, quote
-
-_DEFAULT_WAIT = TemplateWait(min_ns=5 * 10**9, max_ns=240 * 10**9)  # Nomad's.
+from corelet.hooks.templates._settings import Wait
+from corelet.model import ChangeScript, EventType, Template, quote
 
 Answers = tuple[tuple[Query, str], ...]  # What a template asked, and the digest of each answer.
 
@@ -27,13 +26,9 @@ class PendingChange:
     def updated(self, answers: Answers, now_s: float) -> "PendingChange":
         return self if answers == self.answers else PendingChange(answers, self.first_s, now_s)
 
-    def due_s(self, wait: TemplateWait | None) -> float:
+    def due_s(self, wait: Wait) -> float:
         """Give the time to render: when nothing has changed for `min`, or `max` has passed."""
-        if wait is None or wait == TemplateWait():
-            wait = _DEFAULT_WAIT
-        least_ns = wait.min_ns or 0
-        most_ns = wait.max_ns or 4 * least_ns
-        return min(self.last_s + least_ns / 1e9, self.first_s + most_ns / 1e9)
+        return min(self.last_s + wait.min_s, self.first_s + wait.max_s)
 
 
 async def apply_change_modes(control: TaskControl, changed: Sequence[Template]) -> None:

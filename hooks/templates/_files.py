@@ -1,12 +1,16 @@
 """Reads templates' sources and writes their destinations."""
 
 import contextlib
+import errno
+import os
+import stat
 from collections.abc import Iterator, Mapping
 
 import attrs
 
 from corelet.gotemplate import RenderError
 from corelet.hooks._interface import AllocSetup
+from corelet.hooks.environment._interpolation import Interpolator
 from corelet.hooks.storage._beneath import why_refused
 from corelet.hooks.storage._file_mounts import FileWriter
 from corelet.hooks.storage._task_paths import files_of, resolve_destination, resolve_path
@@ -25,6 +29,7 @@ class TemplateFiles:
     _env: Mapping[str, str]
     is_chroot: bool
     _writer: FileWriter
+    _reads_host_files: bool = False
 
     def exists(self, template: Template) -> bool:
         files = files_of(self._alloc, self._task)
@@ -39,6 +44,8 @@ class TemplateFiles:
         return False
 
     def read_source(self, template: Template) -> str:
+        if self._reads_host_files and template.source_path.startswith("/"):
+            return _read_host_file(Interpolator().leniently(template.source_path, self._env))
         path = resolve_path(template.source_path, self._task, self._env, is_chroot=self.is_chroot)
         return self._read(path)
 
@@ -62,6 +69,21 @@ class TemplateFiles:
     def _destination(self, template: Template) -> str:
         path, env, is_env = template.dest_path, self._env, template.envvars
         return resolve_destination(path, self._task, env, is_chroot=self.is_chroot, is_env=is_env)
+
+
+def _read_host_file(path: str) -> str:
+    if "\0" in path:
+        raise RenderError("its source has a NUL in its path")
+
+    def without_waiting(name: str, flags: int) -> int:  # A FIFO would hold up the call.
+        return os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)
+
+    with _explained("read", path), open(path, "rb", opener=without_waiting) as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        if len(data := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+            raise OSError(errno.EFBIG, f"it is over {MAX_FILE_BYTES} bytes")
+    return data.decode(errors="surrogateescape")
 
 
 @contextlib.contextmanager

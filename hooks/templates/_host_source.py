@@ -7,7 +7,14 @@ from typing import Protocol
 
 import attrs
 
-from corelet.gotemplate import RenderError, TemplateDataSource
+from corelet.gotemplate import (
+    Answer,
+    Query,
+    RenderError,
+    ServiceSource,
+    TemplateDataSource,
+    VariableSource,
+)
 from corelet.model import Allocation, Job, Registration, Variable, tags_by_service
 
 # By each data source's name, what gives that source to an allocation's task.
@@ -15,6 +22,8 @@ DataSources = Mapping[str, Callable[[Allocation, str], TemplateDataSource]]
 
 
 class _Catalogue(Protocol):
+    index: int  # It rises at each change.
+
     def __iter__(self) -> Iterator[Registration]: ...
 
     def instances(self, namespace: str, name: str) -> list[Registration]: ...
@@ -30,16 +39,35 @@ class _Variables(Protocol):
 
 def host_data_sources(catalogue: _Catalogue, variables: _Variables | None) -> DataSources:
     """Give a lone host's table. `variables` is None where nobody could ever save one."""
+    caches = _Caches(catalogue)
     return {
-        "services": lambda alloc, _task: _HostServices(catalogue, alloc.job.namespace),
+        "services": lambda alloc, _task: _HostServices(catalogue, alloc.job.namespace, caches),
         "variables": functools.partial(_HostVariables, variables),
     }
 
 
+@attrs.define(eq=False)
+class _Caches:
+    """The answers that all the tasks of a namespace share, until the catalogue next changes."""
+
+    _catalogue: _Catalogue
+    _index: int = 0
+    _by_namespace: dict[str, dict[Query, Answer]] = attrs.Factory(dict)
+
+    def of(self, namespace: str) -> dict[Query, Answer]:
+        if self._index != self._catalogue.index:
+            self._index, self._by_namespace = self._catalogue.index, {}
+        return self._by_namespace.setdefault(namespace, {})
+
+
 @attrs.frozen
-class _HostServices:
+class _HostServices(ServiceSource):
     _catalogue: _Catalogue
     _namespace: str
+    _caches: _Caches
+
+    def cache(self, name: str | None) -> dict[Query, Answer]:
+        return self._caches.of(self._namespace)
 
     def service_tags(self) -> dict[str, list[str]]:
         visible = (service for service in self._catalogue if service.namespace == self._namespace)
@@ -53,7 +81,7 @@ class _HostServices:
 
 
 @attrs.frozen
-class _HostVariables:
+class _HostVariables(VariableSource):
     _variables: _Variables | None
     _alloc: Allocation
     _task_name: str

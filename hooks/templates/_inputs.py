@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 from collections.abc import AsyncIterator, Iterable, Mapping
 
 import attrs
@@ -11,6 +10,7 @@ import trio
 from corelet.concurrency import Wakeup
 from corelet.gotemplate import (
     LOOKUPS,
+    Answer,
     LookupContext,
     NoAnswerYetError,
     Query,
@@ -20,8 +20,12 @@ from corelet.gotemplate import (
 from corelet.model import Allocation
 
 MAX_QUERY_CHARS = 1024
+MAX_VAULT_QUERY_CHARS = 16 << 10  # A write can hold a certificate request.
 
 _UNANSWERED = "?"  # Begins the digest of an answer that has not come.
+ON_ITS_WAY = _UNANSWERED  # The digest while nothing is known to hold the answer up.
+
+Outcome = Answer | RenderError
 
 
 @attrs.frozen(kw_only=True)
@@ -32,26 +36,35 @@ class TemplateInputs:
     env: Mapping[str, str]
     sources: Mapping[str, TemplateDataSource]
 
-    def look_up(self, query: Query) -> object:
+    def answer(self, query: Query) -> Answer:
         if not (lookup := LOOKUPS.get(query[0])):
             raise RenderError("it asks for something unknown")
-        source = self.sources[lookup.source] if lookup.source else None
-        return lookup.answer(LookupContext(source, self.alloc.job.namespace, self.env), *query[1:])
+        source = self.sources.get(lookup.source) if lookup.source else None
+        if lookup.source and source is None:  # The task was started by an agent that had it.
+            raise NoAnswerYetError(f"Missing: {lookup.source.title()}, which this agent lacks.")
+        found = lookup.answer(LookupContext(source, self.alloc.job.namespace, self.env), *query[1:])
+        return found if isinstance(found, Answer) else Answer.of(found)
 
-    def answer_digest(self, query: Query) -> str:
+    def outcome(self, query: Query) -> Outcome:
         try:
-            answer = self.look_up(query)
-        except NoAnswerYetError as error:
-            return f"{_UNANSWERED}{error}"
+            return self.answer(query)
         except RenderError as error:
-            answer = ["refused", str(error)]
-        return digest(json.dumps(answer, sort_keys=True).encode())
+            return error.with_traceback(None)
 
-    def has_changed(self, query: Query, earlier_digest: str) -> bool:
-        """Whether the answer differs. An earlier one stands for as long as there is no new one."""
-        now = self.answer_digest(query)
-        is_forgotten = is_unanswered(now) and not is_unanswered(earlier_digest)
-        return now != earlier_digest and not is_forgotten
+    def doubts(self, query: Query, earlier_digest: str) -> bool:
+        """Whether the answer may have less than the earlier one only because of an outage."""
+        if is_unanswered(earlier_digest) or not (mark := earlier_digest.partition(" ")[2]):
+            return False
+        source = self.sources.get(LOOKUPS[query[0]].source or "")
+        return source is not None and source.doubts(query, mark)
+
+    def keep_only(self, queries: Iterable[Query]) -> None:
+        kept = frozenset(queries)
+        for source in self.sources.values():
+            source.keep_only(kept)
+
+    def troubles(self) -> set[str]:
+        return {source.trouble() for source in self.sources.values()} - {""}
 
     @contextlib.asynccontextmanager
     async def watching(self, queries: Iterable[Query]) -> AsyncIterator[Wakeup]:
@@ -59,8 +72,9 @@ class TemplateInputs:
         names = {LOOKUPS[query[0]].source for query in queries if query[0] in LOOKUPS}
         changed = Wakeup()
         async with trio.open_nursery() as nursery:
-            for name in filter(None, names):
-                nursery.start_soon(self.sources[name].watch, changed.set)
+            for name, source in self.sources.items():
+                if name in names:
+                    nursery.start_soon(source.watch, changed.set)
             yield changed
             nursery.cancel_scope.cancel()
 
@@ -68,14 +82,35 @@ class TemplateInputs:
 def check_query(query: Query) -> None:
     """Refuse a query that cannot be saved, hashed or sent to servers."""
     text = "".join(query[1:])
-    if len(text) > MAX_QUERY_CHARS:
-        raise RenderError(f"it looks up a name or key of over {MAX_QUERY_CHARS} characters")
+    most = MAX_VAULT_QUERY_CHARS if has_effects(query) else MAX_QUERY_CHARS
+    if len(text) > most:
+        raise RenderError(f"it looks up a name or key of over {most} characters")
     try:
         text.encode()
     except UnicodeError:
         raise RenderError(
             "it looks up a name or key that is not UTF-8; pass it through base64Encode"
         ) from None
+
+
+def has_effects(query: Query) -> bool:
+    return query[0] in LOOKUPS and LOOKUPS[query[0]].has_effects
+
+
+def digest_of(outcome: Outcome) -> str:
+    """Give what is saved of an answer: its digest, and after a space its mark, if it has one."""
+    if isinstance(outcome, Answer):
+        return f"{outcome.digest} {outcome.mark}" if outcome.mark else outcome.digest
+    if isinstance(outcome, NoAnswerYetError):
+        return f"{_UNANSWERED}{outcome}"
+    return Answer.of(["refused", str(outcome)]).digest
+
+
+def has_changed(now: str, earlier: str) -> bool:
+    """Compare two digests. An earlier answer stands for as long as there is no new one."""
+    if is_unanswered(earlier):
+        return now != earlier
+    return not is_unanswered(now) and now.partition(" ")[0] != earlier.partition(" ")[0]
 
 
 def is_unanswered(answer_digest: str) -> bool:

@@ -32,7 +32,7 @@ async def rendered():
     sources = {name: give(one, "t") for name, give in table.items()}
     inputs = TemplateInputs(alloc=one, env=env, sources=sources)
     return lambda source, delimiters=("{{", "}}"), is_strict=False: render(
-        source, delimiters, inputs.look_up, is_strict=is_strict
+        source, delimiters, lambda query: json.loads(inputs.answer(query).json), is_strict=is_strict
     )
 
 

@@ -1,13 +1,16 @@
 """The hooks for services and templates, on the runtime's pretend host."""
 
 import contextlib
+import json
 
 import attrs
 import trio
 
 from corelet import hooks
 from corelet.cgroupslib import NO_CPUS
+from corelet.gotemplate import FunctionPolicy
 from corelet.gotemplate.engine import render
+from corelet.hooks.templates import TemplateSettings
 from corelet.hooks.templates._renderer import delimiters_of
 from corelet.model import AllocatedPort, Check, Node, Service
 from corelet.registry import Catalogue, Variables
@@ -38,6 +41,8 @@ class Site(FakeHost):
         self.allocs_dir = allocs_dir
         self.is_healthy, self.has_variables = True, True
         self.probes, self.renders = [], 0
+        self.policy, self.template_settings = FunctionPolicy(), TemplateSettings()
+        self.more_sources, self.more_alloc_hooks = {}, []
 
     @contextlib.asynccontextmanager
     async def agent(self):
@@ -46,12 +51,15 @@ class Site(FakeHost):
         self.results = hooks.CheckResults(self.store)
         variables = self.variables if self.has_variables else None
         sources = hooks.host_data_sources(self.catalogue, variables)
-        templates = hooks.Templates(self, self.store, sources)
+        templates = hooks.Templates(
+            self, self.store, {**sources, **self.more_sources}, self.template_settings
+        )
         services = hooks.ServiceRegistrar({"nomad": self.catalogue}, lambda: NODE)
         for saved in (self.catalogue, self.variables, self.results, templates):
             await saved.restore()
         self.early_alloc_hooks = [
             hooks.AllocDirectories(secrets_in_memory=False),
+            *self.more_alloc_hooks,
             templates.for_allocs(),
             services,
             hooks.Checks(self.results, lambda: NODE, self.probe),
@@ -66,9 +74,13 @@ class Site(FakeHost):
             return hooks.CheckResult(status="success")
         return hooks.CheckResult(status="failure", output="connection refused")
 
-    async def render(self, template, source, look_up, *, job):
+    async def render(self, template, source, look_up, *, job, known):
+        def value_of(query):
+            return json.loads(look_up(query).json)
+
         self.renders += 1
-        return render(source, delimiters_of(template), look_up, is_strict=False)
+        delimiters = delimiters_of(template)
+        return render(source, delimiters, value_of, is_strict=False, policy=self.policy)
 
     async def put(self, seconds=0, path="nomad/jobs/job-a", **items):
         await self.variables.put("default", path, items)

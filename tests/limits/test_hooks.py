@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import trio
 
+from corelet.gotemplate import Answer
 from corelet.hooks import HookError, Renderer
 from corelet.hooks.templates._renderer import RenderError
 from corelet.model import Template
@@ -27,7 +28,7 @@ async def render(source):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(renderer.serve)
         try:
-            await renderer.render(Template(), source, lambda query: "")
+            await renderer.render(Template(), source, lambda query: Answer.of(""))
         except RenderError as error:
             return str(error)
         finally:

@@ -5,6 +5,7 @@ import pytest
 import structlog.testing
 import trio
 
+from corelet.gotemplate import Answer
 from corelet.hooks import Renderer
 from corelet.hooks.templates import _renderer
 from corelet.hooks.templates._env_file import parse_env_file
@@ -20,7 +21,9 @@ async def test_a_runaway_is_stopped_in_another_process_and_the_next_is_rendered(
     nursery.start_soon(renderer.serve)
 
     async def render(source):
-        return await renderer.render(Template(), source, lambda query: f"<{query[1]}\udcff>")
+        return await renderer.render(
+            Template(), source, lambda query: Answer.of(f"<{query[1]}\udcff>")
+        )
 
     assert (await render("plain"), renderer.pids) == ("plain", ())
     with pytest.raises(RenderError, match="too much memory"):
@@ -44,11 +47,15 @@ async def test_a_fault_fails_one_rendering_and_shows_no_secret(nursery):
     assert [entry["error"] for entry in logs] == ["LookupError"]
     assert "hunter2" not in f"{raised.value} {logs}"
 
+    def unset(query):
+        asked.append(query)
+        return Answer.of(None)
+
     asked = []
     loop = '{{ range loop 100 }}{{ envOrDefault "A" "x" }}{{ end }}'
     for _ in range(2):
-        assert await renderer.render(Template(), loop, asked.append) == "x" * 100
-    assert asked == [("env", "A")] * 2
+        assert await renderer.render(Template(), loop, unset) == "x" * 100
+    assert asked == [("env", "A")] * 3  # The first rendering asks once, and is checked once.
 
 
 @pytest.fixture

@@ -2,4 +2,5 @@
 
 READY_KEY, READY_DEADLINE_KEY = "corelet_ready", "corelet_ready_deadline"
 PRESTOP_KEY = "corelet_prestop"
+REGISTER_KEY = "corelet_register"  # It may be in a service's, a group's or a job's meta too.
 HOOK_KEYS = (READY_KEY, READY_DEADLINE_KEY, PRESTOP_KEY)

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
 import attrs
 import trio
@@ -22,7 +22,7 @@ from corelet.drivers import (
     Started,
     TaskRun,
 )
-from corelet.drivers.raw_exec import CommandConfig, DeniedIdsConfig, id_ranges
+from corelet.drivers.raw_exec import DeniedIdsConfig, check_command, check_work_dir, id_ranges
 
 Mode = Literal["private", "host"]
 
@@ -31,6 +31,11 @@ DEFAULT_CHROOT = (
     *("/run/resolvconf", "/run/systemd/resolve"),
 )
 _OLDEST_KERNEL = (5, 12)  # For mount_setattr.
+_ULIMITS = (
+    *("as", "core", "cpu", "data", "fsize", "locks", "memlock", "msgqueue", "nice", "nofile"),
+    *("nproc", "rss", "rtprio", "rttime", "sigpending", "stack"),
+)
+_PRIORITY_ULIMITS = ("nice", "rtprio")  # They give what the capability sys_nice does.
 
 
 def _capabilities(names: Iterable[str]) -> frozenset[str]:
@@ -54,12 +59,44 @@ def _refuse_no_pivot_root(_config: object, _field: Any, is_set: bool) -> None:
         raise ValueError("cannot use no_pivot_root: a task could leave a mere chroot. Remove it")
 
 
+def _read_ulimit(name: str, text: str) -> tuple[int, int]:
+    if name not in _ULIMITS:
+        raise ValueError(f"cannot set the ulimit {name!r}: Linux has {', '.join(_ULIMITS)}")
+    if not (match := re.fullmatch(r"(-1|[0-9]{1,18})(?::(-1|[0-9]{1,18}))?", text)):
+        raise ValueError(f'cannot read the ulimit {text!r}: write "LIMIT" or "SOFT:HARD"')
+    soft, hard = int(match[1]), int(match[2] or match[1])
+    if hard != -1 and not 0 <= soft <= hard:
+        raise ValueError(f"cannot use the ulimit {text!r}: the soft limit is above the hard one")
+    return soft, hard
+
+
+def _check_ulimits(_config: object, _field: Any, ulimits: Mapping[str, str]) -> None:
+    for name, text in ulimits.items():
+        _read_ulimit(name, text)
+
+
 @attrs.frozen(kw_only=True)
-class ExecConfig(CommandConfig):
+class SandboxConfig:
+    """The task options that `java` has too."""
+
+    args: tuple[str, ...] = ()
+    work_dir: str = attrs.field(default="", validator=check_work_dir)
     pid_mode: Literal["", "private", "host"] = ""
     ipc_mode: Literal["", "private", "host"] = ""
     cap_add: tuple[str, ...] = ()
     cap_drop: tuple[str, ...] = ()
+    ulimit: Mapping[str, str] = attrs.field(factory=dict, validator=_check_ulimits)
+    shm_size: int = attrs.field(
+        default=0, validator=[attrs.validators.ge(0), attrs.validators.lt(2**63)]
+    )
+
+
+ConfigT = TypeVar("ConfigT", bound=SandboxConfig)
+
+
+@attrs.frozen(kw_only=True)
+class ExecConfig(SandboxConfig):
+    command: str = attrs.field(validator=check_command)
 
 
 @attrs.frozen(kw_only=True)
@@ -81,7 +118,7 @@ class ExecPluginConfig(DeniedIdsConfig):
     no_pivot_root: bool = attrs.field(default=False, validator=_refuse_no_pivot_root)
 
 
-def _check_added(config: ExecConfig, plugin: ExecPluginConfig) -> Iterator[Problem]:
+def _check_added(config: SandboxConfig, plugin: ExecPluginConfig, driver: str) -> Iterator[Problem]:
     for option, names in (("cap_add", config.cap_add), ("cap_drop", config.cap_drop)):
         for index, name in enumerate(names):
             message = _no_such_capability(name)
@@ -89,13 +126,13 @@ def _check_added(config: ExecConfig, plugin: ExecPluginConfig) -> Iterator[Probl
             if not message and option == "cap_add" and not is_allowed:
                 message = (
                     f"cannot add the capability {name!r}: this agent does not allow it. "
-                    'Add it to allow_caps in the agent\'s plugin "exec" block'
+                    f'Add it to allow_caps in the agent\'s plugin "{driver}" block'
                 )
             if message:
                 yield Problem((option, index), message)
 
 
-def _check_modes(config: ExecConfig, plugin: ExecPluginConfig) -> Iterator[Problem]:
+def _check_modes(config: SandboxConfig, plugin: ExecPluginConfig, driver: str) -> Iterator[Problem]:
     allowed = plugin.allowed_modes
     for option, mode, allowed_here in (
         ("pid_mode", config.pid_mode, (plugin.default_pid_mode, *allowed.pid_mode)),
@@ -105,70 +142,105 @@ def _check_modes(config: ExecConfig, plugin: ExecPluginConfig) -> Iterator[Probl
             message = (
                 f'cannot use {option} = "host": the task could reach other jobs, and this agent '
                 f'does not allow it. Add allowed_modes {{ {option} = ["host"] }} to the config '
-                'in the agent\'s plugin "exec" block'
+                f'in the agent\'s plugin "{driver}" block'
             )
             yield Problem((option,), message)
+    if config.shm_size and (config.ipc_mode or plugin.default_ipc_mode) == "host":
+        message = 'cannot set shm_size: the task has the host\'s /dev/shm. Set ipc_mode = "private"'
+        yield Problem(("shm_size",), message)
 
 
-class ExecDriver(KeeperDriver[ExecConfig, ExecPluginConfig]):
-    """Has the keeper run each task in a `Sandbox`."""
+def _check_priority(
+    config: SandboxConfig, plugin: ExecPluginConfig, driver: str
+) -> Iterator[Problem]:
+    for name in _PRIORITY_ULIMITS:
+        is_raised = config.ulimit.get(name, "").strip("0:")
+        if is_raised and "sys_nice" not in _capabilities(plugin.allow_caps):
+            message = (
+                f"cannot set the ulimit {name}: the task could take a shared cpu from all others. "
+                f'Add "sys_nice" to allow_caps in the agent\'s plugin "{driver}" block'
+            )
+            yield Problem(("ulimit", name), message)
 
+
+class SandboxDriver(KeeperDriver[ConfigT, ExecPluginConfig]):
+    """Has the keeper run each task in a `Sandbox`. It is the base of `exec` and of `java`."""
+
+    name: ClassVar[str]
     interface_version = INTERFACE_VERSION
-    task_config = ExecConfig
     plugin_config = ExecPluginConfig
     capabilities = Capabilities(
         filesystem="chroot", signal=True, exec=True, network=True, resolv_conf=True, mounts=True
     )
 
     @classmethod
-    def check(cls, config: ExecConfig, plugin: ExecPluginConfig) -> Sequence[Problem]:
-        return [*_check_added(config, plugin), *_check_modes(config, plugin)]
+    def check(cls, config: ConfigT, plugin: ExecPluginConfig) -> Sequence[Problem]:
+        checks = (_check_added, _check_modes, _check_priority)
+        return [problem for check in checks for problem in check(config, plugin, cls.name)]
 
-    async def start(self, run: TaskRun[ExecConfig]) -> Started:
+    async def start(self, run: TaskRun[ConfigT]) -> Started:
         # Not in `program`: an adopted task has its namespaces already, and its checks must run.
-        for problem in _check_modes(run.config, self.config):
+        for problem in self.check(run.config, self.config):
             raise DriverError(problem.message)
         return await super().start(run)
 
     async def fingerprint(self) -> Fingerprint:
-        reason = await _why_unusable()
-        cause: Literal["needs_root"] | None = "needs_root" if os.geteuid() != 0 else None
-        return Fingerprint(healthy=not reason, detected=not reason, reason=reason, cause=cause)
+        return await fingerprint_sandbox(self.name)
 
-    def program(self, run: TaskRun[ExecConfig]) -> Program:
+    def sandboxed(
+        self, run: TaskRun[ConfigT], *argv: str, also_binds: Iterable[str] = ()
+    ) -> Program:
         task, plugin = run.config, self.config
-        for problem in _check_added(task, plugin):
+        for problem in _check_added(task, plugin, self.name):
             raise DriverError(problem.message)
         # With setuid or dac_override, any other user would be root in all but name.
         default = DEFAULT_CAPABILITIES if run.user == "root" else ("net_bind_service",)
         basis = _capabilities(default) & _capabilities(plugin.allow_caps)
+        binds = self.host.chroot_env or {path: path for path in DEFAULT_CHROOT}
         return Program(
-            argv=(task.command, *task.args),
+            argv=argv,
             env=run.env,
             cwd=task.work_dir or "/",
             user=run.user or "nobody",
             denied_uids=id_ranges(plugin.denied_host_uids),
             denied_gids=id_ranges(plugin.denied_host_gids),
+            ulimits={name: _read_ulimit(name, text) for name, text in task.ulimit.items()},
             sandbox=Sandbox(
-                binds=self.host.chroot_env or {path: path for path in DEFAULT_CHROOT},
+                binds={path: path for path in also_binds} | dict(binds),
                 capabilities=basis - _capabilities(task.cap_drop) | _capabilities(task.cap_add),
                 host_pid=(task.pid_mode or plugin.default_pid_mode) == "host",
                 host_ipc=(task.ipc_mode or plugin.default_ipc_mode) == "host",
+                shm_bytes=task.shm_size,
             ),
         )
 
 
-async def _why_unusable() -> str:
+class ExecDriver(SandboxDriver[ExecConfig]):
+    name = "exec"
+    task_config = ExecConfig
+
+    def program(self, run: TaskRun[ExecConfig]) -> Program:
+        return self.sandboxed(run, run.config.command, *run.config.args)
+
+
+async def fingerprint_sandbox(driver: str) -> Fingerprint:
+    """Find whether this agent can make a `Sandbox`, for the driver of that name."""
+    reason = (lack := await _what_is_lacking()) and f"{driver} needs {lack}"
+    cause: Literal["needs_root"] | None = "needs_root" if os.geteuid() != 0 else None
+    return Fingerprint(healthy=not reason, detected=not reason, reason=reason, cause=cause)
+
+
+async def _what_is_lacking() -> str:
     if os.geteuid() != 0:
-        return "exec needs root to isolate tasks. Run corelet as root, or use raw_exec or docker"
+        return "root to isolate tasks. Run corelet as root, or use raw_exec or docker"
     release = os.uname().release
     if tuple(map(int, re.findall(r"[0-9]+", release)[:2])) < _OLDEST_KERNEL:
-        return f"exec needs Linux 5.12 or later, not {release}. Upgrade, or use raw_exec or docker"
+        return f"Linux 5.12 or later, not {release}. Upgrade, or use raw_exec or docker"
     status = await trio.Path("/proc/self/status").read_text()
     held = int(status.partition("CapEff:")[2].split()[0], 16)
     if not held >> LINUX_CAPABILITIES.index("sys_admin") & 1:
         return (
-            "exec needs the capability sys_admin to isolate tasks. "
+            "the capability sys_admin to isolate tasks. "
             "Give it to corelet's container or unit, or use raw_exec or docker"
         )
     return ""

@@ -39,12 +39,12 @@ def _check_ids(_config: object, _field: Any, text: str) -> None:
     id_ranges(text)
 
 
-def _check_command(_config: object, _field: Any, command: str) -> None:
+def check_command(_config: object, _field: Any, command: str) -> None:
     if not command:
         raise ValueError("cannot run an empty command: name a program")
 
 
-def _check_work_dir(_config: object, _field: Any, path: str) -> None:
+def check_work_dir(_config: object, _field: Any, path: str) -> None:
     if path and not path.startswith("/"):
         raise ValueError(f"cannot use {path!r} as work_dir: it must be an absolute path")
 
@@ -63,15 +63,6 @@ def _refuse_cgroup_override(_config: object, field: Any, value: object) -> None:
 
 
 @attrs.frozen(kw_only=True)
-class CommandConfig:
-    """The task options that `exec` has too."""
-
-    command: str = attrs.field(validator=_check_command)
-    args: tuple[str, ...] = ()
-    work_dir: str = attrs.field(default="", validator=_check_work_dir)
-
-
-@attrs.frozen(kw_only=True)
 class DeniedIdsConfig:
     """The plugin options that `exec` has too."""
 
@@ -80,7 +71,10 @@ class DeniedIdsConfig:
 
 
 @attrs.frozen(kw_only=True)
-class RawExecConfig(CommandConfig):
+class RawExecConfig:
+    command: str = attrs.field(validator=check_command)
+    args: tuple[str, ...] = ()
+    work_dir: str = attrs.field(default="", validator=check_work_dir)
     oom_score_adj: int = attrs.field(default=0, validator=_check_oom_score_adj)
     denied_envvars: tuple[str, ...] = ()
     cgroup_v1_override: Mapping[str, str] = attrs.field(

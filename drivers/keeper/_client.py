@@ -83,11 +83,14 @@ class KeeperClient:
             ends = []
             for index in range(2):
                 keeper_end, task_end = map(stack.enter_context, socket.socketpair())
-                await self.capture(run, keeper_end.fileno(), index)
+                await self._capture(run, keeper_end.fileno(), index)
                 ends.append(task_end.fileno())
             yield ends[0], ends[1]
 
-    async def capture(self, run: TaskRun[Any], stream_fd: int, only: int | None = None) -> None:
+    async def capture(self, run: TaskRun[Any], stream_fd: int, *, framed: bool = True) -> None:
+        await self._capture(run, stream_fd, None if framed else 0)
+
+    async def _capture(self, run: TaskRun[Any], stream_fd: int, only: int | None) -> None:
         self._connection.reports.listen(run.id, run.emit)
         request = {"op": "capture", "run": run.id, "logs": _describe_logs(run), "only": only}
         with _memory_file(b"") as checkpoint_fd:
@@ -223,6 +226,7 @@ def _describe(run: TaskRun[Any], program: Program, *, tty: bool) -> Message:
             "mounts": [(mount.target, str(mount.source), mount.read_only) for mount in run.mounts],
             "host_pid": program.sandbox.host_pid,
             "host_ipc": program.sandbox.host_ipc,
+            "shm_bytes": program.sandbox.shm_bytes,
         }
     return {
         "argv": program.argv,
@@ -234,6 +238,7 @@ def _describe(run: TaskRun[Any], program: Program, *, tty: bool) -> Message:
         "denied_uids": program.denied_uids,
         "denied_gids": program.denied_gids,
         "oom_score_adj": program.oom_score_adj,
+        "ulimits": dict(program.ulimits),
         "join_files": run.cgroup.join_files,
         "cpus": None if run.cgroup.path else list(run.cpus),
         "netns": network and str(network.path.absolute()),

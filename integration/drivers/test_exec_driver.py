@@ -326,3 +326,22 @@ async def test_raw_exec_changes_user_and_nothing_else(bench, keeper):
     seen = status(pid)
     assert (seen["Uid"].split()[0], seen["Groups"]) == (str(NOBODY.pw_uid), str(NOBODY.pw_gid))
     assert int(seen["CapEff"], 16) == 0 and own_namespaces(pid) == set()
+
+
+async def test_ulimits_and_shm_size_hold_for_the_task_and_its_commands(bench, keeper):
+    script = "ulimit -Sn; ulimit -Hn; ulimit -v; echo $(($(stat -f -c '%b * %S' /dev/shm)))"
+    options = {"ulimit": {"nofile": "20:300", "as": str(16 << 20)}, "shm_size": 3 << 20}
+    driver, run = make_driver(keeper), bench.run(config=sh(f"{script}; exec sleep 600", **options))
+    expected = f"20\n300\n16384\n{3 << 20}\n"
+    await driver.start(run)
+    await until(lambda: logged(run) == expected)
+    async with driver.exec(run, ["sh", "-c", script], tty=False) as session:
+        assert await read_all(session.stdout) == expected
+    await driver.destroy(run)
+
+
+async def test_a_ulimit_that_the_kernel_refuses_is_named(bench, keeper):
+    run = bench.run(config=sh(ulimit={"nofile": "-1"}))
+    with pytest.raises(DriverError, match=r"cannot raise the ulimit nofile above \d+.*fs.nr_open"):
+        await make_driver(keeper).start(run)
+    await keeper.forget(run)

@@ -69,3 +69,31 @@ async def test_without_root_it_is_unhealthy_and_says_what_to_do(monkeypatch):
     fingerprint = await ExecDriver(ExecPluginConfig(), HOST).fingerprint()
     assert not fingerprint.healthy and "Run corelet as root" in fingerprint.reason
     assert fingerprint.cause == "needs_root"
+
+
+@pytest.mark.parametrize(
+    ("ulimit", "complaint"),
+    [
+        ({"files": "1"}, "Linux has as, core"),
+        ({"nofile": "many"}, "SOFT:HARD"),
+        ({"nofile": "2:1"}, "above the hard one"),
+        ({"nofile": "-1:1"}, "above the hard one"),
+    ],
+)
+def test_a_bad_ulimit_is_refused(ulimit, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        ExecConfig(command="true", ulimit=ulimit)
+
+
+@pytest.mark.parametrize("name", ["rtprio", "nice"])
+def test_a_ulimit_on_priority_needs_sys_nice(name):
+    config = ExecConfig(command="true", ulimit={name: "0:10"})
+    assert [p.path for p in ExecDriver.check(config, ExecPluginConfig())] == [("ulimit", name)]
+    assert not ExecDriver.check(config, ExecPluginConfig(allow_caps=("sys_nice",)))
+    assert not ExecDriver.check(ExecConfig(command="true", ulimit={name: "0"}), ExecPluginConfig())
+
+
+def test_the_hosts_shared_memory_cannot_be_sized():
+    config = ExecConfig(command="true", shm_size=1)
+    (problem,) = ExecDriver.check(config, ExecPluginConfig(default_ipc_mode="host"))
+    assert problem.path == ("shm_size",)

@@ -9,7 +9,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import resource
 import select
 import signal
 import socket
@@ -25,6 +24,7 @@ from . import (
     identity,
     init_program,
     journal,
+    limits,
     linux,
     mounts,
     network,
@@ -192,6 +192,7 @@ def _run(
     elif box:
         _set_stdio(os.open("/dev/null", os.O_RDONLY), 1, 2)
 
+    limits.raise_hard_limits(program["ulimits"])
     if box:
         identity.confine(user, box["capabilities"])
     else:
@@ -201,9 +202,10 @@ def _run(
     path = _find_program(program)
     for number in _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_NOFILE, spec.file_limit)
+    env = user.env | program["env"]
+    limits.set_limits({"nofile": spec.file_limit, **program["ulimits"]})
     try:
-        os.execve(path, program["argv"], user.env | program["env"])
+        os.execve(path, program["argv"], env)
     except (OSError, ValueError) as error:
         with attempting(f"run {path}", _EXEC_HINTS.get(getattr(error, "errno", 0), "")):
             raise

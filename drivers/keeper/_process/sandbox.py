@@ -166,7 +166,7 @@ def _clone_proc() -> int:
 def _clone_kernel_folders(sandbox: Message) -> Trees:
     with attempting("make the task's root"):
         mounts.mount("sysfs", "sys", INERT | READ_ONLY)
-        _mount_devices(host_ipc=sandbox["host_ipc"])
+        _mount_devices(sandbox)
         if not sandbox["host_pid"] and init_program.write("init"):
             mounts.attach(mounts.clone_read_only("init"), f".{init_program.PATH}")
         trees = [("/sys", mounts.clone("sys")), ("/dev", mounts.clone("dev"))]
@@ -176,15 +176,15 @@ def _clone_kernel_folders(sandbox: Message) -> Trees:
     return trees
 
 
-def _mount_devices(*, host_ipc: bool) -> None:
+def _mount_devices(sandbox: Message) -> None:
     mounts.mount("tmpfs", "dev", INERT, "mode=755")
     for name in _DEVICES:
         mounts.attach(mounts.clone(f"/dev/{name}", READ_ONLY | NO_SUID), f"dev/{name}")
     for name, destination in _DEVICE_LINKS.items():
         os.symlink(destination, f"dev/{name}")
     mounts.mount("devpts", "dev/pts", NO_SUID | NO_EXEC, "newinstance,ptmxmode=0666,mode=0620")
-    if host_ipc:
+    if sandbox["host_ipc"]:
         mounts.attach(mounts.clone("/dev/shm", INERT), "dev/shm")
     else:
-        mounts.mount("tmpfs", "dev/shm", INERT, "mode=1777,size=64m")
+        mounts.mount("tmpfs", "dev/shm", INERT, f"mode=1777,size={sandbox['shm_bytes'] or '64m'}")
     mounts.mount("mqueue", "dev/mqueue", INERT)

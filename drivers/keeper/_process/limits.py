@@ -1,0 +1,30 @@
+"""A task's ulimits, which a forked child sets on itself."""
+
+import resource
+from collections.abc import Mapping, Sequence
+
+from .sandbox import attempting
+
+Ulimits = Mapping[str, Sequence[int]]  # Soft and hard, by name.
+
+_RLIMIT_LOCKS = 10  # Python has no name for it.
+
+
+def _number(name: str) -> int:
+    return _RLIMIT_LOCKS if name == "locks" else int(getattr(resource, f"RLIMIT_{name.upper()}"))
+
+
+def raise_hard_limits(ulimits: Ulimits) -> None:
+    """Do the part that needs privileges. A lower limit could still get in this process's way."""
+    for name, (_, wanted) in ulimits.items():
+        soft, hard = resource.getrlimit(_number(name))
+        if hard != resource.RLIM_INFINITY and not 0 <= wanted <= hard:
+            fix = "The agent needs the capability sys_resource, and nofile is within fs.nr_open"
+            with attempting(f"raise the ulimit {name} above {hard}", fix):
+                resource.setrlimit(_number(name), (soft, wanted))
+
+
+def set_limits(ulimits: Ulimits) -> None:
+    for name, (soft, hard) in ulimits.items():
+        with attempting(f"set the ulimit {name}"):
+            resource.setrlimit(_number(name), (soft, hard))

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 
 import attrs
 
@@ -20,11 +21,8 @@ from corelet.drivers.docker._syntax import (
 LABEL_PREFIX = "corelet."
 
 _UNSUPPORTED = {
-    "advertise_ipv6_address": "Remove it.",
     "container_exists_attempts": "Remove it: each run's container has a name of its own.",
     "isolation": "Remove it: it is for Windows.",
-    "memory_hard_limit": "Set memory_max in the task's resources block instead.",
-    "tty": "Remove it: a task's output is logged as two streams. `alloc exec` gives a terminal.",
 }
 _PRIVATE_IPC_MODES = ("none", "private", "shareable")
 # Every container has these already.
@@ -113,9 +111,12 @@ def _privileges(config: TaskConfig, plugin: PluginConfig) -> Iterator[_Finding]:
             yield _Finding(("privileged",), message)
         for option in ("ipc_mode", "pid_mode", "uts_mode", "userns_mode"):
             mode = getattr(config, option)
-            if mode and not (option == "ipc_mode" and mode in _PRIVATE_IPC_MODES):
-                message = _refusal(f"set {option} to {mode!r}", _ALLOW_PRIVILEGED)
-                yield _Finding((option,), message, mode)
+            patterns = getattr(plugin.allowed_modes, option)
+            patterns += _PRIVATE_IPC_MODES if option == "ipc_mode" else ()
+            if mode and not any(fnmatchcase(mode, pattern) for pattern in patterns):
+                modes = json.dumps([*getattr(plugin.allowed_modes, option), mode])
+                setting = f"allowed_modes {{ {option} = {modes} }}"
+                yield _Finding((option,), _refusal(f"set {option} to {mode!r}", [setting]), mode)
 
     allowed = capability_names(plugin.allow_caps)
     wanted = capability_names(config.cap_add)
@@ -124,6 +125,12 @@ def _privileges(config: TaskConfig, plugin: PluginConfig) -> Iterator[_Finding]:
             setting = f"allow_caps = {json.dumps(list(dict.fromkeys(allowed + wanted)))}"
             message = _refusal(f"add the capability {name!r}", [setting])
             yield _Finding(("cap_add", index), message, name)
+
+    may_prioritise = plugin.allow_privileged or {"sys_nice", "all"} & {*allowed}
+    if (rtprio := config.ulimit.get("rtprio", "")).strip("0:") and not may_prioritise:
+        action = "set the ulimit rtprio, with which a task can take a shared cpu from all others,"
+        setting = f"allow_caps = {json.dumps([*allowed, 'sys_nice'])}"
+        yield _Finding(("ulimit", "rtprio"), _refusal(action, [setting]), rtprio)
 
     if config.runtime and config.runtime not in plugin.allow_runtimes:
         setting = f"allow_runtimes = {json.dumps([*plugin.allow_runtimes, config.runtime])}"

@@ -18,6 +18,7 @@ _WITHOUT_EFFECT = (
     "gc.dangling_containers.period",
     "gc.dangling_containers.creation_grace",
 )
+_OOM_SCORE = attrs.validators.and_(attrs.validators.ge(0), attrs.validators.le(1000))
 
 
 def seconds(duration: str) -> float:
@@ -116,6 +117,7 @@ class TaskConfig:
     group_add: tuple[str, ...] = ()
     init: bool = False
     interactive: bool = False
+    tty: bool = False
     labels: Mapping[str, str] = attrs.field(factory=dict)
     logging: Logging | None = None
     healthchecks: _Healthchecks | None = None
@@ -125,6 +127,7 @@ class TaskConfig:
     network_aliases: tuple[str, ...] = ()
     ipv4_address: str = ""
     ipv6_address: str = ""
+    advertise_ipv6_address: bool = False
     mac_address: str = ""
     hostname: str = ""
     extra_hosts: tuple[str, ...] = ()
@@ -146,10 +149,9 @@ class TaskConfig:
     cpuset_cpus: str = ""
     cpu_hard_limit: bool = False
     cpu_cfs_period: int = 100_000
+    memory_hard_limit: int = attrs.field(default=0, validator=attrs.validators.ge(0))  # In MB.
     pids_limit: int = 0
-    oom_score_adj: int = attrs.field(
-        default=0, validator=[attrs.validators.ge(0), attrs.validators.le(1000)]
-    )
+    oom_score_adj: int = attrs.field(default=0, validator=_OOM_SCORE)
     ulimit: Mapping[str, str] = attrs.field(factory=dict)
     sysctl: Mapping[str, str] = attrs.field(factory=dict)
 
@@ -164,11 +166,8 @@ class TaskConfig:
     userns_mode: str = ""
 
     # Nomad has these. They are here so that `check` can reject them by name.
-    advertise_ipv6_address: bool = False
     container_exists_attempts: int = 0
     isolation: str = ""
-    memory_hard_limit: int = 0
-    tty: bool = False
 
 
 DockerRun = TaskRun[TaskConfig]
@@ -214,6 +213,16 @@ class Gc:
 
 
 @attrs.frozen(kw_only=True)
+class _AllowedModes:
+    """The namespaces that a task may share without `allow_privileged`. `*` matches any text."""
+
+    ipc_mode: tuple[str, ...] = ()
+    pid_mode: tuple[str, ...] = ()
+    userns_mode: tuple[str, ...] = ()
+    uts_mode: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
 class PluginConfig:
     """The `config` of the agent's `plugin "docker"` block."""
 
@@ -221,10 +230,12 @@ class PluginConfig:
     tls: EngineTls | None = None
     auth: PluginAuth = attrs.field(factory=PluginAuth)
     allow_privileged: bool = False
+    allowed_modes: _AllowedModes = _AllowedModes()
     allow_caps: tuple[str, ...] = DEFAULT_CAPABILITIES
     allow_runtimes: tuple[str, ...] = ("runc", "nvidia")
     volumes: _VolumesConfig = attrs.field(factory=_VolumesConfig)
     pids_limit: int = 0
+    oom_score_adj: int = attrs.field(default=0, validator=_OOM_SCORE)  # For a task that sets none.
     extra_labels: tuple[str, ...] = ()
     logging: Logging | None = None
     disable_log_collection: bool = False

@@ -42,6 +42,7 @@ class Container:
     error: str
     cpus: CpuSet  # What the engine holds it to. Empty for any.
     address: str = ""  # On a user-defined network.
+    ipv6_address: str = ""  # On any network.
     image_id: str = ""
     hides_exit_code: bool = False  # In its events, a label takes the code's place.
 
@@ -58,6 +59,7 @@ class Container:
             error=state["Error"],
             cpus=CpuSet.parse(inspection["HostConfig"]["CpusetCpus"]),
             address=_own_address(inspection),
+            ipv6_address=_ipv6_address(inspection),
             image_id=inspection["Image"],
             hides_exit_code=EXIT_CODE_ATTRIBUTE in (inspection["Config"]["Labels"] or {}),
         )
@@ -74,6 +76,13 @@ def _own_address(inspection: Mapping[str, Any]) -> str:
         if address and name not in _BUILT_IN_NETWORKS:
             return str(address)
     return ""
+
+
+def _ipv6_address(inspection: Mapping[str, Any]) -> str:
+    networks = inspection["NetworkSettings"]["Networks"] or {}
+    named = inspection["HostConfig"]["NetworkMode"]
+    names = sorted(networks, key=lambda name: name != named)
+    return next(filter(None, (networks[name].get("GlobalIPv6Address") for name in names)), "")
 
 
 @attrs.frozen(kw_only=True)

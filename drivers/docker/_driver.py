@@ -108,6 +108,10 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             return CpuSet.parse(config.cpuset_cpus)
         return NO_CPUS
 
+    @classmethod
+    def memory_max_mb(cls, config: TaskConfig, memory_mb: int) -> int:
+        return config.memory_hard_limit
+
     async def serve(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._events.follow)
@@ -373,4 +377,5 @@ async def _contain_faults(task: Callable[[], Awaitable[None]]) -> None:
 
 def _started(run: DockerRun, container: Container) -> Started:
     pid = container.pid if is_in_container(container.pid, container.id) else None
-    return Started(pid, address=container.address, ports=run.config.port_map, handle=container.id)
+    address = (run.config.advertise_ipv6_address and container.ipv6_address) or container.address
+    return Started(pid, address=address, ports=run.config.port_map, handle=container.id)

@@ -13,7 +13,15 @@ import trio
 from corelet.drivers import Keeper
 from corelet.drivers.docker._config import DockerRun
 from corelet.drivers.docker._engine import Engine, EngineError, Spawn, receive
-from corelet.drivers.docker._frames import STDERR, STDOUT, Frames, channel_text, frame, stream_pair
+from corelet.drivers.docker._frames import (
+    STDERR,
+    STDOUT,
+    Frames,
+    TerminalMessages,
+    channel_text,
+    frame,
+    stream_pair,
+)
 from corelet.drivers.docker._log_position import (
     SEARCH_S,
     SKEW_S,
@@ -37,15 +45,17 @@ class _Attachment:
 
     stream: trio.abc.Stream | None = None
     asked_at: float = math.inf
+    framed: bool = True
 
     async def peek(self, channel: int) -> bytes:
         stream = self.stream
         if not (isinstance(stream, trio.SocketStream) and stream.socket.is_readable()):
             return b""
         try:
-            return channel_text(await stream.socket.recv(_PEEK_BYTES, socket.MSG_PEEK), channel)
+            data = await stream.socket.recv(_PEEK_BYTES, socket.MSG_PEEK)
         except OSError:
             return b""
+        return channel_text(data, channel) if self.framed else data
 
 
 _NOT_ATTACHED = _Attachment()
@@ -53,7 +63,7 @@ _NOT_ATTACHED = _Attachment()
 
 @attrs.frozen
 class _Lines(AsyncIterator[Line]):
-    _frames: Frames
+    _frames: Frames | TerminalMessages
     _channel: int
 
     async def __anext__(self) -> Line:
@@ -74,7 +84,7 @@ class ContainerOutput:
 
     async def attach(self, run: DockerRun, *, backfill: bool = False) -> None:
         """Log all that the container writes from now on, after what was missed if `backfill`."""
-        asked_at = time.time()
+        asked_at, framed = time.time(), not run.config.tty
         async with contextlib.AsyncExitStack() as stack:
             stream = await self._engine.open(
                 "attach to the container",
@@ -84,11 +94,11 @@ class ContainerOutput:
             )
             await stack.enter_async_context(stream)
             if backfill:
-                await self.backfill(run, _Attachment(stream, asked_at))
+                await self.backfill(run, _Attachment(stream, asked_at, framed))
             if isinstance(stream, trio.SocketStream):
-                await self._keeper.capture(run, stream.socket.fileno())
+                await self._keeper.capture(run, stream.socket.fileno(), framed=framed)
             else:  # A TLS session cannot be handed over.
-                sink = await self._open_sink(run)
+                sink = await self._open_sink(run, framed=framed)
                 self._spawn(functools.partial(_relay, stream, sink))
                 stack.pop_all()
 
@@ -99,7 +109,7 @@ class ContainerOutput:
         with trio.move_on_after(self._engine.deadlines.slow_s):
             try:
                 async with await self._open_sink(run) as sink:
-                    for channel in (STDOUT, STDERR):
+                    for channel in (STDOUT,) if run.config.tty else (STDOUT, STDERR):
                         await self._copy_missed(run, channel, until, attachment, sink)
                 await self._engine.describe("/version")  # A log that was cut short looks whole.
             except (EngineError, trio.BrokenResourceError) as error:
@@ -173,13 +183,13 @@ class ContainerOutput:
             f"/containers/{container_name(run.id)}/logs",
             query={_NAMES[channel]: 1, "timestamps": 1, **span},
         ) as stream:
-            yield _Lines(Frames(stream), channel)
+            yield _Lines(TerminalMessages(stream) if run.config.tty else Frames(stream), channel)
 
-    async def _open_sink(self, run: DockerRun) -> trio.SocketStream:
+    async def _open_sink(self, run: DockerRun, *, framed: bool = True) -> trio.SocketStream:
         ours, theirs = stream_pair()
         async with theirs:
             try:
-                await self._keeper.capture(run, theirs.socket.fileno())
+                await self._keeper.capture(run, theirs.socket.fileno(), framed=framed)
             except BaseException:
                 ours.socket.close()
                 raise

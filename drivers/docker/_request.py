@@ -81,6 +81,7 @@ def build_request(run: DockerRun, plugin: PluginConfig, *, agent_id: str, paths:
             "StopSignal": run.kill_signal and str(run.kill_signal.value),
             "WorkingDir": config.work_dir,
             "OpenStdin": config.interactive,
+            "Tty": config.tty,
             "Labels": _labels(run, plugin, agent_id),
             "Healthcheck": {"Test": ["NONE"]} if health_is_off else None,
             "Hostname": None if run.network else config.hostname,
@@ -143,7 +144,7 @@ def _resources(run: DockerRun, plugin: PluginConfig) -> Json:
         "MemoryReservation": limits.memory_mb * _MIB if limits.memory_max_mb else 0,
         "CpuShares": min(max(limits.cpu_mhz, 2), 262_144),  # The kernel's range.
         "PidsLimit": _pids_limit(run, plugin),
-        "OomScoreAdj": config.oom_score_adj,
+        "OomScoreAdj": config.oom_score_adj or plugin.oom_score_adj,
         "Ulimits": [
             {"Name": name, "Soft": soft, "Hard": hard} for name, (soft, hard) in ulimits.items()
         ],

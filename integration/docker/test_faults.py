@@ -140,6 +140,28 @@ async def test_output_written_with_nobody_attached_is_made_up(bench, nursery):
     assert (log(ended), log(ended, "stderr")) == ("0\n1\nlast\n", "e0\ne1\n")
 
 
+async def test_a_terminals_output_is_logged_and_made_up(bench, nursery):
+    run = bench.new_run(
+        f"test -t 0 -a -t 1 && printf %040000d 7; {STEPS}", tty=True, interactive=True
+    )
+    long_line = f"{7:040000}"
+    await bench.start(run)
+    await bench.host.keeper.forget(run)
+    await step(run, 0)
+    await trio.Path(run.logs.directory / "web.stdout.0").write_text("")
+
+    bench.new_driver()
+    assert await bench.driver.recover(run)
+    nursery.start_soon(bench.driver.wait, run)
+    await eventually(lambda: log(run).endswith("e0\n"))
+    await step(run, 1)
+    await end(bench, run)
+    assert (await bench.finish(run)).exit_code == 5
+    logged = await trio.Path(run.logs.directory / "web.stdout.0").read_bytes()
+    assert logged.decode().split("\r\n") == [f"{long_line}0", "e0", "1", "e1", "last", ""]
+    assert log(run, "stderr") == ""
+
+
 async def test_a_backfill_that_was_only_half_done_is_finished(bench):
     run = bench.new_run(STEPS)
     await bench.start(run)

@@ -28,10 +28,21 @@ def check(options, settings=None):
     ("options", "path", "consent"),
     [
         ({"privileged": True}, ("privileged",), PRIVILEGED),
-        ({"pid_mode": "host"}, ("pid_mode",), PRIVILEGED),
-        ({"ipc_mode": "container:other"}, ("ipc_mode",), PRIVILEGED),
-        ({"uts_mode": "host"}, ("uts_mode",), PRIVILEGED),
-        ({"userns_mode": "host"}, ("userns_mode",), PRIVILEGED),
+        *(
+            ({option: mode}, (option,), (settings, f'allowed_modes {{ {option} = ["{mode}"] }}'))
+            for option, mode, pattern in (
+                ("pid_mode", "host", "host"),
+                ("ipc_mode", "container:other", "container:*"),
+                ("uts_mode", "host", "host"),
+                ("userns_mode", "host", "*"),
+            )
+            for settings in ({"allow_privileged": True}, {"allowed_modes": {option: [pattern]}})
+        ),
+        (
+            {"ulimit": {"rtprio": "0:10"}},
+            ("ulimit", "rtprio"),
+            ({"allow_caps": ["sys_nice"]}, '"sys_nice"]'),
+        ),
         ({"volumes": ["local:/a", "/etc:/b"]}, ("volumes", 1), VOLUMES),
         ({"volumes": ["/etc/${NAME}:/b"]}, ("volumes", 0), VOLUMES),
         ({"volumes": ["local/../../..:/b"]}, ("volumes", 0), VOLUMES),
@@ -82,6 +93,12 @@ def test_needs_no_consent(options):
     assert check(options) == []
 
 
+def test_an_allowed_mode_allows_no_other():
+    settings = {"allowed_modes": {"pid_mode": ["container:*"], "ipc_mode": ["host"]}}
+    problems = check({"pid_mode": "host", "ipc_mode": "host", "privileged": True}, settings)
+    assert [problem.path for problem in problems] == [("privileged",), ("pid_mode",)]
+
+
 def test_pids_limit_cannot_exceed_the_operators():
     assert check({"pids_limit": 10}, {"pids_limit": 10}) == []
     [problem] = check({"pids_limit": 11}, {"pids_limit": 10})
@@ -100,8 +117,6 @@ async def test_text_that_only_looks_unfilled_gets_no_benefit_at_the_start(tmp_pa
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tty": True}, "tty is not supported"),
-        ({"memory_hard_limit": 100}, "not supported. Set memory_max"),
         ({"isolation": "process"}, "isolation is not supported"),
         ({"image": "Redis"}, "lower case"),
         ({"image": "a/../../containers/x"}, "cannot read the image's name"),

@@ -10,13 +10,15 @@ from urllib.parse import urlsplit
 import attrs
 import structlog
 
+from corelet.acl import HostAcl
 from corelet.addresses import host_and_port
 from corelet.agent._data_dir import DataDir
 from corelet.agent.config._agent import AgentConfig, HttpConfig, TlsFiles
-from corelet.api import ApiLimits, ApiSettings, TlsSettings
-from corelet.runtime import DiskUsage
+from corelet.api import ApiLimits, ApiSettings, HostTokens, TlsSettings, Workloads
+from corelet.model import Allocation, Node
+from corelet.runtime import Client, DiskUsage
 from corelet.runtime.operations import read_disk
-from corelet.scheduler import SchedulerSettings
+from corelet.scheduler import Scheduler, SchedulerSettings
 
 _MAX_SOCKET_PATH_BYTES = 107
 
@@ -39,6 +41,28 @@ def api_settings(http: HttpConfig, data: DataDir) -> ApiSettings:
         limits=ApiLimits(
             connections_per_address=http.connections_per_address, handshake_s=http.handshake_s
         ),
+    )
+
+
+def names_of(node: Node) -> frozenset[str]:
+    """Give the names by which a caller with a valid token may call this node."""
+    return frozenset(filter(None, (node.name, node.attributes.get("unique.hostname"))))
+
+
+def live_alloc(client: Client, alloc_id: str) -> Allocation | None:
+    """Give an allocation that is not over, and whose identities therefore count."""
+    runner = client.runners.get(alloc_id)
+    return runner.setup.alloc if runner and not runner.status.is_terminal else None
+
+
+def with_host_acl(
+    settings: ApiSettings, acl: HostAcl, workloads: Workloads, scheduler: Scheduler
+) -> ApiSettings:
+    return attrs.evolve(
+        settings,
+        tokens=HostTokens(acl, workloads),
+        # A proxy on the host lends its user to strangers, so a host that is in use never is.
+        is_new_host=lambda: not (acl.is_bootstrapped or acl.tokens or scheduler.state.jobs),
     )
 
 

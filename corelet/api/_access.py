@@ -1,28 +1,36 @@
-"""Decides who may call the API. Whoever may can submit a job, and so can be root."""
+"""Finds out who is calling: by a token, a certificate or the kernel's record of the socket."""
 
+import contextlib
+import functools
 import hmac
 import ipaddress
 import os
 import re
 import socket
 from collections import defaultdict
+from collections.abc import Iterator
 
 import attrs
 import trio
 from starlette.datastructures import Headers
 
+from corelet.acl import EVERYTHING, AclUnavailableError, Permissions, TokenError
 from corelet.api._callers import Caller, UnknownCallerError, tcp_caller, tcp_owner, unix_caller
-from corelet.api._http import ApiError
+from corelet.api._connection import Connection
+from corelet.api._guard import Credentials
+from corelet.api._http import ApiError, denied
 from corelet.api._settings import ApiSettings
 from corelet.model import quote
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
-_USE_THE_TOKEN = "Set NOMAD_TOKEN to the text of operator.token in the agent's data directory"
+_USE_A_TOKEN = (
+    "Set NOMAD_TOKEN to an ACL token, or to operator.token from the agent's data directory"
+)
 
 
 @attrs.frozen
 class Access:
-    """The rules for callers. Each `check_` method raises an `ApiError` of 403 to refuse one."""
+    """The rules for callers. Each method raises an `ApiError` to refuse one."""
 
     settings: ApiSettings
     gid: int | None
@@ -31,47 +39,81 @@ class Access:
         lambda: defaultdict(lambda: trio.CapacityLimiter(2))
     )
 
-    def check_site(self, headers: Headers, *, local_address: str, is_tls: bool) -> None:
+    def check_site(self, headers: Headers, *, is_tls: bool, is_link: bool = False) -> None:
         """Refuse requests that other sites' pages make from a permitted user's browser."""
         host = headers.get("host", "").lower()
-        match = _HOST.fullmatch(host)
-        if not match or not self._is_ours((match[1] or match[2]).removesuffix("."), local_address):
-            raise denied(
-                f"the Host header {quote(host)} is not a name of this agent. "
-                "Call it by its address, or add the name to its allowed hosts"
-            )
         for origin in headers.getlist("origin"):
             if origin.lower() != f"{'https' if is_tls else 'http'}://{host}":
                 raise denied(f"pages from the Origin {quote(origin)} may not call this agent")
-        if headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+        if not is_link and headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
             raise denied("pages from other sites may not call this agent")
 
-    def check_token(self, headers: Headers, *, is_unix: bool) -> bool:
-        """Whether a token or a certificate lets the caller in. If not, its socket still may."""
-        token = self.settings.token
-        if token is None:  # As in Nomad, a token that is not ours then does no harm.
-            is_operator = is_same_token(given_token(headers), self.settings.operator_token)
-            return is_operator or (self.settings.is_mutual_tls and not is_unix)
-        if not (given := given_token(headers)):
-            if is_unix:
-                return False
-            raise denied("this agent demands the operator's token. Set NOMAD_TOKEN to it")
-        if not is_same_token(given, token):
-            raise denied("that is not the operator's token. Set NOMAD_TOKEN to it")
-        return True
+    def check_host(self, headers: Headers, *, local_address: str, takes_own_names: bool) -> None:
+        """Refuse a name that another site may have pointed at this agent."""
+        host = headers.get("host", "").lower()
+        match = _HOST.fullmatch(host)
+        name = (match[1] or match[2]).removesuffix(".") if match else ""
+        if name and self._is_ours(name, local_address):
+            return
+        own = (one.lower() for one in self.settings.own_names)
+        is_own = any(name == one or name.startswith(f"{one}.") for one in own)
+        if not (is_own and takes_own_names):
+            raise denied(
+                f"the Host header {quote(host)} is not a name of this agent"
+                f"{' for a caller with no valid token' if is_own else ''}. "
+                "Call it by its address, or add the name to its allowed hosts"
+            )
 
-    async def check_socket(self, connection: socket.socket) -> None:
+    async def by_token(self, token: str, *, demands_token: bool) -> Credentials | None:
+        """Give the credentials that a token proves, or with "" those of the anonymous policy."""
+        if is_same_token(token, self.settings.operator_token) or is_same_token(
+            token, self.settings.token or ""
+        ):
+            return Credentials.fixed(EVERYTHING, is_operator=True)
+        if not (token or demands_token):
+            return None
+        with _refusals():
+            try:
+                known = await self.settings.tokens.resolve(token)
+            except AclUnavailableError:
+                if demands_token:
+                    raise
+                return None  # A local caller's request may need no server's word.
+        if known is None and token and demands_token:
+            raise denied(f"ACL token not found. {_USE_A_TOKEN}")
+        return known and Credentials(functools.partial(self._resolve_again, token), known)
+
+    async def by_connection(self, token: str, connection: Connection) -> Credentials:
+        """Let in a caller that has a certificate, or is local."""
+        has_certificate = self.settings.is_mutual_tls and not connection.is_unix
+        if not (connection.is_trusted or (has_certificate and self.settings.token is None)):
+            with connection.plain_socket() as plain:
+                await self._check_socket(plain)
+            connection.is_trusted = True
+        return Credentials(functools.partial(self._of_trusted, token))
+
+    async def _resolve_again(self, token: str) -> Permissions:
+        with _refusals():
+            if permissions := await self.settings.tokens.resolve(token):
+                return permissions
+        raise denied("ACL token not found")
+
+    async def _of_trusted(self, token: str) -> Permissions:
+        with _refusals():
+            return await self.settings.tokens.of_trusted(token)
+
+    async def _check_socket(self, connection: socket.socket) -> None:
         try:
             caller = await trio.to_thread.run_sync(
                 self._identify, connection, limiter=self._threads[connection.family]
             )
         except UnknownCallerError as error:
-            raise denied(f"cannot tell who is calling: {error}. {_USE_THE_TOKEN}") from None
+            raise denied(f"cannot tell who is calling: {error}. {_USE_A_TOKEN}") from None
         self.check_caller(caller)
 
     def check_caller(self, caller: Caller) -> None:
         if caller.is_task:
-            raise denied("a task may not call the API without the operator's token")
+            raise denied("a task may not call the API without a token, such as its identity")
         if not _is_trusted(caller.uid) and self.gid not in caller.gids:
             group = (
                 f" or a member of the group {self.settings.group}" if self.gid is not None else ""
@@ -82,7 +124,7 @@ class Access:
         if caller.is_contained:
             raise denied(
                 "the caller is in another pid or mount namespace, as in a container. "
-                + _USE_THE_TOKEN
+                + _USE_A_TOKEN
             )
 
     def _identify(self, connection: socket.socket) -> Caller:
@@ -95,7 +137,7 @@ class Access:
 
     def _is_ours(self, name: str, local_address: str) -> bool:
         allowed = {host.lower().removesuffix(".") for host in self.settings.allowed_hosts}
-        own = ("localhost", self.settings.address, local_address.removeprefix("::ffff:"))
+        own = ("localhost", *self.settings.addresses, local_address.removeprefix("::ffff:"))
         if name in allowed or name in own:
             return True
         try:
@@ -117,5 +159,16 @@ def _is_trusted(uid: int) -> bool:
     return uid in (0, os.geteuid())
 
 
-def denied(why: str) -> ApiError:
-    return ApiError(403, f"Permission denied: {why}.")  # Nomad's clients look for the first words.
+def needs_a_token() -> ApiError:
+    return denied(f"this agent demands a token. {_USE_A_TOKEN}")
+
+
+@contextlib.contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except TokenError as error:
+        raise denied(str(error)) from None
+    except AclUnavailableError as error:
+        fix = "Try again, or for this node's own routes use its operator.token."
+        raise ApiError(503, f"{error}. {fix}") from None

@@ -7,9 +7,11 @@ from typing import Any
 import trio
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import BaseRoute
 
+from corelet.api._guard import ApiRoute
 from corelet.api._http import ApiError, json_response
+from corelet.api._rules import AGENT_READ, METRICS, NODE_READ, PUBLIC
 from corelet.model import Node, quote
 from corelet.runtime.operations import Operations
 
@@ -19,6 +21,7 @@ def agent_routes(
     *,
     why_unhealthy: Callable[[], object] = lambda: None,
     is_server: bool = True,
+    has_public_metrics: bool = False,
 ) -> list[BaseRoute]:
     """Make the routes. `why_unhealthy` gives the reason while the agent cannot take work."""
 
@@ -59,10 +62,10 @@ def agent_routes(
         return response
 
     return [
-        Route("/v1/agent/self", self_),
-        *([Route("/v1/agent/members", members)] if is_server else []),
-        Route("/v1/agent/health", health),
-        Route("/v1/metrics", metrics),
+        ApiRoute("/v1/agent/self", self_, needs=AGENT_READ),
+        *([ApiRoute("/v1/agent/members", members, needs=NODE_READ)] if is_server else []),
+        ApiRoute("/v1/agent/health", health, needs=PUBLIC),  # As in Nomad, for load balancers.
+        ApiRoute("/v1/metrics", metrics, needs=PUBLIC if has_public_metrics else METRICS),
     ]
 
 

@@ -7,12 +7,14 @@ from typing import Any, Literal, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route, WebSocketRoute
+from starlette.routing import BaseRoute
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from corelet.api._exec_route import serve_exec
+from corelet.api._guard import ApiRoute, ApiWebSocketRoute
 from corelet.api._http import ApiError, flag, json_response, read_json, until_disconnect
+from corelet.api._rules import NODE_READ, Rule, Subject, in_namespace
 from corelet.model import quote
 from corelet.runtime.operations import (
     Frames,
@@ -30,38 +32,54 @@ T = TypeVar("T", bound=str)
 _STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
 _ORIGINS: tuple[Literal["start", "end"], ...] = ("start", "end")
 _WRITES = ["PUT", "POST"]
+_READ_LOGS = in_namespace("read-logs", "read-fs", of="alloc")
+_READ_FS = in_namespace("read-fs", of="alloc")
+_READ_JOB = in_namespace("read-job", of="alloc")
+_LIFECYCLE = in_namespace("alloc-lifecycle", of="alloc")
+_EXEC = in_namespace("alloc-exec", of="alloc")
 
 
 def client_routes(operations: Operations) -> list[BaseRoute]:
+    def find(_: Subject, alloc_id: str) -> str | None:
+        try:
+            return operations.allocation(alloc_id).job.namespace
+        except OperationError:
+            return None
+
     def route(
         path: str,
         handler: Callable[[Operations, Request], Awaitable[Response]],
+        needs: Rule,
         methods: list[str] | None = None,
-    ) -> Route:
+    ) -> ApiRoute:
         async def endpoint(request: Request) -> Response:
             with _refusals():
                 return await handler(operations, request)
 
-        return Route(f"/v1/client/{path}", endpoint, methods=methods)
+        return ApiRoute(
+            f"/v1/client/{path}", endpoint, needs=needs, methods=methods, find_namespace=find
+        )
 
     async def exec_(websocket: WebSocket) -> None:
         with _refusals():
             await serve_exec(operations, websocket)
 
     return [
-        route("stats", _host_stats),
-        route("fs/logs/{id}", _logs),
-        route("fs/ls/{id}", _ls),
-        route("fs/stat/{id}", _stat),
-        route("fs/cat/{id}", _read),
-        route("fs/readat/{id}", _read),
-        route("fs/stream/{id}", _stream),
-        route("allocation/{id}/stats", _alloc_stats),
-        route("allocation/{id}/checks", _checks),
-        route("allocation/{id}/signal", _signal, _WRITES),
-        route("allocation/{id}/restart", _restart, _WRITES),
-        route("allocation/{id}/exec", _exec_without_upgrade),
-        WebSocketRoute("/v1/client/allocation/{id}/exec", exec_),
+        route("stats", _host_stats, NODE_READ),
+        route("fs/logs/{id}", _logs, _READ_LOGS),
+        route("fs/ls/{id}", _ls, _READ_FS),
+        route("fs/stat/{id}", _stat, _READ_FS),
+        route("fs/cat/{id}", _read, _READ_FS),
+        route("fs/readat/{id}", _read, _READ_FS),
+        route("fs/stream/{id}", _stream, _READ_FS),
+        route("allocation/{id}/stats", _alloc_stats, _READ_JOB),
+        route("allocation/{id}/checks", _checks, _READ_JOB),
+        route("allocation/{id}/signal", _signal, _LIFECYCLE, _WRITES),
+        route("allocation/{id}/restart", _restart, _LIFECYCLE, _WRITES),
+        route("allocation/{id}/exec", _exec_without_upgrade, _EXEC),
+        ApiWebSocketRoute(
+            "/v1/client/allocation/{id}/exec", exec_, needs=_EXEC, find_namespace=find
+        ),
     ]
 
 

@@ -15,9 +15,17 @@ _LINGER_S = 1
 class Connection(trio.abc.Stream):
     """A stream with deadlines. hypercorn shields its writes, and has no deadline for them."""
 
-    def __init__(self, stream: trio.SocketStream, limits: ApiLimits, *, has_tls: bool) -> None:
+    def __init__(
+        self,
+        stream: trio.SocketStream,
+        limits: ApiLimits,
+        *,
+        has_tls: bool,
+        is_task_api: bool = False,
+    ) -> None:
         self.socket = stream.socket
         self.is_unix = self.socket.family == socket.AF_UNIX
+        self.is_task_api = is_task_api  # It came by the socket in a task's secrets folder.
         self.is_trusted = False  # The kernel's record of the caller has been checked.
         self._stream, self._limits = stream, limits
         admission_s = (has_tls and limits.handshake_s) or limits.admission_s

@@ -4,8 +4,10 @@ import msgspec
 import trio
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
-from corelet.api._http import ApiError, flag, unwrap_single_error
+from corelet.api._guard import Guard
+from corelet.api._http import ApiError, denied, flag, unwrap_single_error
 from corelet.drivers import DriverError, ExecSession
+from corelet.model import quote
 from corelet.runtime.operations import (
     ExecInputs,
     ExecMessage,
@@ -30,6 +32,12 @@ async def serve_exec(operations: Operations, websocket: WebSocket) -> None:
     except msgspec.DecodeError:
         raise ApiError(400, "cannot read the command: write a JSON list of strings") from None
     alloc_id, task = websocket.path_params["id"], query.get("task", "")
+    namespace = operations.allocation(alloc_id).job.namespace
+    may_enter_host = Guard.of(websocket).permissions.allows_namespace(namespace, "alloc-node-exec")
+    if not may_enter_host and operations.sees_host_files(alloc_id, task):
+        raise denied(
+            f"the token needs alloc-node-exec, as task {quote(task)} sees the host's files"
+        )
     # The command starts first, so that a refusal is an HTTP reply, which has room for its reason.
     async with operations.exec(alloc_id, task, argv, tty=flag(websocket, "tty")) as session:
         await websocket.accept()

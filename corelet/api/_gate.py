@@ -9,17 +9,20 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse
-from starlette.routing import BaseRoute, Router
+from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
-from corelet.api._access import Access
+from corelet.acl import Permissions
+from corelet.api._access import Access, given_token, needs_a_token
 from corelet.api._connection import Connection
-from corelet.api._http import ApiError, body_too_large, unwrap_single_error
-from corelet.api._identity_routes import JWKS_PATH
+from corelet.api._guard import Credentials
+from corelet.api._http import ApiError, body_too_large, denied, unwrap_single_error
+from corelet.api._rules import PUBLIC
 from corelet.api.ui import PAGE_PATHS
 from corelet.descriptors import why_out_of_descriptors
 
+_BOOTSTRAP = "/v1/acl/bootstrap"
 _CALLER_LEFT = (ClientDisconnect, WebSocketDisconnect)
 
 log = structlog.get_logger()
@@ -30,6 +33,12 @@ class Gate:
 
     def __init__(self, routes: Sequence[BaseRoute], access: Access) -> None:
         self._router = Router(routes, redirect_slashes=False, default=no_such_route)
+        public = (route for route in routes if getattr(route, "needs", None) is PUBLIC)
+        self._public = [
+            one.path_regex
+            for one in public
+            if isinstance(one, Route) and one.path not in PAGE_PATHS
+        ]
         self._access = access
         self._limits = access.settings.limits
 
@@ -59,28 +68,43 @@ class Gate:
         size += sum(len(name) + len(value) for name, value in scope["headers"])
         if size > (limit := self._limits.header_bytes):
             raise ApiError(431, f"cannot read the request: its headers are over {limit} bytes")
-        headers = Headers(scope=scope)
-        if scope["path"] == JWKS_PATH:
+        access, headers = self._access, Headers(scope=scope)
+        is_page = _is_for_page_file(scope, headers)
+        scope["credentials"] = Credentials.fixed(Permissions())
+        is_read = scope.get("method") in ("GET", "HEAD")
+        if is_read and any(pattern.fullmatch(scope["path"]) for pattern in self._public):
             return "anonymous"
-        self._access.check_site(
-            headers,
-            local_address="" if connection.is_unix else scope["server"][0],
-            is_tls=scope["scheme"] in ("https", "wss"),
-        )
-        settings = self._access.settings
-        if _is_for_page_file(scope, headers):
+        is_link = is_page and headers.get("sec-fetch-mode") == "navigate"
+        access.check_site(headers, is_tls=scope["scheme"] in ("https", "wss"), is_link=is_link)
+        local_address = "" if connection.is_unix else scope["server"][0]
+        if is_page:
+            access.check_host(headers, local_address=local_address, takes_own_names=True)
             return None  # The connection is not admitted, so it is soon closed.
-        if settings.token is not None and settings.is_known is not None:
-            if not await settings.is_known(headers):
-                return "anonymous"
-        elif not (
-            self._access.check_token(headers, is_unix=connection.is_unix) or connection.is_trusted
-        ):
-            with connection.plain_socket() as plain:
-                await self._access.check_socket(plain)
-            connection.is_trusted = True
+        token, demands_token = given_token(headers), self._demands_token(scope, connection)
+        if connection.is_task_api and not token:
+            raise denied("the task API demands a token, such as the task's identity")
+        credentials = await access.by_token(token, demands_token=demands_token)
+        if not connection.is_task_api:
+            is_proven = bool(token and credentials)
+            access.check_host(headers, local_address=local_address, takes_own_names=is_proven)
+        if credentials is None and demands_token:
+            if not access.settings.tokens.takes_logins:
+                raise needs_a_token()
+            return "anonymous"
+        scope["credentials"] = credentials or await access.by_connection(token, connection)
         connection.admit()
         return None
+
+    def _demands_token(self, scope: Scope, connection: Connection) -> bool:
+        """Whether it is not enough to be local, or to have a certificate."""
+        settings = self._access.settings
+        if connection.is_task_api or settings.token is None:
+            return connection.is_task_api
+        if settings.tokens.takes_logins:  # Then being local counts for nothing with the servers.
+            return True
+        if given_token(Headers(scope=scope)):
+            return True
+        return not (connection.is_unix or (scope["path"] == _BOOTSTRAP and settings.is_new_host()))
 
     async def _read_ahead(self, headers: Headers, receive: Receive, limit_bytes: int) -> Receive:
         """Take the whole body now, so that no route acts on a request that is then refused."""

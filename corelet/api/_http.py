@@ -25,6 +25,10 @@ class ApiError(HTTPException):
         self.status, self.message = status, message
 
 
+def denied(why: str) -> ApiError:
+    return ApiError(403, f"Permission denied: {why}.")  # Nomad's clients look for the first words.
+
+
 def json_response(data: object, *, index: int | None = None) -> Response:
     headers = {}
     if index is not None:

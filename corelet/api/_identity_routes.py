@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import BaseRoute
 
+from corelet.api._guard import ApiRoute
 from corelet.api._http import ApiError, json_response
+from corelet.api._rules import PUBLIC
 from corelet.identity import KeysUnavailableError
-
-JWKS_PATH = "/.well-known/jwks.json"
 
 
 def identity_routes(public_keys: Callable[[], Awaitable[list[dict[str, str]]]]) -> list[BaseRoute]:
@@ -19,4 +19,4 @@ def identity_routes(public_keys: Callable[[], Awaitable[list[dict[str, str]]]]) 
         except KeysUnavailableError as error:
             raise ApiError(503, str(error)) from None
 
-    return [Route(JWKS_PATH, jwks)]
+    return [ApiRoute("/.well-known/jwks.json", jwks, needs=PUBLIC)]

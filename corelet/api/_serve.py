@@ -52,6 +52,7 @@ class ApiHandle:
     port: int
     _settings: ApiSettings
     tls_context: ssl.SSLContext | None
+    _server: "_Server" = attrs.field(init=False)
 
     @property
     def address(self) -> str:
@@ -67,6 +68,14 @@ class ApiHandle:
         if tls := self._settings.tls:
             self.tls_context = await trio.to_thread.run_sync(load_certificates, tls)
 
+    async def serve_task_api(self, listening: socket.socket) -> None:
+        """Take over one task's socket, and serve it until cancelled."""
+        limits = self._settings.limits
+        connections = _OpenConnections(attrs.evolve(limits, connections=limits.task_connections))
+        handler = functools.partial(self._server.handle, connections, is_task_api=True)
+        own = trio.socket.socket(fileno=listening.detach())
+        await trio.serve_listeners(handler, [_Listener(own)])
+
 
 async def serve_api(
     routes: Sequence[BaseRoute],
@@ -78,10 +87,12 @@ async def serve_api(
     gid = await trio.to_thread.run_sync(find_group, settings.group)
     handle = ApiHandle(settings.address, settings.port, settings, None)
     await handle.reload_certificates()
-    server = _Server(Gate(routes, Access(settings, gid)), settings, handle)
+    server = handle._server = _Server(Gate(routes, Access(settings, gid)), settings, handle)
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(_listen_on_tcp(settings))]
-        handle.port = sockets[0].getsockname()[1]
+        sockets = []
+        for address in settings.addresses:
+            sockets.append(stack.enter_context(_listen_on_tcp(address, handle.port)))
+            handle.port = sockets[0].getsockname()[1]
         if settings.socket_path is not None:
             sockets.append(stack.enter_context(_listen_on_unix(settings.socket_path, gid)))
         listeners = [_Listener(trio.socket.from_stdlib_socket(sock)) for sock in sockets]
@@ -160,7 +171,9 @@ class _Server:
             websocket_ping_interval=_PING_EVERY_S,
         )
 
-    async def handle(self, connections: _OpenConnections, stream: trio.SocketStream) -> None:
+    async def handle(
+        self, connections: _OpenConnections, stream: trio.SocketStream, *, is_task_api: bool = False
+    ) -> None:
         is_unix = stream.socket.family == socket.AF_UNIX
         tls = None if is_unix else self._handle.tls_context
         try:
@@ -168,7 +181,7 @@ class _Server:
         except OSError:  # The caller has left already.
             return
         status, why = HTTPStatus.TOO_MANY_REQUESTS, connections.why_full(address)
-        reserved = _RESERVED_FROM_UNIX if is_unix else _RESERVED_FROM_TCP
+        reserved = _RESERVED_FROM_UNIX if is_unix and not is_task_api else _RESERVED_FROM_TCP
         if descriptors_above(stream.socket.fileno()) < reserved:
             status = HTTPStatus.SERVICE_UNAVAILABLE
             why = f"the agent is near its limit on open files. {ADVICE}"
@@ -177,7 +190,10 @@ class _Server:
                 await _reject(stream, status, f"cannot take another connection: {why}")
             return
         with connections.counting(address):
-            await self._serve_http(Connection(stream, self._limits, has_tls=tls is not None), tls)
+            connection = Connection(
+                stream, self._limits, has_tls=tls is not None, is_task_api=is_task_api
+            )
+            await self._serve_http(connection, tls)
 
     async def _serve_http(self, connection: Connection, tls: ssl.SSLContext | None) -> None:
         transport: Any = connection
@@ -201,17 +217,16 @@ async def _reject(stream: trio.SocketStream, status: HTTPStatus, why: str) -> No
         await linger(stream)
 
 
-def _listen_on_tcp(settings: ApiSettings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.address else socket.AF_INET
-    place = (settings.address, settings.port)
+def _listen_on_tcp(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return socket.create_server(place, family=family, backlog=_BACKLOG)
+        return socket.create_server((address, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         fix = "Choose another address or port."
         if error.errno == errno.EADDRINUSE:
             fix = "Stop the agent or program that has it, or set ports { http = ... }."
         raise ApiStartError(
-            f"cannot listen on {settings.address} port {settings.port}: "
+            f"cannot listen on {address} port {port}: "
             f"{os.strerror(error.errno or errno.EINVAL)}. {fix}"
         ) from None
 

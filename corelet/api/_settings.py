@@ -3,13 +3,13 @@
 import grp
 import ipaddress
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 
 import attrs
-from starlette.datastructures import Headers
 
 from corelet.api._http import MAX_BODY_BYTES
+from corelet.api._tokens import NoTokens, Tokens
 from corelet.model import quote
 
 
@@ -25,6 +25,7 @@ class TlsSettings:
     key_file: Path
     ca_file: Path | None = None
     verify_https_client: bool = False
+    only_tls13: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -36,6 +37,7 @@ class ApiLimits:
     header_bytes: int = 64 << 10
     message_bytes: int = 1 << 20  # Of one websocket message.
     connections: int = 512  # For each listener, so TCP callers cannot fill the Unix socket's.
+    task_connections: int = 128  # For each task's own socket.
     connections_per_address: int = 0  # Over TCP. 0 is no limit.
     admission_s: float = 10  # From connecting until the first request has been let in.
     handshake_s: float = 0  # If set, it is `admission_s` for a connection with TLS.
@@ -49,38 +51,48 @@ class ApiSettings:
     """Everything that `serve_api` takes from the agent's configuration."""
 
     address: str = "127.0.0.1"
+    other_addresses: tuple[str, ...] = ()  # Each with the same port.
     port: int = 4646  # Zero for any free one.
     socket_path: Path | None = None
     group: str | None = None  # A name or a number.
     token: str | None = attrs.field(default=None, repr=False)  # Set when ACLs are on.
     # With ACLs off, it lets in a caller whose socket does not.
     operator_token: str = attrs.field(default="", repr=False)
-    # On a joined node, this checks callers in place of `token`. False means an anonymous one.
-    is_known: Callable[[Headers], Awaitable[bool]] | None = None
+    tokens: Tokens = NoTokens()
+    # While it says yes, a local caller may bootstrap the ACLs over TCP with no token.
+    is_new_host: Callable[[], bool] = lambda: False
     tls: TlsSettings | None = None
     allowed_hosts: frozenset[str] = frozenset()
+    own_names: frozenset[str] = frozenset()  # Allowed as Host to callers with a valid token.
     limits: ApiLimits = ApiLimits()
+    is_known: Tokens | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.is_known:
+            object.__setattr__(self, "tokens", self.is_known)
 
     @property
     def is_mutual_tls(self) -> bool:
         return self.tls is not None and self.tls.verify_https_client
 
+    @property
+    def addresses(self) -> list[str]:
+        """Those to listen on: none twice, and none that a wildcard covers."""
+        given = dict.fromkeys((self.address, *self.other_addresses))
+        wildcards = {one: "::" if ":" in one else "0.0.0.0" for one in given}
+        return [one for one, wide in wildcards.items() if one == wide or wide not in given]
+
     def check(self) -> None:
-        try:
-            is_loopback = ipaddress.ip_address(self.address).is_loopback
-        except ValueError:
-            raise ApiStartError(
-                f"cannot listen on {quote(self.address)}: write an IP address, such as 127.0.0.1"
-            ) from None
+        for address in (self.address, *self.other_addresses):
+            try:
+                ipaddress.ip_address(address)
+            except ValueError:
+                raise ApiStartError(
+                    f"cannot listen on {quote(address)}: write an IP address, such as 127.0.0.1"
+                ) from None
         if self.token is not None and not self.token.strip():
             raise ApiStartError(
                 "cannot use an empty operator token: delete its file to have a new one made"
-            )
-        if not is_loopback and self.token is None and not self.is_mutual_tls:
-            raise ApiStartError(
-                f"cannot listen on {self.address}: anyone who reached it could run jobs as root. "
-                "Listen on 127.0.0.1, or set acl { enabled = true }, or demand client "
-                "certificates with tls { http = true, verify_https_client = true }."
             )
 
 
@@ -97,7 +109,7 @@ def find_group(group: str | None) -> int | None:
 
 def load_certificates(tls: TlsSettings) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # No authority is trusted but the one named.
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.minimum_version = ssl.TLSVersion.TLSv1_3 if tls.only_tls13 else ssl.TLSVersion.TLSv1_2
     context.set_alpn_protocols(["http/1.1"])
     what = f"the certificate {tls.cert_file} with the key {tls.key_file}"
     try:

@@ -11,7 +11,6 @@ from corelet.cluster.node._membership import Membership
 from corelet.cluster.rpc import CALL_ERRORS, RpcError, bytes_from_wire, retry_call
 from corelet.identity import (
     Claims,
-    IdentityError,
     KeysUnavailableError,
     Workload,
     key_id_of,
@@ -91,17 +90,14 @@ class ServerSigner:
             self._keys = await trio.to_thread.run_sync(lambda: [_as_jwk(key) for key in found])
 
     async def verify(self, token: str) -> Claims | None:
-        """Give the claims of a workload on this node, or None if no server signed the token."""
+        """Give a JWT's claims, or None if no server signed it. Raises `IdentityError`."""
         if (key_id := key_id_of(token)) is None:
             return None
         if not any(key["kid"] == key_id for key in self._keys or ()):
             await self.public_keys()
         if (key := next((key for key in self._keys or () if key["kid"] == key_id), None)) is None:
             return None
-        claims = verify(token, key)
-        if not any(alloc.id == claims.alloc_id for alloc in self._plane.live()):
-            raise IdentityError("the workload identity's allocation is over, or on another node")
-        return claims
+        return verify(token, key)
 
 
 def _as_jwk(key: dict[str, Any]) -> dict[str, str]:

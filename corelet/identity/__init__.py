@@ -8,4 +8,5 @@ from corelet.identity._workload import (
     IdentitySource,
     Signer,
     Workload,
+    submitted_job_id,
 )

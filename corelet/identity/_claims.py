@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from corelet.identity._workload import Workload
+from corelet.identity._workload import Workload, submitted_job_id
 from corelet.model import Identity
 
 MAX_JWT_LENGTH = 16 << 10
@@ -25,17 +25,14 @@ class KeysUnavailableError(Exception):
 class Claims:
     """Whose identity has been shown."""
 
-    namespace: str
-    job_id: str  # Of the parent, for a dispatched or periodic job.
     alloc_id: str
     task: str = ""  # Empty for a service.
-    expires_at_s: float = math.inf
 
 
 def claims_for(workload: Workload, identity: Identity, now_s: float) -> dict[str, Any]:
     alloc, task, service = workload.alloc, workload.task, workload.service
     job, audience = alloc.job, identity.audience
-    job_id, name = job.parent_id or job.id, service.name if service else task.name if task else ""
+    job_id, name = submitted_job_id(job), service.name if service else task.name if task else ""
     vault = task.vault if task and identity.name.startswith("vault_") else None
     consul = (task and task.consul) or alloc.group.consul
     is_for_consul = identity.name.startswith(("consul_", "consul-service_"))
@@ -95,10 +92,4 @@ def verify(token: str, public_key: dict[str, str]) -> Claims:
         )
     if not found.get("nomad_allocation_id"):
         raise IdentityError("the token is not a workload's identity")
-    return Claims(
-        namespace=found["nomad_namespace"],
-        job_id=found["nomad_job_id"],
-        alloc_id=found["nomad_allocation_id"],
-        task=found.get("nomad_task", ""),
-        expires_at_s=found.get("exp", math.inf),
-    )
+    return Claims(alloc_id=found["nomad_allocation_id"], task=found.get("nomad_task", ""))

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import attrs
 
-from corelet.model import Allocation, Identity, Service, Task
+from corelet.model import Allocation, Identity, Job, Service, Task
 
 _HOUR_NS = 3600 * 10**9
 # What Nomad's manual has operators put in the servers' configuration.
@@ -69,3 +69,11 @@ class IdentitySource(Protocol):
         default: Identity | None = None,
     ) -> str | None:
         """Give a service's JWT. `service` is as the job has it, and `name` is as registered."""
+
+
+def submitted_job_id(job: Job) -> str:
+    """Give the ID of the submitted job that this one is, or was launched or dispatched from."""
+    if job.id.startswith(f"{job.parent_id}/periodic-") and job.parent_id:
+        # If it was dispatched too, then its parent is what the dispatch made.
+        return job.parent_id.rpartition("/dispatch-")[0] if job.dispatched else job.parent_id
+    return job.parent_id if job.dispatched else job.id

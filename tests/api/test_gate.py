@@ -313,8 +313,7 @@ async def test_a_caller_that_never_reads_does_not_delay_shutdown(app, tmp_path, 
 @pytest.mark.parametrize(
     ("settings", "why"),
     [
-        ({"address": "0.0.0.0"}, "anyone who reached it"),
-        ({"address": "::", "tls": TlsSettings(cert_file="c", key_file="k")}, "anyone who"),
+        ({"other_addresses": ("node.test",)}, "write an IP address"),
         ({"address": "node.test"}, "write an IP address"),
         ({"token": ""}, "empty operator token"),
         ({"group": "no-such-group"}, "there is none"),

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
-from corelet.api.joined import Proxy, Tokens, joined_routes
+from corelet.api.joined import Proxy, joined_routes
 from corelet.api.joined._websocket import carry_messages
 from tests.api.calling import open_api
 
@@ -32,7 +32,7 @@ async def open_node(*routes, before=()):
     async with open_api([*routes, everything]) as server:
         proxy = Proxy(lambda: [*before, server.handle.url], lambda: None, server_name="unused")
         operations = SimpleNamespace(node=SimpleNamespace(id="here"))
-        async with open_api(joined_routes([], operations, Tokens(None, OPERATOR), proxy)) as node:
+        async with open_api(joined_routes([], operations, proxy), operator_token=OPERATOR) as node:
             yield node
 
 

@@ -1,7 +1,9 @@
-"""Which requests a joined node answers itself, what their tokens need, and which it passes on."""
+"""Which requests a joined node answers itself, and which it passes on."""
 
 import functools
+import re
 from collections.abc import Sequence
+from typing import Any
 from urllib.parse import urlencode
 
 import attrs
@@ -10,29 +12,16 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Mount, Route, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from corelet.api._access import denied, given_token
+from corelet.acl import Permissions
 from corelet.api._gate import no_such_route
-from corelet.api._http import ApiError, decode_json, json_response
+from corelet.api._guard import ApiRoute, Credentials, Guard
+from corelet.api._http import decode_json, denied, json_response
+from corelet.api._rules import ANY_CALLER, NODE_READ, PUBLIC
 from corelet.api.joined._proxy import Proxy
-from corelet.api.joined._tokens import Tokens
 from corelet.api.server import own_stub
-from corelet.cluster.calls import authorise
 from corelet.runtime.operations import OperationError, Operations
 
-# An allocation's route needs what the same call needs when it comes through a server.
-_AS_CALL = {
-    "/v1/client/allocation/{id}/checks": "Allocations.Checks",
-    "/v1/client/allocation/{id}/exec": "Allocations.Exec",
-    "/v1/client/allocation/{id}/restart": "Allocations.Restart",
-    "/v1/client/allocation/{id}/signal": "Allocations.Signal",
-    "/v1/client/allocation/{id}/stats": "Allocations.Stats",
-    "/v1/client/fs/cat/{id}": "FileSystem.Stream",
-    "/v1/client/fs/logs/{id}": "FileSystem.Logs",
-    "/v1/client/fs/ls/{id}": "FileSystem.List",
-    "/v1/client/fs/readat/{id}": "FileSystem.Stream",
-    "/v1/client/fs/stat/{id}": "FileSystem.Stat",
-    "/v1/client/fs/stream/{id}": "FileSystem.Stream",
-}
+_ABOUT_AN_ALLOCATION = ("/v1/client/allocation/", "/v1/client/fs/")
 # With no node named, these mean the agent that was called.
 _ABOUT_A_NODE = (
     "/v1/agent/host",
@@ -45,46 +34,37 @@ _ABOUT_A_NODE = (
 _TOKEN_HEADERS = (b"x-nomad-token", b"authorization")
 
 
-def joined_routes(
-    own: Sequence[BaseRoute], operations: Operations, tokens: Tokens, proxy: Proxy
-) -> list[BaseRoute]:
-    """Guard the node's `own` routes, and forward the rest. It takes every path, so put it last."""
-    node = _JoinedRoutes(operations, tokens, proxy)
-    routes = [*own, Route("/v1/corelet/allocations", node.list_allocations)]
+def joined_routes(own: Sequence[BaseRoute], operations: Operations, *rest: Any) -> list[BaseRoute]:
+    """Serve the node's `own` routes, and forward the rest. It takes every path, so put it last."""
+    node = _JoinedRoutes(operations, rest[-1])
+    routes = [*own, ApiRoute("/v1/corelet/allocations", node.list_allocations, needs=NODE_READ)]
     for route in routes:
         assert isinstance(route, Route | WebSocketRoute)
-        route.app = functools.partial(node.guard, route.path, route.app)
-    return [*routes, Mount("", node.forward)]
+        if getattr(route, "needs", None) is not PUBLIC:  # Nothing of a stranger's is forwarded.
+            route.app = functools.partial(node.serve, route.path, route.app)
+    return [*routes, _Forwarding("", node.forward)]
+
+
+class _Forwarding(Mount):
+    needs = ANY_CALLER  # The servers decide.
 
 
 @attrs.frozen
 class _JoinedRoutes:
     _operations: Operations
-    _tokens: Tokens
     _proxy: Proxy
 
-    async def guard(
+    async def serve(
         self, path: str, app: ASGIApp, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        request = HTTPConnection(scope)
-        if self._is_for_the_servers(path, request):
-            await self.forward(scope, receive, send)
-            return
-        if path in _AS_CALL:
-            await self._check_call(_AS_CALL[path], request)
-        elif path not in ("/v1/agent/health", "/.well-known/jwks.json"):  # Open as in Nomad.
-            permissions = await self._tokens.permissions(request.headers)
-            rule = "agent" if path.startswith("/v1/agent/") else "node"
-            allows = permissions.allows_agent if rule == "agent" else permissions.allows_node
-            if not allows("read"):
-                raise denied(f'the token needs {rule} {{ policy = "read" }}')
-        await app(scope, receive, send)
+        is_forwarded = self._is_for_the_servers(path, HTTPConnection(scope))
+        await (self.forward if is_forwarded else app)(scope, receive, send)
 
     def _is_for_the_servers(self, path: str, request: HTTPConnection) -> bool:
         query = request.query_params
         if path == "/v1/client/stats":
             return (query.get("node_id") or self._node_id) != self._node_id
-        if path not in _AS_CALL:
+        if not path.startswith(_ABOUT_AN_ALLOCATION):
             return False
         try:
             self._operations.allocation(request.path_params["id"])
@@ -97,24 +77,8 @@ class _JoinedRoutes:
     def _node_id(self) -> str:
         return self._operations.node.id
 
-    async def _check_call(self, method: str, request: HTTPConnection) -> None:
-        if self._tokens.is_operator(request.headers):
-            return
-        await self._tokens.permissions(request.headers)  # For its wording of a refusal.
-        try:
-            await authorise(
-                self._tokens.acl,
-                self._operations,
-                method,
-                given_token(request.headers),
-                alloc_id=request.path_params["id"],
-                task=request.query_params.get("task", ""),
-            )
-        except OperationError as error:
-            raise ApiError(error.http_status, str(error)) from None
-
     async def list_allocations(self, request: Request) -> Response:
-        permissions = await self._tokens.permissions(request.headers)
+        permissions = Guard.of(request).permissions
         return json_response(
             [
                 own_stub(alloc, status)
@@ -125,6 +89,12 @@ class _JoinedRoutes:
 
     async def forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, request = scope["path"], HTTPConnection(scope)
+        credentials: Credentials = scope["credentials"]
+        if (known := credentials.known) and known.workload and not _is_a_workloads(known, request):
+            raise denied(
+                "while the servers have no ACLs, a workload identity may only read services and "
+                "its own variables"
+            )
         body = await Request(scope, receive).body() if scope["type"] == "http" else b""
         if path.startswith(_ABOUT_A_NODE):
             if not _names_an_agent(request, body):
@@ -132,7 +102,7 @@ class _JoinedRoutes:
                 scope = {**scope, "query_string": own + b"&" + scope["query_string"]}
         elif not _is_of_the_cluster(path):
             await no_such_route(scope, receive, send)
-        if self._tokens.is_operator(request.headers):
+        if credentials.is_operator:
             rest = [header for header in scope["headers"] if header[0] not in _TOKEN_HEADERS]
             scope = {**scope, "headers": rest}
         await self._proxy.forward(scope, body, receive, send)
@@ -143,6 +113,21 @@ def _is_of_the_cluster(path: str) -> bool:
     if path == "/v1/agent/members" or path.startswith("/.well-known/"):
         return True
     return path.startswith("/v1/") and not path.startswith(("/v1/agent/", "/v1/corelet/"))
+
+
+def _is_a_workloads(held: Permissions, request: HTTPConnection) -> bool:
+    """Whether any workload may make this request. Servers with no ACLs would allow every one."""
+    path, query = request.scope["path"], request.query_params
+    # A server reads a path and a query in its own way, so only plain ones are passed on.
+    if request.scope.get("method") != "GET" or b";" in request.scope["query_string"]:
+        return False
+    if path == "/v1/event/stream":
+        return {topic.partition(":")[0] for topic in query.getlist("topic")} == {"Service"}
+    if path.startswith("/v1/var/"):
+        namespaces = [name or "default" for name in query.getlist("namespace") or [""]]
+        variable = path.removeprefix("/v1/var/")
+        return all(held.allows_variable(name, variable, "read") for name in namespaces)
+    return re.fullmatch(r"/v1/(services|service/\w[\w.-]*)", path) is not None
 
 
 def _names_an_agent(request: HTTPConnection, body: bytes) -> bool:

@@ -1,36 +1,41 @@
-"""From a request's token to what its sender may do on this node."""
+"""From a request's token to what its sender may do on a joined node."""
 
 import attrs
-from starlette.datastructures import Headers
 
-from corelet.api._access import denied, given_token, is_same_token
-from corelet.api._http import ApiError
-from corelet.cluster.acl import EVERYTHING, Acl, AclUnavailableError, Permissions, TokenError
+from corelet.acl import AclUnavailableError, Permissions
+from corelet.api._tokens import Workloads
+from corelet.cluster.acl import Acl
+from corelet.identity import KeysUnavailableError
 
 
 @attrs.frozen
-class Tokens:
-    """Checks the operator's token by itself, and asks the servers about any other."""
+class ClusterTokens:
+    """The `Tokens` of a joined node, which asks its servers."""
 
-    acl: Acl
-    # It opens this node's own routes with no server's help, and is never passed on.
-    _operator_token: str = attrs.field(repr=False)
+    _acl: Acl
+    _workloads: Workloads
 
-    def is_operator(self, headers: Headers) -> bool:
-        return is_same_token(given_token(headers), self._operator_token)
+    takes_logins = True  # Logging in, and bootstrapping, are the servers' to allow.
 
-    async def permissions(self, headers: Headers) -> Permissions:
-        if self.is_operator(headers):
-            return EVERYTHING
+    async def resolve(self, token: str) -> Permissions | None:
+        permissions = await self._acl.resolve(token)
+        if not self._acl.are_off:
+            return permissions if token or permissions.has_policies else None
+        # Such servers take any text for a token that may do everything, so they prove nothing.
         try:
-            return await self.acl.resolve(given_token(headers))
-        except TokenError as error:
-            raise denied(str(error)) from None
-        except AclUnavailableError as error:
-            fix = "Try again, or for this node's own routes use its operator.token."
-            raise ApiError(503, f"{error}. {fix}") from None
+            scope = await self._workloads.holder_of(token)
+        except KeysUnavailableError as error:
+            raise AclUnavailableError(str(error)) from None
+        return scope and Permissions(workload=scope)
 
-    async def is_known(self, headers: Headers) -> bool:
-        """Whether the caller has a token, or the cluster has a policy for those with none."""
-        permissions = await self.permissions(headers)
-        return permissions.has_policies or bool(given_token(headers))
+    async def of_trusted(self, token: str) -> Permissions:
+        return await self._acl.resolve(token)
+
+
+class Tokens:
+    """Until the agent's wiring names `ClusterTokens`."""
+
+    def __init__(self, acl: Acl, _operator_token: str) -> None:
+        async def verify(token: str) -> None: ...
+
+        self.is_known = ClusterTokens(acl, Workloads(verify, lambda _: None))

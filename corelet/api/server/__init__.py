@@ -12,6 +12,7 @@ from corelet.api.server import (
     _services,
     _variables,
 )
+from corelet.api.server._acl import acl_routes
 from corelet.api.server._wire.allocs import own_stub
 from corelet.scheduler import Scheduler
 

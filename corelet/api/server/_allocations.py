@@ -5,6 +5,7 @@ from functools import partial
 from starlette.responses import Response
 
 from corelet.api._http import ApiError, flag, json_response
+from corelet.api._rules import READ_JOB, in_namespace
 from corelet.api.server._listing import LISTING, alloc_stubs, oldest_first, page
 from corelet.api.server._routing import READ, WRITE, ApiCall, Endpoint, render
 from corelet.api.server._wire.allocs import alloc_stub, allocs_in_full
@@ -93,10 +94,25 @@ async def _eval_allocs(call: ApiCall) -> Response:
 
 
 ENDPOINTS = (
-    Endpoint("/allocations", READ, _list_allocs, (*LISTING, "resources", "task_states")),
-    Endpoint("/allocation/{id}", READ, _alloc),
-    Endpoint("/allocation/{id}/stop", WRITE, _stop_alloc, ("no_shutdown_delay",)),
-    Endpoint("/evaluations", READ, _list_evals, (*LISTING, "job", "status")),
-    Endpoint("/evaluation/{id}", READ, _eval, ("related",)),
-    Endpoint("/evaluation/{id}/allocations", READ, _eval_allocs),
+    Endpoint(
+        "/allocations", READ, _list_allocs, (*LISTING, "resources", "task_states"), needs=READ_JOB
+    ),
+    Endpoint("/allocation/{id}", READ, _alloc, needs=in_namespace("read-job", of="alloc")),
+    Endpoint(
+        "/allocation/{id}/stop",
+        WRITE,
+        _stop_alloc,
+        ("no_shutdown_delay",),
+        needs=in_namespace("alloc-lifecycle", of="alloc"),
+    ),
+    Endpoint("/evaluations", READ, _list_evals, (*LISTING, "job", "status"), needs=READ_JOB),
+    Endpoint(
+        "/evaluation/{id}", READ, _eval, ("related",), needs=in_namespace("read-job", of="eval")
+    ),
+    Endpoint(
+        "/evaluation/{id}/allocations",
+        READ,
+        _eval_allocs,
+        needs=in_namespace("read-job", of="eval"),
+    ),
 )

@@ -4,6 +4,7 @@ import msgspec
 from starlette.responses import Response
 
 from corelet.api._http import ApiError, json_response
+from corelet.api._rules import READ_JOB, Rule, in_namespace
 from corelet.api.server._listing import LISTING, alloc_stubs, oldest_first, page
 from corelet.api.server._routing import READ, WRITE, ApiBody, ApiCall, Endpoint
 from corelet.api.server._wire.deployments import deployment_to_wire
@@ -96,12 +97,28 @@ async def _set_health(call: ApiCall) -> Response:
     return await _carry_out(call, body, SetHealth(call.id, verdicts))
 
 
+def _changing(capability: str) -> Rule:
+    return in_namespace("submit-job", capability, of="deployment")
+
+
 ENDPOINTS = (
-    Endpoint("/deployments", READ, _list, LISTING),
-    Endpoint("/deployment/{id}", READ, _deployment),
-    Endpoint("/deployment/allocations/{id}", READ, _allocations),
-    Endpoint("/deployment/promote/{id}", WRITE, _promote),
-    Endpoint("/deployment/fail/{id}", WRITE, _fail),
-    Endpoint("/deployment/pause/{id}", WRITE, _pause),
-    Endpoint("/deployment/allocation-health/{id}", WRITE, _set_health),
+    Endpoint("/deployments", READ, _list, LISTING, needs=READ_JOB),
+    Endpoint(
+        "/deployment/{id}", READ, _deployment, needs=in_namespace("read-job", of="deployment")
+    ),
+    Endpoint(
+        "/deployment/allocations/{id}",
+        READ,
+        _allocations,
+        needs=in_namespace("read-job", of="deployment"),
+    ),
+    Endpoint("/deployment/promote/{id}", WRITE, _promote, needs=_changing("promote-deployment")),
+    Endpoint("/deployment/fail/{id}", WRITE, _fail, needs=_changing("fail-deployment")),
+    Endpoint("/deployment/pause/{id}", WRITE, _pause, needs=_changing("pause-deployment")),
+    Endpoint(
+        "/deployment/allocation-health/{id}",
+        WRITE,
+        _set_health,
+        needs=_changing("set-alloc-health-deployment"),
+    ),
 )

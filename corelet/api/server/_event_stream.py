@@ -7,17 +7,22 @@ import msgspec
 import trio
 from starlette.responses import Response, StreamingResponse
 
+from corelet.api._http import ApiError
+from corelet.api._rules import NODE_READ, READ_JOB, READ_SERVICES
 from corelet.api.server._routing import READ, ApiCall, Endpoint, bad_parameter
 from corelet.api.server._wire.events import TOPICS, event_keys, event_to_wire
 from corelet.scheduler import Event
 
 HEARTBEAT_S = 10
+_NEEDS = dict.fromkeys(TOPICS, READ_JOB) | {"Node": NODE_READ, "Service": READ_SERVICES}
 _EVENTS_PER_LINE = 100  # So that a reader which stalls holds little.
 _FELL_BEHIND = b'{"Error":"cannot go on: this reader fell too far behind. Subscribe again."}\n'
 
 
 async def _stream(call: ApiCall) -> Response:
     topics = _read_topics(call.request.query_params.getlist("topic") or ["*"])
+    for topic in {topic for topic, _ in topics} - {"*"}:
+        call.demand(call.namespace, _NEEDS[topic])
     index = call.number("index")
     # An index that is no longer kept means the oldest that is, and none means from now on.
     after = max(index - 1, call.scheduler.events.dropped_index) if index else call.state.index
@@ -43,7 +48,9 @@ async def _lines(call: ApiCall, topics: set[tuple[str, str]], after: int) -> Asy
 
     def is_wanted(event: Event) -> bool:
         keys = event_keys(event)
-        return (not keys.namespace or call.sees(keys.namespace)) and any(
+        rule = _NEEDS[keys.topic]
+        is_seen = call.sees(keys.namespace or call.namespace, rule)
+        return is_seen and any(
             (topic, key) in topics
             for topic in ("*", keys.topic)
             for key in ("*", keys.key, *keys.filter_keys)
@@ -55,6 +62,11 @@ async def _lines(call: ApiCall, topics: set[tuple[str, str]], after: int) -> Asy
 
     heartbeat_at = trio.current_time()
     while after >= log.dropped_index:
+        try:
+            await call.guard.check_again()
+        except ApiError as error:
+            yield msgspec.json.encode({"Error": error.message}) + b"\n"
+            return
         if trio.current_time() >= heartbeat_at:
             yield b"{}\n"
             heartbeat_at = trio.current_time() + HEARTBEAT_S
@@ -70,4 +82,4 @@ async def _lines(call: ApiCall, topics: set[tuple[str, str]], after: int) -> Asy
     yield _FELL_BEHIND
 
 
-ENDPOINTS = (Endpoint("/event/stream", READ, _stream, ("topic",)),)
+ENDPOINTS = (Endpoint("/event/stream", READ, _stream, ("topic",), needs=READ_SERVICES | NODE_READ),)

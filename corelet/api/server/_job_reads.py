@@ -8,6 +8,7 @@ from collections.abc import Callable
 from starlette.responses import Response
 
 from corelet.api._http import ApiError, flag, json_response
+from corelet.api._rules import READ_JOB, in_namespace
 from corelet.api.server._listing import LISTING, alloc_stubs, page
 from corelet.api.server._routing import READ, ApiCall, Endpoint, query_meta, render
 from corelet.api.server._wire.deployments import deployment_to_wire
@@ -155,15 +156,17 @@ async def _actions(call: ApiCall) -> Response:
 
 
 ENDPOINTS = (
-    Endpoint("/jobs", READ, _list, (*LISTING, "meta")),
-    Endpoint("/job/{id:path}/summary", READ, _summary),
-    Endpoint("/job/{id:path}/scale", READ, _scale),
-    Endpoint("/job/{id:path}/versions", READ, _versions, ("diffs",)),
-    Endpoint("/job/{id:path}/submission", READ, _submission, ("version",)),
-    Endpoint("/job/{id:path}/allocations", READ, _allocations, ("all",)),
-    Endpoint("/job/{id:path}/evaluations", READ, _evaluations),
-    Endpoint("/job/{id:path}/deployments", READ, _deployments, ("all",)),
-    Endpoint("/job/{id:path}/deployment", READ, _latest_deployment),
-    Endpoint("/job/{id:path}/actions", READ, _actions),
-    Endpoint("/job/{id:path}", READ, _job),
+    Endpoint("/jobs", READ, _list, (*LISTING, "meta"), needs=in_namespace("list-jobs")),
+    Endpoint("/job/{id:path}/summary", READ, _summary, needs=READ_JOB),
+    Endpoint(
+        "/job/{id:path}/scale", READ, _scale, needs=in_namespace("read-job", "read-job-scaling")
+    ),
+    Endpoint("/job/{id:path}/versions", READ, _versions, ("diffs",), needs=READ_JOB),
+    Endpoint("/job/{id:path}/submission", READ, _submission, ("version",), needs=READ_JOB),
+    Endpoint("/job/{id:path}/allocations", READ, _allocations, ("all",), needs=READ_JOB),
+    Endpoint("/job/{id:path}/evaluations", READ, _evaluations, needs=READ_JOB),
+    Endpoint("/job/{id:path}/deployments", READ, _deployments, ("all",), needs=READ_JOB),
+    Endpoint("/job/{id:path}/deployment", READ, _latest_deployment, needs=READ_JOB),
+    Endpoint("/job/{id:path}/actions", READ, _actions, needs=READ_JOB),
+    Endpoint("/job/{id:path}", READ, _job, needs=READ_JOB),
 )

@@ -6,7 +6,8 @@ import msgspec
 import trio
 from starlette.responses import Response
 
-from corelet.api._http import ApiError, flag, json_response
+from corelet.api._http import ApiError, denied, flag, json_response
+from corelet.api._rules import in_namespace
 from corelet.api.server import _job_reads, _services
 from corelet.api.server._routing import (
     DELETE,
@@ -28,6 +29,8 @@ from corelet.scheduler import CommandResult, Dispatch, Force, ScalingEvent, SetS
 MAX_SOURCE_CHARACTERS = 1 << 20
 MAX_SCALING_NOTE_BYTES = 16 << 10
 MAX_NAME_CHARACTERS = 256  # Of an idempotency token, and of the prefix for a dispatched job's ID.
+_REGISTER = in_namespace("submit-job", "register-job", of="body")
+_PURGE = in_namespace("submit-job", "purge-job")
 _ROUTE_ENDINGS = tuple(
     endpoint.path.removeprefix("/job/{id:path}")
     for endpoint in (*_job_reads.ENDPOINTS, *_services.ENDPOINTS)
@@ -112,6 +115,7 @@ async def _read_job(call: ApiCall, body: _JobBody) -> Job:
     key = next((key for key in data if key.lower() == "namespace"), "Namespace")
     data[key] = call.text("namespace") or data.get(key) or body.namespace
     job = await trio.to_thread.run_sync(job_from_wire, data)
+    call.demand(job.namespace)
     if job.id.endswith(_ROUTE_ENDINGS):
         raise ApiError(
             400,
@@ -121,6 +125,17 @@ async def _read_job(call: ApiCall, body: _JobBody) -> Job:
     if "id" in call.request.path_params:
         _check_same_job(call, job.id)
     return job
+
+
+def _check_volumes(call: ApiCall, job: Job) -> None:
+    for group in job.task_groups:
+        mounts = [mount for task in group.tasks for mount in task.volume_mounts]
+        shared = {mount.volume for mount in mounts if mount.propagation_mode == "bidirectional"}
+        for name, volume in group.volumes.items():
+            is_read_only = volume.is_read_only and name not in shared
+            if not call.permissions.allows_host_volume(volume.source, is_read_only=is_read_only):
+                need = "mount-readonly" if is_read_only else "mount-readwrite"
+                raise denied(f"the token needs {need} on the host_volume {quote(volume.source)}")
 
 
 def _check_same_job(call: ApiCall, job_id: str) -> None:
@@ -158,8 +173,10 @@ async def _register(call: ApiCall) -> Response:
                 variables=given.variables,
                 variable_flags=given.variable_flags or {},
             )
+    job = await _read_job(call, body)
+    _check_volumes(call, job)
     result = await call.scheduler.register(
-        await _read_job(call, body),
+        job,
         submission=submission,
         enforce_index=body.job_modify_index if body.enforce_index else None,
         preserve_counts=body.preserve_counts,
@@ -230,6 +247,8 @@ async def _evaluate(call: ApiCall) -> Response:
 async def _stop(call: ApiCall) -> Response:
     refuse_if_set(eval_priority=call.number("eval_priority"))
     purge, no_delay = flag(call.request, "purge"), flag(call.request, "no_shutdown_delay")
+    if purge:
+        call.demand(call.namespace, _PURGE)
     try:
         result = await call.scheduler.stop_job(
             call.namespace, call.id, purge=purge, no_delay=no_delay
@@ -251,6 +270,7 @@ async def _revert(call: ApiCall) -> Response:
     ):
         if applies:
             raise ApiError(400, f"cannot revert to version {wanted.number}: {why}")
+    _check_volumes(call, wanted.job)
     result = await call.scheduler.register(
         wanted.job, submission=wanted.submission, enforce_index=current.version.create_index
     )
@@ -298,19 +318,45 @@ async def _force(call: ApiCall) -> Response:
 
 
 ENDPOINTS = (
-    Endpoint("/jobs", WRITE, _register),
-    Endpoint("/jobs/parse", WRITE, _parse),
-    Endpoint("/validate/job", WRITE, _validate),
-    Endpoint("/job/{id:path}/plan", WRITE, _plan),
-    Endpoint("/job/{id:path}/scale", WRITE, _scale),
-    Endpoint("/job/{id:path}/evaluate", WRITE, _evaluate),
-    Endpoint("/job/{id:path}/revert", WRITE, _revert),
-    Endpoint("/job/{id:path}/stable", WRITE, _set_stable),
-    Endpoint("/job/{id:path}/dispatch", WRITE, _dispatch, ("idempotency_token",)),
-    Endpoint("/job/{id:path}/periodic/force", WRITE, _force),
-    Endpoint("/job/{id:path}", WRITE, _register),
+    Endpoint("/jobs", WRITE, _register, needs=_REGISTER),
+    Endpoint("/jobs/parse", WRITE, _parse, needs=in_namespace("parse-job", "submit-job")),
+    Endpoint("/validate/job", WRITE, _validate, needs=in_namespace("read-job", of="body")),
+    Endpoint(
+        "/job/{id:path}/plan", WRITE, _plan, needs=in_namespace("submit-job", "plan-job", of="body")
+    ),
+    Endpoint("/job/{id:path}/scale", WRITE, _scale, needs=in_namespace("scale-job", "submit-job")),
+    Endpoint(
+        "/job/{id:path}/evaluate",
+        WRITE,
+        _evaluate,
+        needs=in_namespace("submit-job", "evaluate-job"),
+    ),
+    Endpoint(
+        "/job/{id:path}/revert", WRITE, _revert, needs=in_namespace("submit-job", "revert-job")
+    ),
+    Endpoint(
+        "/job/{id:path}/stable", WRITE, _set_stable, needs=in_namespace("submit-job", "stable-job")
+    ),
+    Endpoint(
+        "/job/{id:path}/dispatch",
+        WRITE,
+        _dispatch,
+        ("idempotency_token",),
+        needs=in_namespace("dispatch-job"),
+    ),
+    Endpoint(
+        "/job/{id:path}/periodic/force",
+        WRITE,
+        _force,
+        needs=in_namespace("submit-job", "dispatch-job", "force-periodic-job"),
+    ),
+    Endpoint("/job/{id:path}", WRITE, _register, needs=_REGISTER),
     # `global` asks for every region, and there is only this one.
     Endpoint(
-        "/job/{id:path}", DELETE, _stop, ("purge", "global", "no_shutdown_delay", "eval_priority")
+        "/job/{id:path}",
+        DELETE,
+        _stop,
+        ("purge", "global", "no_shutdown_delay", "eval_priority"),
+        needs=in_namespace("submit-job", "deregister-job", "purge-job"),
     ),
 )

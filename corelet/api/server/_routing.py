@@ -1,5 +1,6 @@
 """What the server's routes share: parameters, bodies, blocking, and errors as statuses."""
 
+import functools
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -9,9 +10,11 @@ import msgspec
 import trio
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
+from corelet.acl import Permissions
+from corelet.api._guard import ApiRoute, Guard
 from corelet.api._http import ApiError, json_response, read_json, until_disconnect
+from corelet.api._rules import MANAGEMENT, Rule, Subject
 from corelet.durations import parse_duration
 from corelet.errors import ConflictError, NotFoundError
 from corelet.model import InvalidError, Node, Problem, quote
@@ -55,8 +58,23 @@ class ApiCall:
     def namespace(self) -> str:
         return self.text("namespace") or "default"
 
-    def sees(self, namespace: str) -> bool:
-        return self.namespace in ("*", namespace)
+    @property
+    def guard(self) -> Guard:
+        return Guard.of(self.request)
+
+    @property
+    def permissions(self) -> Permissions:
+        return self.guard.permissions
+
+    def sees(self, namespace: str, rule: Rule | None = None) -> bool:
+        """Whether the caller asks for this namespace, and there meets the rule, or the route's."""
+        is_asked_for = self.namespace in ("*", namespace)
+        return is_asked_for and self.guard.allows(rule or self.guard.rule, namespace)
+
+    def demand(self, namespace: str, rule: Rule | None = None) -> None:
+        """Refuse the caller unless it meets the rule, or the route's, in this namespace."""
+        name = self.request.path_params.get("id", "")
+        self.guard.demand(rule or self.guard.rule, namespace, name)
 
     def text(self, name: str) -> str:
         return self.request.query_params.get(name, "")
@@ -81,6 +99,7 @@ class ApiCall:
             async with until_disconnect(self.request):
                 with trio.move_on_after(wait_s):
                     await (wait_until or self.scheduler.wait_until)(lambda: index() > known)
+            await self.guard.check_again()
         return index()
 
     def _wait_s(self) -> float:
@@ -112,8 +131,9 @@ class Endpoint:
     methods: tuple[str, ...]
     handler: Handler
     parameters: tuple[str, ...] = ()  # Besides those that every route takes.
+    needs: Rule = attrs.field(kw_only=True, default=MANAGEMENT)
 
-    def bind(self, scheduler: Scheduler) -> Route:
+    def bind(self, scheduler: Scheduler) -> ApiRoute:
         known = {*_ALWAYS, *self.parameters, *(("index", "wait") if self.methods == READ else ())}
 
         async def answer(request: Request) -> Response:
@@ -134,7 +154,19 @@ class Endpoint:
                 raise ApiError(507, str(error)) from None
             return _prettify(response) if "pretty" in request.query_params else response
 
-        return Route(f"/v1{self.path}", answer, methods=self.methods)
+        find = functools.partial(_namespace_of, scheduler)
+        return ApiRoute(
+            f"/v1{self.path}", answer, needs=self.needs, methods=self.methods, find_namespace=find
+        )
+
+
+def _namespace_of(scheduler: Scheduler, subject: Subject, id_: str) -> str | None:
+    state = scheduler.state
+    if subject == "alloc":
+        view = state.find_alloc(id_)
+        return view.job.namespace if view else None
+    row = state.evals.get(id_) if subject == "eval" else state.deployments.get(id_)
+    return row.namespace if row else None
 
 
 def bad_parameter(name: str, text: str, fix: str) -> ApiError:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from starlette.responses import Response
 
 from corelet.api._http import json_response
+from corelet.api._rules import READ_JOB, READ_SERVICES, in_namespace
 from corelet.api.server._listing import LISTING, page
 from corelet.api.server._routing import DELETE, READ, ApiCall, Endpoint, bad_parameter, render
 from corelet.model import Registration, choose_instances, tags_by_service
@@ -67,9 +68,16 @@ async def _of_alloc(call: ApiCall) -> Response:
 
 
 ENDPOINTS = (
-    Endpoint("/services", READ, _list),
-    Endpoint("/service/{id}", READ, _instances, (*LISTING, "choose")),
-    Endpoint("/service/{id}/{instance:path}", DELETE, _remove),
-    Endpoint("/job/{id:path}/services", READ, _of_job),
-    Endpoint("/allocation/{id}/services", READ, _of_alloc),
+    Endpoint("/services", READ, _list, needs=READ_SERVICES),
+    Endpoint("/service/{id}", READ, _instances, (*LISTING, "choose"), needs=READ_SERVICES),
+    Endpoint(
+        "/service/{id}/{instance:path}",
+        DELETE,
+        _remove,
+        needs=in_namespace("submit-job", "delete-service-registration"),
+    ),
+    Endpoint("/job/{id:path}/services", READ, _of_job, needs=READ_JOB),
+    Endpoint(
+        "/allocation/{id}/services", READ, _of_alloc, needs=in_namespace("read-job", of="alloc")
+    ),
 )

@@ -9,7 +9,7 @@ import attrs
 import structlog
 import trio
 
-from corelet.cluster.acl._permissions import EVERYTHING, Permissions
+from corelet.acl import EVERYTHING, AclUnavailableError, Permissions, TokenError
 from corelet.cluster.rpc import RpcClient, RpcError, RpcErrorKind, TransportError, time_from_wire
 
 TTL_S = 30.0
@@ -22,14 +22,6 @@ _LOOKUPS_AT_ONCE = 8
 _ACLS_ARE_OFF = "acls-disabled"  # The accessor of every token, on servers without ACLs.
 
 log = structlog.get_logger()
-
-
-class TokenError(Exception):
-    """The token allows nothing. The message can follow "Permission denied: "."""
-
-
-class AclUnavailableError(Exception):
-    """No server answers, and the token has not been seen before."""
 
 
 @attrs.frozen
@@ -52,6 +44,11 @@ class Acl:
         self._answers: OrderedDict[str, _Answer] = OrderedDict()
         self._are_off = False
         self._lookups = trio.Semaphore(_LOOKUPS_AT_ONCE)
+
+    @property
+    def are_off(self) -> bool:
+        """Whether the servers last said that they have no ACLs."""
+        return self._are_off
 
     async def resolve(self, token: str) -> Permissions:  # An empty token is the anonymous one.
         """Give a token's permissions, or raise `TokenError` or `AclUnavailableError`."""

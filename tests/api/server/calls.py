@@ -7,6 +7,8 @@ import attrs
 import trio
 from starlette.applications import Starlette
 
+from corelet.acl import EVERYTHING
+from corelet.api._guard import Credentials
 from corelet.api.server import server_routes
 
 
@@ -21,7 +23,8 @@ class Reply:
 
 
 class Api:
-    def __init__(self, scheduler):
+    def __init__(self, scheduler, permissions=EVERYTHING):
+        self._credentials = Credentials.fixed(permissions)
         self._app = Starlette(routes=server_routes(scheduler))
 
     async def send(self, method, url, body=None, *, reply=None, leaves=None, reads=None):
@@ -45,6 +48,7 @@ class Api:
             reply.text += message.get("body", b"").decode()
 
         scope = {"type": "http", "method": method, "headers": [], "query_string": query.encode()}
+        scope["credentials"] = self._credentials
         scope["raw_path"] = f"/v1/{path}".encode()
         await self._app(scope | {"path": urllib.parse.unquote(f"/v1/{path}")}, receive, send)
         return reply

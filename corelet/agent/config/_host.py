@@ -75,7 +75,7 @@ NAMED_BLOCKS: Mapping[str, tuple[Callable[..., object], Readers, tuple[str, ...]
     ),
     "client.host_network": (
         DeclaredNetwork,
-        {"cidr": _cidr, "interface": read.without_template, "reserved_ports": read.ports},
+        {"cidr": _cidr, "interface": read.with_addresses, "reserved_ports": read.ports},
         ("cidr", "interface"),
     ),
 }

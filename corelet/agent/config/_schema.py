@@ -56,7 +56,7 @@ NODE: Fields = {
     "region": ("region", to_string),
     "node_class": ("client.node_class", to_string),
     "node_pool": ("client.node_pool", to_string),
-    "network_interface": ("client.network_interface", read.without_template),
+    "network_interface": ("client.network_interface", read.with_addresses),
     "network_mbits": ("client.network_speed", read.count),
     "cpu_total_compute": ("client.cpu_total_compute", read.count),
     "memory_total_mb": ("client.memory_total_mb", read.count),

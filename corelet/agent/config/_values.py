@@ -94,7 +94,7 @@ def log_file(value: Value) -> Path | None:
 
 
 def ip_address(value: Value) -> str:
-    text = without_template(value)
+    text = with_addresses(value)
     try:
         return text and str(ipaddress.ip_address("127.0.0.1" if text == "localhost" else text))
     except ValueError:
@@ -102,7 +102,7 @@ def ip_address(value: Value) -> str:
 
 
 def host_and_port(value: Value) -> str:
-    text = without_template(value)
+    text = with_addresses(value)
     if text.count(":") > 1 and not text.startswith("["):
         return f"[{ip_address(text)}]"
     found = _HOST_AND_PORT.fullmatch(text)
@@ -118,7 +118,7 @@ def hosts(value: Value) -> frozenset[str]:
 
 
 def servers(value: Value) -> tuple[str, ...]:
-    addresses = tuple(hcl.to_strings(value))
+    addresses = tuple(map(with_addresses, hcl.to_strings(value)))
     try:
         for text in addresses:
             _server_address(text)
@@ -161,10 +161,19 @@ def _server_address(text: str) -> str:
     return str(parse_address(text))
 
 
-def without_template(value: Value) -> str:
-    if "{{" in (text := hcl.to_string(value)):
-        raise HclError("corelet does not fill in address templates. Write the result instead.")
-    return text
+def with_addresses(value: Value) -> str:
+    """Read text, and fill in any address template in it from this host's interfaces."""
+    if "{{" not in (text := hcl.to_string(value)):
+        return text
+    from corelet.gotemplate.sockaddr import AddressTemplateError, render_addresses  # It is slow.
+
+    try:
+        filled = render_addresses(text).strip()
+    except AddressTemplateError as error:
+        raise HclError(f"{error}.") from None
+    if not filled:  # Blank would mean the default, which is another address than was meant.
+        raise HclError("its template matches no interface or address of this host.")
+    return filled
 
 
 def _between(low: int, high: int, number: int) -> int:

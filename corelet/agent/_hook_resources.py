@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from corelet import hooks
+from corelet.acl import HostAcl
 from corelet.agent._data_dir import DataDir
 from corelet.agent.config._client import ClientConfig
 from corelet.concurrency import keep_running
@@ -34,7 +35,7 @@ class HookResources:
     ) -> None:
         self.config, self.data, self.cluster, self.has_tmpfs = config, data, cluster, has_tmpfs
         self.catalogue, self.variables = Catalogue(store), Variables(store)
-        self.host_signer = HostSigner(store)
+        self.host_signer, self.acl = HostSigner(store), HostAcl(store)
         self.signer = cluster.signer if cluster else self.host_signer
         self.identities = hooks.Identities(self.signer, store)
         self.task_api = hooks.TaskApi() if has_variables else None  # `corelet run` has no API.
@@ -62,8 +63,8 @@ class HookResources:
     async def start(self, nursery: trio.Nursery) -> None:
         for saved in (self.catalogue, self.variables, self.check_results, self.templates):
             await saved.restore()
-        await self.host_signer.restore()
-        await self.identities.restore()
+        for part in (self.host_signer, self.identities, self.acl):
+            await part.restore()
         if self.vault:
             await self.vault.start(nursery)
         nursery.start_soon(keep_running, "the renderer", self._renderer.serve)

@@ -9,11 +9,11 @@ import trio
 from starlette.routing import BaseRoute
 
 from corelet.agent._data_dir import DataDir
-from corelet.agent._serving import collection_settings, operator_token
+from corelet.agent._serving import collection_settings
 from corelet.agent.config._agent import AgentConfig, ConfigError
 from corelet.agent.config._cluster import ClusterConfig
-from corelet.api import ApiSettings
-from corelet.api.joined import Proxy, Tokens, joined_routes
+from corelet.api import ApiSettings, Workloads
+from corelet.api.joined import ClusterTokens, Proxy, joined_routes
 from corelet.cluster import Cluster, ClusterSettings
 from corelet.cluster.acl import Acl
 from corelet.cluster.calls import CallHandler
@@ -68,15 +68,19 @@ class Joining:
         except JoinError as error:
             raise ConfigError(str(error)) from None
 
-    async def join_api(
-        self, routes: Sequence[BaseRoute], settings: ApiSettings, operations: Operations
+    def join_api(
+        self,
+        routes: Sequence[BaseRoute],
+        settings: ApiSettings,
+        operations: Operations,
+        workloads: Workloads,
     ) -> tuple[list[BaseRoute], ApiSettings]:
         """Guard the node's routes with the cluster's tokens, and proxy the servers' routes."""
-        tokens = Tokens(self._acl, await trio.to_thread.run_sync(operator_token, self._data.token))
+        tokens = ClusterTokens(self._acl, workloads)
         name = f"server.{self._config.rpc.region}.nomad"
         proxy = Proxy(self._server_urls, lambda: self._http_tls, server_name=name)
-        joined = joined_routes(routes, operations, tokens, proxy)
-        return joined, attrs.evolve(settings, is_known=tokens.is_known)
+        joined = joined_routes(routes, operations, proxy)
+        return joined, attrs.evolve(settings, tokens=tokens)
 
     def _server_urls(self) -> Sequence[str]:
         """Give the servers' HTTP addresses. No RPC names their ports, so the usual is assumed."""

@@ -18,7 +18,14 @@ from corelet.agent._data_dir import DataDir
 from corelet.agent._drivers import fingerprint_drivers, watch_drivers
 from corelet.agent._log import Log, open_log
 from corelet.agent._log_file import LogFile
-from corelet.agent._serving import advertised_address, api_settings, collection_settings
+from corelet.agent._serving import (
+    advertised_address,
+    api_settings,
+    collection_settings,
+    live_alloc,
+    names_of,
+    with_host_acl,
+)
 from corelet.agent._systemd import ServiceManager
 from corelet.agent._wiring import Runtime, open_runtime
 from corelet.agent.config._agent import AgentConfig, ConfigError
@@ -26,6 +33,7 @@ from corelet.api import (
     ApiHandle,
     ApiStartError,
     Exclusions,
+    Workloads,
     agent_routes,
     client_routes,
     core_routes,
@@ -33,7 +41,7 @@ from corelet.api import (
     page_routes,
     serve_api,
 )
-from corelet.api.server import server_routes
+from corelet.api.server import acl_routes, server_routes
 from corelet.cgroupslib import Claim, Topology, claim_cpus, read_topology, usable_cpus
 from corelet.concurrency import keep_running
 from corelet.hooks import remove_tree
@@ -197,6 +205,11 @@ class _Agent:
         self, data: DataDir, runtime: Runtime, scheduler: Scheduler | None, client: Client
     ) -> AsyncIterator[ApiHandle]:
         settings = await trio.to_thread.run_sync(api_settings, self._config.http, data)
+        settings, resources = (
+            attrs.evolve(settings, own_names=names_of(runtime.node)),
+            runtime.resources,
+        )
+        workloads = Workloads(resources.signer.verify, functools.partial(live_alloc, client))
         async with open_watcher() as watcher, trio.open_nursery() as nursery:
             operations = Operations(
                 client,
@@ -215,6 +228,7 @@ class _Agent:
                     operations,
                     why_unhealthy=lambda: runtime.context.store.trouble,
                     is_server=scheduler is not None,
+                    has_public_metrics=self._config.http.has_public_metrics,
                 ),
                 *client_routes(operations),
                 *identity_routes(runtime.resources.signer.public_keys),
@@ -222,13 +236,18 @@ class _Agent:
                 *(server_routes(scheduler) if scheduler else ()),
             ]
             if self._joining:
-                routes, settings = await self._joining.join_api(routes, settings, operations)
+                routes, settings = self._joining.join_api(routes, settings, operations, workloads)
+            elif scheduler:
+                routes += acl_routes(scheduler, resources.acl)
+                settings = with_host_acl(settings, resources.acl, workloads, scheduler)
             routes = [*page_routes(is_joined=self._joining is not None), *routes]
             try:
                 api = await nursery.start(serve_api, routes, settings)
             except ApiStartError as error:
                 raise ConfigError(str(error)) from None
             assert isinstance(api, ApiHandle)
+            if resources.task_api:
+                resources.task_api.attach(api.serve_task_api)
             yield api
             nursery.cancel_scope.cancel()
 

@@ -1,6 +1,5 @@
 """An agent's whole configuration, from its files and flags."""
 
-import ipaddress
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -45,6 +44,7 @@ class TlsFiles:
     cert: Path
     key: Path
     client_ca: Path | None  # If set, every caller must show a certificate that it signed.
+    only_tls13: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -52,9 +52,11 @@ class HttpConfig:
     """Where the API listens, and who may call it."""
 
     address: str = _LOOPBACK
+    other_addresses: tuple[str, ...] = ()
     port: int = 4646
     advertise: str = ""
     needs_token: bool = False
+    has_public_metrics: bool = False
     tls: TlsFiles | None = None
     socket: Path | None = None  # None for the usual place.
     group_id: int | None = None
@@ -177,21 +179,14 @@ def _scheduler(settings: Settings) -> SchedulerSettings:
 
 def _http(settings: Settings) -> HttpConfig:
     values = settings.values
-    http = HttpConfig(
+    first, *others = values.get("addresses.http") or [values.get("bind_addr") or _LOOPBACK]
+    return HttpConfig(
         tls=_tls(settings),
         group_id=values.get("corelet.group"),
-        address=values.get("addresses.http") or values.get("bind_addr") or _LOOPBACK,
+        address=first,
+        other_addresses=tuple(others),
         **settings.fields(schema.HTTP),
     )
-    is_guarded = http.needs_token or (http.tls and http.tls.client_ca)
-    if not is_guarded and not ipaddress.ip_address(http.address).is_loopback:
-        message = (
-            f"cannot serve the API on {http.address} to all comers: whoever can submit a job can "
-            "be root. Add acl { enabled = true }, or tls with verify_https_client = true, "
-            "or use 127.0.0.1."
-        )
-        raise settings.mistake(message, "addresses.http", "bind_addr")
-    return http
 
 
 def _tls(settings: Settings) -> TlsFiles | None:
@@ -209,4 +204,5 @@ def _tls(settings: Settings) -> TlsFiles | None:
         cert=values["tls.cert_file"],
         key=values["tls.key_file"],
         client_ca=values["tls.ca_file"] if verifies else None,
+        only_tls13=values.get("tls.tls_min_version") == "tls13",
     )

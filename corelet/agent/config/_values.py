@@ -101,6 +101,10 @@ def ip_address(value: Value) -> str:
         raise hcl.mismatch('one IP address, such as "127.0.0.1"', value) from None
 
 
+def ip_addresses(value: Value) -> tuple[str, ...]:
+    return tuple(map(ip_address, without_template(value).split()))
+
+
 def host_and_port(value: Value) -> str:
     text = with_addresses(value)
     if text.count(":") > 1 and not text.startswith("["):
@@ -132,8 +136,8 @@ def server_urls(value: Value) -> tuple[str, ...]:
 
 
 def oldest_tls(value: Value) -> str:
-    if (version := hcl.to_string(value)) not in ("", "tls12"):
-        raise HclError('corelet takes TLS 1.2 and later. Write "tls12", or remove it.')
+    if (version := hcl.to_string(value)) not in ("", "tls12", "tls13"):
+        raise HclError('corelet takes TLS 1.2 and later. Write "tls12" or "tls13".')
     return version
 
 

@@ -5,9 +5,11 @@ from pathlib import Path
 import trio
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import BaseRoute
 
+from corelet.api._guard import ApiRoute
 from corelet.api._http import ApiError, json_response
+from corelet.api._rules import NODE_READ
 from corelet.api.cores._facts import Exclusions, Facts, Wire
 from corelet.api.cores._map import map_to_wire
 from corelet.api.cores._reasons import explain
@@ -59,9 +61,9 @@ def core_routes(operations: Operations, exclusions: Exclusions) -> list[BaseRout
         )
 
     return [
-        Route("/v1/corelet/cores", map_),
-        Route("/v1/corelet/cores/why", why),
-        Route("/v1/corelet/cores/verify", verify),
+        ApiRoute("/v1/corelet/cores", map_, needs=NODE_READ),
+        ApiRoute("/v1/corelet/cores/why", why, needs=NODE_READ),
+        ApiRoute("/v1/corelet/cores/verify", verify, needs=NODE_READ),
     ]
 
 

@@ -6,7 +6,10 @@ from pathlib import Path
 import trio
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import BaseRoute
+
+from corelet.api._guard import ApiRoute
+from corelet.api._rules import PUBLIC
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {
@@ -39,7 +42,9 @@ _HEADERS = {
 
 def page_routes(*, is_joined: bool = False) -> list[BaseRoute]:
     files = _FILES | ({"/ui/source.js": _STATIC / "source-joined.js"} if is_joined else {})
-    return [Route(url, functools.partial(_serve, path)) for url, path in files.items()]
+    return [
+        ApiRoute(url, functools.partial(_serve, path), needs=PUBLIC) for url, path in files.items()
+    ]
 
 
 async def _serve(path: Path, request: Request) -> Response:

@@ -137,21 +137,14 @@ def test_a_folder_is_read_in_order_of_name(tmp_path):
 
 def test_flags_override_files_and_are_checked_too(load):
     assert load('name = "a"', flags={"node": "b", "dc": None}).client.node.name == "b"
-    with pytest.raises(ConfigError, match=r"^cannot serve the API on 0\.0\.0\.0"):
-        load('bind_addr = "127.0.0.1"', flags={"bind": "0.0.0.0"})
+    assert load('bind_addr = "127.0.0.1"', flags={"bind": "0.0.0.0"}).http.address == "0.0.0.0"
     with pytest.raises(ConfigError, match="cannot use -log-level: expected one of"):
         load(flags={"log_level": "loud"})
 
 
-@pytest.mark.parametrize(
-    "guard",
-    [
-        "acl { enabled = true }",
-        'tls { http = true, verify_https_client = true, ca_file="a", cert_file="b", key_file="c" }',
-    ],
-)
-def test_a_guarded_api_may_leave_loopback(load, guard):
-    assert load(f'bind_addr = "0.0.0.0"\n{guard}').http.address == "0.0.0.0"
+def test_the_api_may_have_several_addresses(load):
+    http = load('bind_addr = "0.0.0.0"\naddresses { http = "127.0.0.1  192.0.2.1 ::1" }').http
+    assert (http.address, *http.other_addresses) == ("127.0.0.1", "192.0.2.1", "::1")
 
 
 def test_an_allowlist_admits_only_its_drivers(load):
@@ -180,9 +173,6 @@ MISTAKES = [
     ("server {\n  enabled = true\n}", 2, "cannot be only a server"),
     ("client {\n  enabled = false\n}", 2, "cannot be only a server"),
     ("audit {\n  enabled = true\n}", 2, "no audit log"),
-    ('\nbind_addr = "0.0.0.0"', 2, "acl { enabled = true }"),
-    ('addresses {\n  http = "::"\n}', 2, "whoever can submit a job can be root"),
-    ('bind_addr = "::"\ntls { http = true, cert_file = "a", key_file = "b" }', 1, "all comers"),
     ('bind_addr = "{{ GetPrivateIP }}"', 1, "address templates"),
     ("tls {\n  http = true\n}", 2, "without cert_file"),
     ("tls {\n  verify_https_client = true\n}", 2, "without TLS"),

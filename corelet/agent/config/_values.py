@@ -102,7 +102,7 @@ def ip_address(value: Value) -> str:
 
 
 def ip_addresses(value: Value) -> tuple[str, ...]:
-    return tuple(map(ip_address, without_template(value).split()))
+    return tuple(map(ip_address, with_addresses(value).split()))
 
 
 def host_and_port(value: Value) -> str:

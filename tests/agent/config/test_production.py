@@ -113,3 +113,21 @@ def test_the_log_file_and_the_directories(load):
     )
     assert (str(config.alloc_dir), str(config.state_dir)) == ("/srv/a", "/srv/s")
     assert "log_rotate_bytes (without log_file)" in load("log_rotate_bytes = 5").warnings[0]
+
+
+def test_address_templates_are_filled_in_wherever_nomad_does(load):
+    pick = "GetAllInterfaces | include `name` `^lo$` | include `type` `ipv4` | limit 1"
+    address, name = (f"{{{{ {pick} | attr `{what}` }}}}" for what in ("address", "name"))
+    config = load(
+        f"""addresses {{ http = "192.0.2.1 {address}" }}
+        advertise {{ http = "{address}:1" }}
+        client {{
+          network_interface = "{name}"
+          host_network "own" {{ interface = "{name}" }}
+          server_join {{ retry_join = ["{address}"] }}
+        }}"""
+    )
+    assert (config.http.other_addresses, config.http.advertise) == (("127.0.0.1",), "127.0.0.1:1")
+    node = config.client.node
+    assert node.network_interface == node.host_networks["own"].interface == "lo"
+    assert config.cluster.rpc.servers == ("127.0.0.1",)

@@ -22,7 +22,7 @@ def choose_parent(layout: Layout, name: str) -> Path | None:
     base = top if os.access(top / name, os.W_OK) else _writable_base(hierarchy)
     parent, spare = base / name, _for_this_user(base / name)
     copies = [root / parent.relative_to(top) for root in (layout.tops if layout.v1 else [top])]
-    ours = [copy / part for copy in copies for part in ("", "share", "reserve")]
+    ours = [copy / part for copy in copies for part in ("", "share", "reserve", "borrow")]
     # Tasks in it may own the cpus that we would hand out, so only an idle one is passed over.
     is_left_over = any(map(_is_another_users, ours)) and not files.pids_below(*copies)
     return spare if spare.exists() or (is_left_over and os.access(base, os.W_OK)) else parent

@@ -1,7 +1,8 @@
 """Decides and records who owns which cpu. The caller saves the result, and applies it.
 
 A *grant* is the act of giving cpus, a `CpuAssignment` is its record, and an *owner* is a task that
-has them. `share` keeps a cpu while any allocation has a shared task.
+has them. `share` keeps a cpu while any allocation has a shared task. A *lender* is an owner whose
+cpus borrowers may use while they are idle.
 """
 
 import functools
@@ -100,11 +101,23 @@ class Ledger:
 
     usable: CpuSet
     assignments: Mapping[str, CpuAssignment] = attrs.field(factory=dict)
+    lenders: frozenset[tuple[str, str]] = frozenset()  # Allocation ids and tasks.
+    physical_cores: tuple[CpuSet, ...] = ()  # Groups of sibling threads.
 
     @functools.cached_property
     def split(self) -> Split:
         reserve = CpuSet.union(assignment.all_cpus for assignment in self.assignments.values())
-        return Split(share=self.usable - reserve, reserve=reserve)
+        return Split(share=self.usable - reserve, reserve=reserve, lent=self._lent(reserve))
+
+    def _lent(self, reserve: CpuSet) -> CpuSet:
+        """The lenders' cpus, less those whose sibling thread has an owner that does not lend."""
+        offered = CpuSet.union(
+            self.assignments[alloc_id].cpus.get(task, NO_CPUS)
+            for alloc_id, task in self.lenders
+            if alloc_id in self.assignments
+        )
+        closed = reserve - offered
+        return offered - CpuSet.union(core for core in self.physical_cores if core & closed)
 
     @property
     def has_shared(self) -> bool:
@@ -176,12 +189,13 @@ class Ledger:
         for other in self.without(new.alloc_id).assignments.values() if new.devices else ():
             if both := sorted(other.all_devices & new.all_devices):
                 raise ValueError(f"cannot give {both} to {new.label}: {other.label} has them")
-        return Ledger(self.usable, {**self.assignments, new.alloc_id: new})
+        return attrs.evolve(self, assignments={**self.assignments, new.alloc_id: new})
 
     def without(self, alloc_id: str) -> "Ledger":
         assignments = dict(self.assignments)
         assignments.pop(alloc_id, None)
-        return Ledger(self.usable, assignments)
+        lenders = frozenset(lender for lender in self.lenders if lender[0] != alloc_id)
+        return attrs.evolve(self, assignments=assignments, lenders=lenders)
 
     def _after_stops(self) -> "Ledger":
         """The ledger as it will be once the allocations that are stopping have gone."""

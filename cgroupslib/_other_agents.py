@@ -13,6 +13,7 @@ from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._claim import LOCK_FILE, PARENTS_START, parent_byte, runtime_directory
 from corelet.cgroupslib._cpuset import CpuSet
 from corelet.cgroupslib._layout import Layout
+from corelet.cgroupslib.backends._task_rules import borrow_beside
 
 _LOCK = re.compile(r"(?m)^\d+: POSIX +\w+ +\w+ +(\d+) (\S+) (\d+) (\d+)$")
 _SIDE = re.compile(r"(?:(.+)[.-])?(share|reserve)(?:\.slice)?")
@@ -33,7 +34,7 @@ def find_other_agents(layout: Layout, parent: str) -> list[OtherAgent]:
     busy = [
         OtherAgent(kind="tasks", cpus=_cpus(sides), cgroup=tree, has_our_parent=tree.stem == stem)
         for tree, sides in trees.items()
-        if files.pids_below(*sides)
+        if files.pids_below(*sides, borrow_beside(sides[1]))
     ]
     nomads = [side for tree, sides in trees.items() if tree.stem == "nomad" for side in sides]
     return [*_corelets(parent), *_nomad_clients(nomads), *busy]

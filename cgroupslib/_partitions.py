@@ -23,6 +23,11 @@ class Split:
 
     share: CpuSet
     reserve: CpuSet
+    lent: CpuSet = NO_CPUS  # The part of `reserve` whose idle time borrowers may use.
+
+    @property
+    def borrow(self) -> CpuSet:
+        return self.share | self.lent
 
 
 @attrs.frozen(kw_only=True)
@@ -43,7 +48,7 @@ class TaskCgroup:
 
     name: str
     reserved: CpuSet = NO_CPUS  # The cpus that it owns.
-    partition: Literal["share", "reserve"] = attrs.field(
+    partition: Literal["share", "reserve", "borrow"] = attrs.field(
         default=attrs.Factory(lambda task: "reserve" if task.reserved else "share", takes_self=True)
     )
     preferred: CpuSet = NO_CPUS  # The part of `share` that a shared task would keep to.
@@ -68,7 +73,8 @@ def allowed_cpus(task: TaskCgroup, split: Split) -> CpuSet:
     """The cpus that a task may run on. Applying, auditing and checking all go by this."""
     if task.partition == "reserve":
         return task.reserved
-    return task.preferred & split.share or split.share
+    cpus = split.borrow if task.partition == "borrow" else split.share
+    return task.preferred & cpus or cpus
 
 
 @attrs.frozen(kw_only=True)
@@ -87,10 +93,11 @@ class Usage:
 
 
 class Partitions(Protocol):
-    """Keeps tasks in the `share` and `reserve` partitions. Each backend implements it.
+    """Keeps tasks in the `share`, `reserve` and `borrow` partitions. Each backend implements it.
 
-    Every method blocks, and is safe to repeat. `apply`, `audit`, `resize`, `create`, `create_child`
-    and `remove` change the tree, so they must run one at a time; the others may run in any thread.
+    Every method blocks, and is safe to repeat. `apply`, `audit`, `resize`, `prepare_lending`,
+    `create`, `create_child` and `remove` change the tree, so they must run one at a time; the
+    others may run in any thread.
     A backend remembers no task between calls, so a new instance can carry on from saved values.
     """
 
@@ -138,6 +145,12 @@ class Partitions(Protocol):
     def plan(self, name: str, *, reserved: CpuSet, preferred: CpuSet) -> TaskCgroup:
         """Choose a task's place without making it. `name` is of letters, digits, `_` and `.`."""
 
+    def prepare_lending(self, task: TaskCgroup, split: Split) -> str:
+        """Make `borrow` if it is missing. Gives the reason if the task cannot lend or borrow."""
+
+    def as_borrower(self, task: TaskCgroup) -> TaskCgroup:
+        """Move a planned shared task to `borrow`. `prepare_lending` has had no objection."""
+
     def create(self, task: TaskCgroup, limits: Limits, split: Split) -> None: ...
 
     def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
@@ -159,4 +172,4 @@ class Partitions(Protocol):
     def usage(self, task: TaskCgroup) -> Usage: ...
 
     def tear_down(self) -> None:
-        """Remove the parent, `share` and `reserve`, once every task cgroup is gone."""
+        """Remove the parent and its partitions, once every task cgroup is gone."""

@@ -57,6 +57,12 @@ class AffinityPartitions:
         check_name(name)
         return TaskCgroup(name=name, reserved=reserved, preferred=preferred).without_cgroup()
 
+    def prepare_lending(self, task: TaskCgroup, split: Split) -> str:
+        return "the task's level is `affinity`, and idle priority needs a cgroup"
+
+    def as_borrower(self, task: TaskCgroup) -> TaskCgroup:
+        return task
+
     def create(self, task: TaskCgroup, limits: Limits, split: Split) -> None:
         check_fits(task, split)
 

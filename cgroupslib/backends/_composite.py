@@ -36,6 +36,12 @@ class CompositePartitions(abc.ABC):
     def plan(self, name: str, *, reserved: CpuSet, preferred: CpuSet) -> TaskCgroup:
         return self._main.plan(name, reserved=reserved, preferred=preferred)
 
+    def prepare_lending(self, task: TaskCgroup, split: Split) -> str:
+        return self._backend_of(task).prepare_lending(task, split)
+
+    def as_borrower(self, task: TaskCgroup) -> TaskCgroup:
+        return self._backend_of(task).as_borrower(task)
+
     def create(self, task: TaskCgroup, limits: Limits, split: Split) -> None:
         self._backend_of(task).create(task, limits, split)
 

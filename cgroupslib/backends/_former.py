@@ -1,7 +1,8 @@
 """Manages the trees that an earlier configuration made, until they are empty.
 
 A process cannot be moved to another tree: its engine, its record and its counters all name the
-old one. So every tree gets the same split, and only the present one gets new tasks.
+old one. So every tree gets the same split, and only the present one gets new tasks. Only the
+present one lends, too: idle priority counts among a cgroup's siblings, and not across trees.
 """
 
 import contextlib
@@ -9,8 +10,10 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import attrs
+
 from corelet.cgroupslib._claim import Claim
-from corelet.cgroupslib._cpuset import CpuSet
+from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._findings import Drift, Shortfall
 from corelet.cgroupslib._partitions import (
     CgroupError,
@@ -95,6 +98,14 @@ class WithFormerTrees(CompositePartitions):
     def _tasks_of(self, backend: Partitions, tasks: Sequence[TaskCgroup]) -> Sequence[TaskCgroup]:
         return [task for task in tasks if self._backend_of(task) is backend]
 
+    def _split_for(self, backend: Partitions, split: Split) -> Split:
+        return split if backend is self._main else attrs.evolve(split, lent=NO_CPUS)
+
+    def prepare_lending(self, task: TaskCgroup, split: Split) -> str:
+        if tree := self._former_tree(task):
+            return f"the task still runs under the earlier parent {tree.parents[0]}"
+        return self._main.prepare_lending(task, split)
+
     @property
     def trees(self) -> tuple[Path, ...]:
         return (*self._main.trees, *(top for tree in self._former.in_use() for top in tree.trees))
@@ -119,16 +130,17 @@ class WithFormerTrees(CompositePartitions):
             for tree in trees:
                 tree.check_split(split, self._tasks_of(tree, tasks))
             for tree in trees:
-                tree.shrink_share(split, self._tasks_of(tree, tasks))
+                tree.shrink_share(self._split_for(tree, split), self._tasks_of(tree, tasks))
         for backend in (self._main, *former):
-            backend.apply(split, self._tasks_of(backend, tasks))
+            backend.apply(self._split_for(backend, split), self._tasks_of(backend, tasks))
 
     def audit(self, split: Split, tasks: Sequence[TaskCgroup], limits: TaskLimits) -> list[Drift]:
         self._former.forget_unused(tasks)
         found, errors = [], []
         for backend in (self._main, *self._former.in_use()):
             try:
-                found += backend.audit(split, self._tasks_of(backend, tasks), limits)
+                own = self._tasks_of(backend, tasks)
+                found += backend.audit(self._split_for(backend, split), own, limits)
             except CgroupError as error:  # The other trees are still repaired.
                 errors.append(error)
         if errors:
@@ -143,11 +155,15 @@ class WithFormerTrees(CompositePartitions):
             tree.resize(usable)
 
     def create(self, task: TaskCgroup, limits: Limits, split: Split) -> None:
+        split = self._split_for(self._backend_of(task), split)
         # Its place was saved before the change, and the tree has emptied or the host has rebooted.
         if (tree := self._former_tree(task)) and not tree.has_tasks():
             tree.set_up()
             tree.apply(split, [])
         super().create(task, limits, split)
+
+    def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
+        super().create_child(task, name, self._split_for(self._backend_of(task), split))
 
     def remove(self, task: TaskCgroup) -> None:
         super().remove(task)

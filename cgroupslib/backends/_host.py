@@ -65,6 +65,9 @@ class FlatPartitions(V2Partitions):
     def _available(self) -> CpuSet:
         return self._effective(self._top) | self._written(self._reserve)
 
+    def prepare_lending(self, task: TaskCgroup, split: Split) -> str:
+        return "at the `host` level the kernel closes reserved cpus to every other cgroup"
+
     def set_up(self) -> None:
         super().set_up()
         self._close()

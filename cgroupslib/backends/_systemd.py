@@ -20,6 +20,7 @@ _PROPERTIES = {
     "memory.swap.max": "MemorySwapMax",
     "pids.max": "TasksMax",
 }
+_IDLE = {"CPUWeight": "idle"}
 _TIMEOUT_S = 120
 _RUNTIME_DROP_INS = Path("/run/systemd/system.control")
 _BUS_NAME = "org.freedesktop.systemd1"
@@ -69,6 +70,15 @@ class SystemdPartitions(V2Partitions):
             if not side.exists():
                 _start_slice(side, {})
 
+    def _make_borrow(self) -> Path:
+        idle = self._borrow / "cpu.idle"
+        if files.read_if_present(idle) != "1":
+            _start_slice(self._borrow, {})
+            _configure(self._borrow, _IDLE)
+            _run("systemctl", "start", "--", self._borrow.name)  # Waits for systemd's pending work.
+            files.write(idle, 1)
+        return idle
+
     def _make_task(self, task: TaskCgroup, limits: Limits, cpus: CpuSet) -> None:
         properties: dict[str, int | CpuSet] = {"AllowedCPUs": self._standing_cpus(task)}
         if task.mems:
@@ -80,7 +90,10 @@ class SystemdPartitions(V2Partitions):
 
     def _write_setting(self, path: str, value: int | None) -> None:
         cgroup, name = Path(path).parent, Path(path).name
-        _configure(cgroup, {_PROPERTIES[name]: "infinity" if value is None else value})
+        if name == "cpu.idle":
+            _configure(cgroup, _IDLE)
+        else:
+            _configure(cgroup, {_PROPERTIES[name]: "infinity" if value is None else value})
         super()._write_setting(path, value)  # systemd answers before it writes.
 
     def _find_lost_controllers(self) -> list[Drift]:

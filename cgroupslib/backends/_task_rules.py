@@ -1,11 +1,17 @@
 """The checks and conversions that every backend applies to a task."""
 
 import re
+from pathlib import Path
 
 from corelet.cgroupslib._findings import Shortfall
 from corelet.cgroupslib._partitions import CgroupError, Limits, Split, TaskCgroup, allowed_cpus
 
 _MIB = 1024 * 1024
+
+
+def borrow_beside(share: Path) -> Path:
+    """Where `borrow` is, or would be, in the tree that has this `share`."""
+    return share.with_name("borrow".join(share.name.rsplit("share", 1)))
 
 
 def check_name(name: str) -> None:

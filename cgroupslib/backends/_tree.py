@@ -1,7 +1,8 @@
 """What the cgroup backends have in common: the tree, and the order in which cpus move in it.
 
-PARENT/share/TASK/...      A *side* is the cgroup `share` or `reserve`. Below a task's cgroup
-PARENT/reserve/TASK/...    there may be more, such as a container's, which others manage.
+PARENT/share/TASK/...      A *side* is the cgroup `share`, `reserve` or `borrow`. Below a task's
+PARENT/reserve/TASK/...    cgroup there may be more, such as a container's, which others manage.
+PARENT/borrow/TASK/...     This side has idle priority. It is made when a task lends or borrows.
 """
 
 import abc
@@ -9,6 +10,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
+
+import attrs
 
 from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._claim import runtime_lock
@@ -26,8 +29,9 @@ from corelet.cgroupslib._partitions import (
     allowed_cpus,
 )
 from corelet.cgroupslib._processes import masks_of, set_mask
+from corelet.cgroupslib._run_queue import counts_run_queue_wait
 from corelet.cgroupslib.backends._settings import Settings, repair_memory_nodes, repair_settings
-from corelet.cgroupslib.backends._task_rules import check_fits, check_name
+from corelet.cgroupslib.backends._task_rules import borrow_beside, check_fits, check_name
 
 # Each cgroup with the cpus that it should have, parents first.
 Targets = list[tuple[Path, CpuSet]]
@@ -59,6 +63,8 @@ class CgroupTree(abc.ABC):
         self.shortfalls: tuple[Shortfall, ...] = ()
         self._top = top  # Where the hierarchy with the cpuset controller is mounted.
         self._parent, self._share, self._reserve = self._sides(parent)
+        self._borrow = borrow_beside(self._share)
+        self._all_sides = (self._share, self._reserve, self._borrow)
         self._outer = parent.parent if is_inside else None
         self._above = (self._outer, self._parent) if self._outer else (self._parent,)  # Top down.
         self.parents: tuple[str, ...] = (f"/{parent.relative_to(top)}",)
@@ -70,6 +76,10 @@ class CgroupTree(abc.ABC):
     @abc.abstractmethod
     def _make_tree(self) -> None:
         """Make what is missing of the parent and its sides. A new side's cpus are set later."""
+
+    @abc.abstractmethod
+    def _make_borrow(self) -> Path:
+        """Make `borrow`, ask for idle priority, and give the `cpu.idle` file that should say so."""
 
     @abc.abstractmethod
     def _make_task(self, task: TaskCgroup, limits: Limits, cpus: CpuSet) -> None: ...
@@ -132,10 +142,10 @@ class CgroupTree(abc.ABC):
         return self._share.exists() or self._reserve.exists()
 
     def has_tasks(self) -> bool:
-        return bool(files.children(self._share) or files.children(self._reserve))
+        return any(map(files.children, self._all_sides))
 
     def holds(self, task: TaskCgroup) -> bool:
-        return bool(task.path) and self._directory(task).parent in (self._share, self._reserve)
+        return bool(task.path) and self._directory(task).parent in self._all_sides
 
     @property
     def share(self) -> Path:
@@ -183,6 +193,35 @@ class CgroupTree(abc.ABC):
         finally:
             self.shortfalls = shortfalls
 
+    def prepare_lending(self, task: TaskCgroup, split: Split) -> str:
+        if not self.holds(task):
+            return "the task is not in one of corelet's cgroups"
+        if not counts_run_queue_wait():
+            return "the kernel lacks CONFIG_SCHED_INFO, so an owner's wait cannot be watched"
+        try:
+            self._open_borrow(split)
+        except CgroupError as error:
+            needs = "Linux 5.15 with its cpu controller, and under systemd version 252"
+            return f"idle priority needs {needs}: {error}"
+        return ""
+
+    def _open_borrow(self, split: Split) -> None:
+        is_new = not self._borrow.exists()
+        try:
+            if files.read(idle := self._make_borrow()) != "1":
+                raise CgroupError(f"cannot set {idle}: it does not keep its value")
+            if is_new:
+                self._update(self._borrow, self._written(self._share) | split.lent)
+        except CgroupError:
+            if is_new:
+                with contextlib.suppress(CgroupError):
+                    self._remove(self._borrow)
+            raise
+
+    def as_borrower(self, task: TaskCgroup) -> TaskCgroup:
+        place = self._locate(self._child(self._borrow, task.name), NO_CPUS, task.preferred)
+        return attrs.evolve(place, mems=task.mems)
+
     def widen(self, task: TaskCgroup) -> None:  # noqa: B027
         """Nothing to do: threads follow their cgroup."""
 
@@ -198,19 +237,24 @@ class CgroupTree(abc.ABC):
 
     def shrink_share(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
         """Take the reserved cpus from the shared tasks, and as yet give them to nobody."""
-        if split.reserve & self._written(self._share):
+        if self._is_open(split.reserve, split):
             _with_retries(lambda: self._set_share(self._targets(split, tasks)[0]))
 
-    def _set_share(self, share: Targets) -> None:
-        self._move(share)
-        self._verify(share)
-        self._recall_threads(share)
+    def _is_open(self, cpus: CpuSet, split: Split) -> bool:
+        """Whether shared tasks have any of these reserved cpus, other than as they are lent."""
+        return bool(cpus & (self._written(self._share) | self._written(self._borrow) - split.lent))
+
+    def _set_share(self, shared: list[Targets]) -> None:
+        for side in shared:
+            self._move(side)
+            self._verify(side)
+            self._recall_threads(side)
 
     def _apply(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
         share, reserve = self._targets(split, tasks)
         self._check_no_process_is_left(split, reserve)
         in_use = CpuSet.union(cpus for _, cpus in reserve[1:])
-        if in_use & self._written(self._share):  # A running owner is getting one of these.
+        if self._is_open(in_use, split):  # A running owner is getting one of these.
             self._set_share(share)
         kept = self._written(self._reserve) & split.reserve | in_use
         # Owners move first: on v2, one with no cpu left in `reserve` would run on all of it.
@@ -227,13 +271,14 @@ class CgroupTree(abc.ABC):
             found.append(Drift(None, f"{self._parent} had lost cpus {lacking}"))
         if found:
             self._repair_tree()
-        share, reserve = self._targets(split, tasks)
-        found += self._differences(share + reserve)
+        shared, reserve = self._targets(split, tasks)
+        targets = [target for side in (*shared, reserve) for target in side]
+        found += self._differences(targets)
         if found:
             self.apply(split, tasks)
-        found += self._recall_threads(share + reserve)
+        found += self._recall_threads(targets)
         repaired = repair_memory_nodes(
-            self._wanted_mems(share + reserve, tasks),
+            self._wanted_mems(targets, tasks),
             effective_file=self.effective_mems_file,
             write=self._set_mems,
         )
@@ -246,7 +291,7 @@ class CgroupTree(abc.ABC):
     def _drift(self, cgroup: Path, description: str) -> Drift:
         """A drift in `cgroup`, attributed to the task whose cgroup it is or is below."""
         for directory in cgroup, *cgroup.parents:
-            if directory.parent in (self._share, self._reserve):
+            if directory.parent in self._all_sides:
                 return Drift(self._name_of(directory), description)
         return Drift(None, description)
 
@@ -265,24 +310,30 @@ class CgroupTree(abc.ABC):
             wanted[cgroup] = bound.get(cgroup) or wanted[cgroup.parent]
         return wanted
 
-    def _targets(self, split: Split, tasks: Sequence[TaskCgroup]) -> tuple[Targets, Targets]:
+    def _targets(self, split: Split, tasks: Sequence[TaskCgroup]) -> tuple[list[Targets], Targets]:
+        """The targets of `share` and of `borrow`, if that exists, and then those of `reserve`."""
         known = {self._directory(task): allowed_cpus(task, split) for task in tasks if task.path}
-        share, reserve = [(self._share, split.share)], [(self._reserve, split.reserve)]
-        for directory in files.children(self._share):
-            cpus = known.get(directory, split.share)
-            share += [(cgroup, cpus) for cgroup in files.subtree(directory)]
+        shared, reserve = [[(self._share, split.share)]], [(self._reserve, split.reserve)]
+        if self._borrow.exists():
+            shared.append([(self._borrow, split.borrow)])
+        for targets in shared:
+            side, side_cpus = targets[0]
+            for directory in files.children(side):
+                cpus = known.get(directory, side_cpus)
+                targets += [(cgroup, cpus) for cgroup in files.subtree(directory)]
         for directory in files.children(self._reserve):
             cpus = known[directory] if directory in known else self._written(directory)
             if not files.pids_below(directory):
                 cpus &= split.reserve
             reserve += [(cgroup, cpus) for cgroup in files.subtree(directory)]
-        return share, reserve
+        return shared, reserve
 
     def _check_no_process_is_left(self, split: Split, reserve: Targets) -> None:
-        if not split.share and (pids := files.pids_below(self._share)):
-            raise CgroupError(
-                f"cannot reserve every cpu: processes {pids[:10]} still run in {self._share}"
-            )
+        for side in () if split.share else (self._share, self._borrow):
+            if pids := files.pids_below(side):
+                raise CgroupError(
+                    f"cannot reserve every cpu: processes {pids[:10]} still run in {side}"
+                )
         for cgroup, cpus in reserve:
             if released := cpus - split.reserve:
                 raise CgroupError(f"cannot release cpus {released}: {cgroup} still runs on them")
@@ -342,6 +393,8 @@ class CgroupTree(abc.ABC):
     def _locate(self, directory: Path, reserved: CpuSet, preferred: CpuSet = NO_CPUS) -> TaskCgroup:
         name, path = self._name_of(directory), f"/{directory.relative_to(self._top)}"
         task = TaskCgroup(name=name, reserved=reserved, preferred=preferred, path=path)
+        if directory.parent == self._borrow:
+            task = attrs.evolve(task, partition="borrow")
         return self._describe(task, directory)
 
     def create(self, task: TaskCgroup, limits: Limits, split: Split) -> None:
@@ -352,8 +405,11 @@ class CgroupTree(abc.ABC):
                 f"cannot start task {task.name} in {directory.parent}: that tree of cgroups is "
                 "no longer this corelet's. Its next run gets a new cgroup."
             )
-        shared = self._written(self._share)
-        granted = self._written(self._reserve) - shared if task.partition == "reserve" else shared
+        if task.partition == "borrow" and not self._borrow.exists():
+            self._open_borrow(split)
+        granted = self._written(directory.parent)
+        if task.partition == "reserve":
+            granted -= self._written(self._share) | self._written(self._borrow) - split.lent
         if not cpus <= granted:
             raise CgroupError(
                 f"cannot start task {task.name}: {directory.parent} does not have cpus "
@@ -379,7 +435,8 @@ class CgroupTree(abc.ABC):
             self._remove(directory)
 
     def existing(self) -> list[TaskCgroup]:
-        shared, owners = files.children(self._share), files.children(self._reserve)
+        shared = files.children(self._share) + files.children(self._borrow)
+        owners = files.children(self._reserve)
         found = [self._locate(directory, NO_CPUS) for directory in shared]
         return found + [self._locate(directory, self._owned_by(directory)) for directory in owners]
 
@@ -397,7 +454,7 @@ class CgroupTree(abc.ABC):
             self._tear_down()
 
     def _tear_down(self) -> None:
-        self._remove_unused(self._share, self._reserve)
+        self._remove_unused(self._borrow, self._share, self._reserve)
         for cgroup in reversed(self._above):
             # It may hold more than ours. An operator's outer one has limits for the next run.
             is_kept = cgroup == self._outer and not files.read_label(cgroup, "made")

@@ -80,6 +80,14 @@ class V1Partitions(CgroupTree):
             files.make(top / directory.relative_to(self._top))
         return top
 
+    def _make_borrow(self) -> Path:
+        place = self._borrow.relative_to(self._top)
+        for top in self._tops.values():
+            files.make(top / place)
+        _make_cpuset(self._borrow)
+        write_settings(self._tree_settings(), self._write_setting)
+        return self._tops.get("cpu", self._top) / place / "cpu.idle"
+
     def _describe(self, task: TaskCgroup, directory: Path) -> TaskCgroup:
         directories = tuple(f"{top}{task.path}" for top in dict.fromkeys(self._tops.values()))
         join_files = tuple(f"{directory}/tasks" for directory in directories)
@@ -121,7 +129,10 @@ class V1Partitions(CgroupTree):
 
     def _tree_settings(self) -> Settings:
         # A shared task's cgroup then needs no write, each of which would set off an audit.
-        return {f"{self._share}/cgroup.clone_children": 1}
+        settings = {f"{side}/cgroup.clone_children": 1 for side in (self._share, self._borrow)}
+        if top := self._tops.get("cpu"):
+            settings[f"{top / self._borrow.relative_to(self._top)}/cpu.idle"] = 1
+        return settings
 
     def _write_setting(self, path: str, value: int | None) -> None:
         no_limit = "max" if path.endswith("pids.max") else -1
@@ -138,7 +149,7 @@ class V1Partitions(CgroupTree):
         self._update(child, allowed_cpus(task, split))
 
     def _write_ids(self, cgroup: Path, name: str, ids: CpuSet) -> None:
-        if cgroup in (*self._above, self._share, self._reserve):
+        if cgroup in (*self._above, *self._all_sides):
             files.write(cgroup / name, ids)  # Their children each have a set of their own.
         else:
             _set_with_new_children(cgroup, name, ids)
@@ -165,7 +176,7 @@ class V1Partitions(CgroupTree):
 
         The other hierarchies still say where each belongs.
         """
-        above = (self._parent, self._share, self._reserve)
+        above = (self._parent, *self._all_sides)
         found = []
         for thread in files.read_ids(cgroup / "tasks" for cgroup in above):
             with contextlib.suppress(CgroupError):  # It has ended, or its cpuset is still empty.
@@ -173,9 +184,7 @@ class V1Partitions(CgroupTree):
                 # What comes before our parent may be more than the mount shows.
                 inner = (line.rpartition(f"/{self._parent.name}/")[2] for line in lines)
                 places = {self._parent / path for path in inner}
-                homes = [
-                    place for place in places if {self._share, self._reserve} & {*place.parents}
-                ]
+                homes = [place for place in places if {*self._all_sides} & {*place.parents}]
                 if home := max(homes, default=None):
                     files.write(home / "tasks", thread)
                     found.append(self._drift(home, f"thread {thread} had been moved out of {home}"))
@@ -256,7 +265,7 @@ def _keeps_soft_limits(cgroup: Path) -> bool:
 
 
 def _make_cpuset(cgroup: Path) -> None:
-    """Make a cpuset with its parent's memory nodes. Nothing can join counters that has none."""
+    """Make a cpuset with its parent's memory nodes. Nothing can join one that has none."""
     files.make(cgroup)
     nodes = files.read(cgroup.parent / "cpuset.mems")
     if files.read(cgroup / "cpuset.mems") != nodes:

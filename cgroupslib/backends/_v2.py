@@ -86,6 +86,15 @@ class V2Partitions(CgroupTree):
             if cgroup == self._parent:
                 self._update(cgroup, self._written(cgroup) | self.usable)
             files.write(cgroup / "cgroup.subtree_control", enable)
+        if self._borrow.exists():
+            self._make_borrow()
+
+    def _make_borrow(self) -> Path:
+        files.make(self._borrow)
+        enable = " ".join(f"+{name}" for name in self._controllers)
+        files.write(self._borrow / "cgroup.subtree_control", enable)
+        write_settings({f"{self._borrow}/cpu.idle": 1}, self._write_setting)
+        return self._borrow / "cpu.idle"
 
     def _widen_outer(self) -> None:
         if self._outer and (cpus := self._written(self._outer)):  # With none it has them all.
@@ -115,8 +124,8 @@ class V2Partitions(CgroupTree):
 
     def _tree_settings(self) -> Settings:
         """Sum `memory.low` upwards, since it counts only as far as each cgroup above covers it."""
-        settings: dict[str, int | None] = {}
-        for cgroup in self._share, self._reserve, *reversed(self._above):
+        settings: dict[str, int | None] = {f"{self._borrow}/cpu.idle": 1}
+        for cgroup in *self._all_sides, *reversed(self._above):
             # Not the root, which has no such file, nor a parent that was only delegated to us.
             if cgroup != self._top and os.access(path := f"{cgroup}/memory.low", os.W_OK):
                 settings[path] = needed = _sum_of_protections(cgroup, settings)
@@ -156,7 +165,7 @@ class V2Partitions(CgroupTree):
     def _find_lost_controllers(self) -> list[Drift]:
         """Find the controllers that a side no longer passes on. None above can lose one first."""
         found = []
-        for side in self._share, self._reserve:
+        for side in self._all_sides:
             with contextlib.suppress(files.GoneError):
                 enabled = files.read(side / "cgroup.subtree_control").split()
                 if lost := [name for name in self._controllers if name not in enabled]:

@@ -78,6 +78,7 @@ async def open_cpu_manager(
         confine_agent=confine_agent,
         machine=machine,
         on_change=on_change,
+        physical_cores=lambda: machine.topology.cores,
     )
     is_restored = False
     try:

@@ -16,12 +16,16 @@ from corelet.cgroupslib import (
     Limits,
     Partitions,
     Picker,
+    RunQueueCounter,
+    RunQueueTimes,
     Split,
     TaskCgroup,
     allowed_cpus,
     find_escape,
 )
 from corelet.concurrency import CallQueue, keep_running
+from corelet.runtime.cores._lender_watch import LenderWatch
+from corelet.runtime.cores._lending import Lenders
 from corelet.runtime.cores._readings import Reading, take_readings
 from corelet.runtime.cores._reports import (
     CpuChange,
@@ -60,10 +64,16 @@ class CpuManager:
         machine: ChangingMachine,
         blocking: RunBlocking = trio.to_thread.run_sync,
         on_change: Callable[[CpuChange], None] = log_cpu_change,
+        physical_cores: Callable[[], tuple[CpuSet, ...]] = tuple,
+        new_wait_counter: Callable[[], RunQueueCounter] = RunQueueCounter,
     ) -> None:
         self.partitions, self.blocking = partitions, blocking
         self._calls, self._reports = CallQueue(), CpuReports(partitions, on_change)
         self._unconfirmed: set[str] = set()  # Restored allocations: see `grant`.
+        self._new_wait_counter = new_wait_counter
+        self._lenders = Lenders(
+            reports=self._reports, physical_cores=physical_cores, on_added=self._watch_lender
+        )
         self._state = CpuManagerState(
             partitions=partitions,
             store=store,
@@ -74,6 +84,7 @@ class CpuManager:
             blocking=blocking,
             reports=self._reports,
             waiters=Waiters(self._reports),
+            lenders=self._lenders,
             on_reassigned=self._start_repinning,
         )
 
@@ -174,11 +185,19 @@ class CpuManager:
         self._calls.post(self._state.keep_only, frozenset(alloc_ids))
 
     async def assign_cgroup(
-        self, alloc_id: str, task: str, run_id: str, preferred: CpuSet, *, is_affinity_only: bool
+        self,
+        alloc_id: str,
+        task: str,
+        run_id: str,
+        preferred: CpuSet,
+        *,
+        is_affinity_only: bool,
+        joins_lending: bool = False,  # An owner then lends, and a shared task borrows.
     ) -> TaskCgroup:
         """Choose a run's cgroup and stage its record. It is made later, by `starting`."""
+        where = alloc_id, task, run_id, preferred
         return await self._calls.call(
-            self._state.assign_cgroup, alloc_id, task, run_id, preferred, is_affinity_only
+            self._state.assign_cgroup, *where, is_affinity_only, joins_lending
         )
 
     @contextlib.asynccontextmanager
@@ -225,6 +244,29 @@ class CpuManager:
             await self.kill(run.cgroup)
         # Even with no record: a cancelled caller's `assign_cgroup` may still be in the queue.
         await self._calls.call(self._state.remove_cgroup, run_id)
+
+    def _watch_lender(self, run_id: str) -> None:
+        counter, state = self._new_wait_counter(), self._state
+
+        def is_borrowed() -> bool:
+            run = state.run_cgroups.get(run_id)
+            is_lent = run and run.under(state.ledger).reserved & state.ledger.split.lent
+            return bool(is_lent) and any(other.borrows for other in state.run_cgroups.values())
+
+        async def read() -> RunQueueTimes:
+            if run := state.run_cgroups.get(run_id):
+                await self.blocking(lambda: counter.read(self.partitions.pids(run.cgroup)))
+            return counter.total
+
+        watch = LenderWatch(
+            changed=self._lenders.changed,
+            is_over=lambda: run_id not in self._lenders,
+            is_borrowed=is_borrowed,
+            read=read,
+            pause=lambda why: self._calls.call(state.pause_lending, run_id, why),
+            resume=lambda: self._calls.call(state.resume_lending, run_id),
+        )
+        self._nursery.start_soon(keep_running, "the watch on a lender's wait", watch.serve)
 
     def _cpus_of(self, cgroup: TaskCgroup) -> CpuSet:
         return allowed_cpus(self.current(cgroup), self._state.ledger.split)

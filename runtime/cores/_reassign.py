@@ -52,7 +52,7 @@ def reassign(
                 free -= cpus[task]
         if missing != old.missing_cpus:
             assignments[old.alloc_id] = attrs.evolve(old, cpus=cpus, missing_cpus=missing)
-    return Ledger(usable, assignments)
+    return attrs.evolve(ledger, usable=usable, assignments=assignments)
 
 
 def _trim(old: CpuAssignment, usable: CpuSet) -> CpuAssignment:

@@ -30,6 +30,7 @@ class CpuManagerCounts:
     machine_changes: int = 0
     moves: int = 0  # Tasks whose reserved cpus changed.
     evictions: int = 0  # Runs that were ended for want of a cpu.
+    reclaims: int = 0  # Times that a lender was held up, and got its cpus back.
 
 
 @attrs.frozen
@@ -84,6 +85,17 @@ class CpuReports:
         for task in tasks or assignment.cpus:
             label, cpus = assignment.label, assignment.cpus[task]
             self._on_change(CpuChange(verb, label, assignment.alloc_id, task, cpus, split))
+
+    def tell(self, run: RunCgroup, message: str) -> None:
+        self._send.send_nowait(CpuEvent(run.alloc_id, run.task, message))
+
+    def lending_paused(self, run: RunCgroup, why: str) -> None:
+        self.count(reclaims=1)
+        log.warning(why, alloc_id=run.alloc_id, task=run.task)
+        self.tell(run, why)
+
+    def lent_changed(self, split: Split) -> None:
+        log.info("lent cpus changed", lent=str(split.lent) or "none", reserve=str(split.reserve))
 
     def machine_changed(self, before: CpuSet, after: CpuSet) -> None:
         self.count(machine_changes=1)

@@ -23,6 +23,7 @@ class RunCgroup:
     task: str
     cgroup: TaskCgroup
     limits: Limits | None = None  # What was written to the cgroup, once it is made.
+    lends: bool = False  # Its task consents to lend, and could when the run began.
 
     @classmethod
     def unrecorded(cls, cgroup: TaskCgroup) -> "RunCgroup":
@@ -38,7 +39,11 @@ class RunCgroup:
 
     @property
     def is_shared(self) -> bool:
-        return self.cgroup.partition == "share"
+        return self.cgroup.partition != "reserve"
+
+    @property
+    def borrows(self) -> bool:
+        return self.cgroup.partition == "borrow"
 
     def under(self, ledger: Ledger) -> TaskCgroup:
         """The cgroup, with the reserved cpus that the ledger gives its task. There may be none."""

@@ -28,6 +28,7 @@ from corelet.cgroupslib import (
 )
 from corelet.concurrency import Changes
 from corelet.runtime.cores._affinity_only import AffinityOnlyTasks
+from corelet.runtime.cores._lending import Lenders
 from corelet.runtime.cores._reassign import (
     explain_missing_cpus,
     find_evictions,
@@ -78,6 +79,7 @@ class CpuManagerState:
     _blocking: RunBlocking
     _reports: CpuReports
     _waiters: Waiters
+    _lenders: Lenders
     _on_reassigned: Callable[[], None]  # It must move the tasks that have no cgroup.
 
     ledger: Ledger = attrs.field(init=False)
@@ -90,6 +92,7 @@ class CpuManagerState:
     _finished: set[str] = attrs.field(init=False, factory=set)
     _unclaimed: set[str] = attrs.field(init=False, factory=set)
     _verified: CpuSet = attrs.field(init=False, default=NO_CPUS)  # Read back as out of `share`.
+    _lent: CpuSet | None = attrs.field(init=False, default=NO_CPUS)  # As read back, if it was.
 
     def current(self, cgroup: TaskCgroup) -> TaskCgroup:
         """Bring a caller's copy up to date with the ledger, as the run's cpus may have changed."""
@@ -118,6 +121,10 @@ class CpuManagerState:
             if run.is_shared and not run.cgroup.path:
                 self.affinity_shared.expect(run.id)
         self._unclaimed = {run.alloc_id for run in self.run_cgroups.values() if run.is_unrecorded}
+        for run in self.run_cgroups.values():
+            if run.lends and await self._can_lend(run, "Not lending cpus"):
+                self._lenders.add(run, is_restored=True)
+        self.ledger = self._lenders.enter_into(self.ledger)
         await self._reassign(self._partitions.usable)
         await self._release_unclaimed()
         await self.reapply()
@@ -238,7 +245,13 @@ class CpuManagerState:
             await self._release_if_empty(alloc_id)
 
     async def assign_cgroup(
-        self, alloc_id: str, task: str, run_id: str, preferred: CpuSet, is_affinity_only: bool
+        self,
+        alloc_id: str,
+        task: str,
+        run_id: str,
+        preferred: CpuSet,
+        is_affinity_only: bool,
+        joins_lending: bool,
     ) -> TaskCgroup:
         if run_id not in self.run_cgroups:
             self._check_has_its_cpus(alloc_id, task)
@@ -247,8 +260,40 @@ class CpuManagerState:
             cgroup = self._partitions.plan(run_id, reserved=reserved, preferred=preferred)
             cgroup = attrs.evolve(cgroup, mems=assignment.mems.get(task, NO_CPUS))
             cgroup = cgroup.without_cgroup() if is_affinity_only else cgroup
-            self._save(RunCgroup(alloc_id, task, cgroup))
+            run = RunCgroup(alloc_id, task, cgroup)
+            self._save(await self._join_lending(run) if joins_lending else run)
+            await self._update_lenders()
         return self.run_cgroups[run_id].cgroup
+
+    async def _join_lending(self, run: RunCgroup) -> RunCgroup:
+        """Make an owner a lender, or a shared task a borrower, if the host allows it."""
+        if not run.is_shared:
+            if await self._can_lend(run, "Not lending cpus"):
+                self._lenders.add(run := attrs.evolve(run, lends=True))
+        elif await self._can_lend(run, "Not borrowing cpus, so it runs as any shared task"):
+            self._reports.tell(run, "Borrowing: it runs at idle priority, on shared and lent cpus")
+            return attrs.evolve(run, cgroup=self._partitions.as_borrower(run.cgroup))
+        return run
+
+    async def _can_lend(self, run: RunCgroup, otherwise: str) -> bool:
+        why = await self._blocking(self._partitions.prepare_lending, run.cgroup, self.ledger.split)
+        if why:
+            self._reports.tell(run, f"{otherwise}: {why}")
+        return not why
+
+    async def pause_lending(self, run_id: str, why: str) -> None:
+        self._lenders.pause(run_id, why)
+        await self._update_lenders()
+
+    async def resume_lending(self, run_id: str) -> None:
+        self._lenders.resume(run_id)
+        await self._update_lenders()
+
+    async def _update_lenders(self) -> None:
+        before, self.ledger = self.ledger, self._lenders.enter_into(self.ledger)
+        if self.ledger is not before:
+            await self.reapply()
+        self._lenders.changed.announce()
 
     def _save(self, run: RunCgroup) -> None:
         self.run_cgroups[run.id] = run
@@ -273,8 +318,9 @@ class CpuManagerState:
     async def create(self, cgroup: TaskCgroup, limits: Limits) -> None:
         if run := self.run_cgroups.get(cgroup.name):
             self._check_has_its_cpus(run.alloc_id, run.task)
-        if not self.ledger.split.reserve <= self._verified:  # An earlier apply failed.
-            await self._apply(self.ledger)
+        split = self.ledger.split
+        if not split.reserve <= self._verified or self._lent != split.lent:
+            await self._apply(self.ledger)  # An earlier apply failed.
         await self.call_on_cgroup(self._partitions.create, cgroup, limits)
         await self.assume_limits(cgroup.name, limits)
 
@@ -285,6 +331,7 @@ class CpuManagerState:
     async def remove_cgroup(self, run_id: str) -> None:
         if run := self.run_cgroups.get(run_id):
             await self._remove(run_id)
+            await self._update_lenders()
             if run.alloc_id in self._finished | self._unclaimed:
                 await self._release_if_empty(run.alloc_id)
                 await self._waiters.serve(self._try_grant)
@@ -292,6 +339,7 @@ class CpuManagerState:
     async def _remove(self, run_id: str) -> None:
         await self._blocking(self._partitions.remove, self.run_cgroups[run_id].cgroup)
         del self.run_cgroups[run_id]
+        self._lenders.remove(run_id)
         self.affinity_shared.leave(run_id)
         self.affinity_owners.leave(run_id)
         self._store.stage(RUN_CGROUPS, run_id, None)
@@ -303,8 +351,14 @@ class CpuManagerState:
 
     async def _apply(self, ledger: Ledger) -> None:
         self._verified &= ledger.split.reserve
+        if ledger.split.lent != self._lent:
+            self._lent = None
         await self._blocking(self._partitions.apply, ledger.split, self._cgroups(ledger))
         self._verified = ledger.split.reserve
+        if self._lent is None:
+            self._lent = ledger.split.lent
+            self._reports.lent_changed(ledger.split)
+        self._lenders.report(ledger)
         self._reports.check_isolation(ledger)
         await self._blocking(self._confine_agent, ledger.split)
 
@@ -317,6 +371,7 @@ class CpuManagerState:
         with self._reports.repairing():
             await self._reassign(await self._blocking(self._machine.read_usable_cpus))
         await self._release_unclaimed()
+        await self._update_lenders()
         await self._waiters.serve(self._try_grant)
         split, cgroups = self.ledger.split, self._cgroups(self.ledger)
         limits = {run.id: run.limits for run in self.run_cgroups.values() if run.limits}

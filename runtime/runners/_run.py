@@ -15,7 +15,16 @@ from corelet.concurrency import Backoff
 from corelet.descriptors import why_out_of_descriptors
 from corelet.drivers import DriverError, ExecSession, ExitResult, Started, TaskRun
 from corelet.hooks import AllocSetup, HookError, TaskSetup
-from corelet.model import Allocation, EventType, InvalidError, Task, task_level, why_too_weak
+from corelet.model import (
+    Allocation,
+    EventType,
+    InvalidError,
+    Task,
+    borrows,
+    lends,
+    task_level,
+    why_too_weak,
+)
 from corelet.runtime.cores._state import KILL_TIMEOUT_S
 from corelet.runtime.plugins._calls import DriverTimeoutError
 from corelet.runtime.plugins._loaded import LoadedDriver
@@ -102,7 +111,10 @@ class Run:
             raise InvalidError(problems)
         assert setup.logs is not None
         where = (parent.alloc.id, task.name, self.id, driver.spec.preferred_cpus(config))
-        cgroup = await self._context.cores.assign_cgroup(*where, is_affinity_only=bool(no_cgroup))
+        asker = parent.alloc.job, parent.alloc.group, task
+        cgroup = await self._context.cores.assign_cgroup(
+            *where, is_affinity_only=bool(no_cgroup), joins_lending=lends(*asker) or borrows(*asker)
+        )
         spec = records.assemble(RunSpec, parent, setup, number=number, cgroup=cgroup)
         self._attach(driver, config, spec)
         return spec

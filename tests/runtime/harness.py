@@ -10,7 +10,16 @@ import trio
 import trio.testing
 
 from corelet import hooks
-from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, Drift, Split, TaskCgroup, allowed_cpus
+from corelet.cgroupslib import (
+    NO_CPUS,
+    CgroupError,
+    CpuSet,
+    Drift,
+    RunQueueTimes,
+    Split,
+    TaskCgroup,
+    allowed_cpus,
+)
 from corelet.drivers import DriverError
 from corelet.drivers.testing import ScriptedDriver, World
 from corelet.model import (
@@ -107,6 +116,21 @@ class FakePartitions:
         self.refuses = False
         self.online = usable  # What the next look at the machine will find.
         self.nodes, self.killed = [usable], []
+        self.physical_cores, self.why_no_lending = (), ""
+        self.waits, self.wait_readings = lambda: RunQueueTimes(), 0  # Of every owner.
+
+    def read(self, pids):
+        """It stands in for each `RunQueueCounter` too."""
+        self.wait_readings += 1
+        self.total = self.waits()
+
+    total = RunQueueTimes()
+
+    def prepare_lending(self, task, split):
+        return self.why_no_lending
+
+    def as_borrower(self, task):
+        return attrs.evolve(task, partition="borrow")
 
     def read_usable_cpus(self):
         return self.online
@@ -189,6 +213,8 @@ class FakeHost:
             confine_agent=lambda split: None,
             machine=self.kernel,
             blocking=inline,
+            physical_cores=lambda: self.kernel.physical_cores,
+            new_wait_counter=lambda: self.kernel,
         )
         node = Node(id="n", name="n", cpus=self.kernel.usable, cpu_mhz=1, memory_mb=1, disk_mb=1)
         standard = [hooks.AnnounceTaskDirectory(), hooks.Logs(), hooks.Environment({}, "t")]
@@ -272,6 +298,9 @@ class FakeHost:
 
     def events(self, name, id="a"):
         return [event.type for event in self.state(name, id).events]
+
+    def messages(self, name, id="a"):
+        return "\n".join(event.message for event in self.state(name, id).events)
 
     def calls(self, *kinds):
         """What the driver was told, as (when, task)."""

@@ -37,6 +37,7 @@ class TemplateSettings:
 
     denied_functions: tuple[str, ...] = ()
     reads_host_files: bool = False  # An absolute `source` is a file of the host.
+    lends_consul_token: bool = False  # A task with no token of its own reads with the agent's.
     max_stale_s: float = math.inf  # How far behind the leader a Consul server may be.
     block_query_wait_s: float = 300
     wait: Wait = Wait(5, 240)  # For a template with none of its own.

@@ -110,6 +110,7 @@ class ConsulSources(AllocHook):
     ) -> None:
         self._watches, self._token_of = Watches(client, settings), token_of
         self._retry = settings.consul_retry
+        self._lent_token = client.settings.token if settings.lends_consul_token else ""
         self._sources: dict[tuple[str, str], _TaskReads] = {}
 
     async def restore(self) -> None:
@@ -120,9 +121,12 @@ class ConsulSources(AllocHook):
 
     def data_source_of(self, alloc: Allocation, task: str) -> QuerySource:
         if (alloc.id, task) not in self._sources:
-            token = functools.partial(self._token_of, alloc.id, task)
+            token = functools.partial(self._token, alloc.id, task)
             self._sources[alloc.id, task] = _TaskReads(self._watches, token, self._retry)
         return self._sources[alloc.id, task]
+
+    def _token(self, alloc_id: str, task: str) -> str:
+        return self._token_of(alloc_id, task) or self._lent_token
 
     async def postrun(self, setup: AllocSetup) -> None:
         for task in setup.alloc.group.tasks:

@@ -7,4 +7,13 @@ from corelet.consul._client import (
     ConsulUnreachableError,
     Indexed,
 )
+from corelet.consul._host import (
+    ATTRIBUTE_PREFIXES,
+    agent_service,
+    find_nomad_clients,
+    find_servers,
+    list_local,
+    read_attributes,
+)
+from corelet.consul._services import CHECK_ID_PREFIX, ConsulCheck, ConsulService
 from corelet.consul._settings import ConsulSettings

@@ -3,6 +3,7 @@
 import attrs
 
 from corelet.http_client import Address, TlsSettings
+from corelet.model import Identity
 
 
 @attrs.frozen(kw_only=True)
@@ -23,3 +24,6 @@ class ConsulSettings:
     server_service_name: str = "nomad"
     service_auth_method: str = "nomad-workloads"
     task_auth_method: str = "nomad-workloads"
+    # What a lone host signs for a service or a task that declares no identity of its own.
+    service_identity: Identity | None = None
+    task_identity: Identity | None = None

@@ -1,5 +1,6 @@
 """The requests of an HTTP check: the first, and the one that each redirect asks for. No I/O."""
 
+from collections.abc import Callable
 from urllib.parse import quote as escape
 from urllib.parse import urljoin, urlsplit
 
@@ -41,6 +42,22 @@ class CheckRequest:
         ]
 
 
+def filled_check(check: Check, fill: Callable[[str], str]) -> Check:
+    """Fill in `${...}` in what a check sends."""
+    return attrs.evolve(
+        check,
+        path=fill(check.path),
+        body=fill(check.body),
+        tls_server_name=fill(check.tls_server_name),
+        grpc_service=fill(check.grpc_service),
+        header={fill(name): tuple(map(fill, values)) for name, values in check.header.items()},
+    )
+
+
+def request_target(check: Check) -> str:
+    return escape(f"/{check.path.removeprefix('/')}", _URL_PUNCTUATION)
+
+
 def first_request(check: Check, host: str, port: int) -> CheckRequest:
     body = check.body.encode()
     headers: dict[str, tuple[str, ...]] = {
@@ -56,7 +73,7 @@ def first_request(check: Check, host: str, port: int) -> CheckRequest:
         port=port,
         tls_server_name=check.tls_server_name or host,
         method=check.method.upper() or "GET",
-        target=escape(f"/{check.path.removeprefix('/')}", _URL_PUNCTUATION),
+        target=request_target(check),
         headers=headers,
         body=body,
     )

@@ -110,7 +110,7 @@ class DeploymentHealth(AllocHook):
 
     def _checks_not_passing(self, control: AllocControl) -> Iterator[str]:
         for declared, result in self._checks.of(control.setup.alloc):
-            if declared.decides_health and result.status != "success":
+            if declared.decides_health and not declared.accepts(result):
                 yield f"check {quote(declared.check.name)} does not pass: {result.output}"
 
     def _policy_if_due(self, control: AllocControl) -> UpdateStrategy | None:

@@ -1,4 +1,4 @@
-"""One try of an HTTP or TCP check. No answer's body is read."""
+"""One try of an HTTP, TCP or gRPC check. No answer's body is read."""
 
 import contextlib
 import functools
@@ -59,10 +59,13 @@ async def run_probe(probe: Probe) -> CheckResult:
 
 
 async def _connect_and_request(probe: Probe, timeout: trio.CancelScope) -> int:
-    """Give the last HTTP status, or 0 for a TCP check."""
+    """Give the last HTTP status, or 0 for another type of check."""
     if probe.check.type == "tcp":
         async with await _connect(probe.host, probe.port):
             return 0
+    if probe.check.type == "grpc":
+        await _ask_by_grpc(probe, timeout)
+        return 0
     request, tls = first_request(probe.check, probe.host, probe.port), None
     for _ in range(MAX_REDIRECTS + 1):
         if request.scheme == "https" and tls is None:
@@ -79,6 +82,17 @@ async def _connect_and_request(probe: Probe, timeout: trio.CancelScope) -> int:
             return reply.status_code
         request = following
     raise ProbeError(f"more than {MAX_REDIRECTS} redirects")
+
+
+async def _ask_by_grpc(probe: Probe, timeout: trio.CancelScope) -> None:
+    from corelet.hooks.services._grpc_health import require_serving  # Few checks need HTTP/2.
+
+    check = probe.check
+    tls = await _load_tls(check, timeout) if check.grpc_use_tls else None
+    async with await _connect(probe.host, probe.port) as tcp:
+        name = check.tls_server_name or probe.host
+        stream = trio.SSLStream(tcp, tls, server_hostname=name) if tls else tcp
+        await require_serving(stream, host_and_port(probe.host, probe.port), check.grpc_service)
 
 
 async def _exchange(
@@ -129,14 +143,16 @@ async def _addresses_of(host: str) -> list[str]:
 async def _load_tls(check: Check, timeout: trio.CancelScope) -> ssl.SSLContext:
     """Load the certificates. That is slow and not the task's fault, so the timeout is paused."""
     left_s, timeout.deadline = timeout.deadline - trio.current_time(), math.inf
-    context = await trio.to_thread.run_sync(_tls_context, check.tls_skip_verify)
+    context = await trio.to_thread.run_sync(_tls_context, check.tls_skip_verify, check.type)
     timeout.deadline = trio.current_time() + left_s
     return context
 
 
 @functools.cache
-def _tls_context(skips_verifying: bool) -> ssl.SSLContext:
+def _tls_context(skips_verifying: bool, check_type: str) -> ssl.SSLContext:
     context = ssl.create_default_context()
+    if check_type == "grpc":
+        context.set_alpn_protocols(["h2"])
     if skips_verifying:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context

@@ -56,7 +56,7 @@ class Ready(TaskHook):
         return [
             f"check {quote(declared.check.name)}: {result.output}"
             for declared, result in self._results.of(running.parent.alloc)
-            if declared.task_name == running.task.name and result.status != "success"
+            if declared.task_name == running.task.name and not declared.accepts(result)
         ]
 
 

@@ -1,7 +1,8 @@
 """Keeps an allocation's services in the catalogue for as long as they should be called.
 
 The group's are there from before its first task starts, and a task's while it runs. All of them
-go as soon as a stop is ordered, and so before any `shutdown_delay`.
+go as soon as a stop is ordered, and so before any `shutdown_delay`. With
+`corelet_register = "healthy"`, a service also waits for its checks.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,17 +10,12 @@ from typing import Protocol
 
 import attrs
 
-from corelet.hooks._interface import (
-    AllocControl,
-    AllocHook,
-    AllocSetup,
-    HookError,
-    RunningTask,
-    TaskHook,
-)
+from corelet.concurrency import Changes
+from corelet.hooks._interface import AllocControl, AllocHook, AllocSetup, RunningTask, TaskHook
 from corelet.hooks._shutdown_delay import GroupShutdownDelay
-from corelet.hooks.environment._variables import filler_for
-from corelet.model import AllocatedPort, Allocation, Node, Registration, Service, Task, quote
+from corelet.hooks.services._check_results import CheckResults, is_held_back, service_key
+from corelet.hooks.services._instances import ConsulProvider, ServiceInstance, instances_of
+from corelet.model import Allocation, Node, Registration, Task
 
 GROUP = ""  # In place of a task's name.
 
@@ -36,6 +32,7 @@ class _AllocServices:
     control: AllocControl | None = None
     # A task that is being adopted is not here yet, and keeps what it published.
     up: dict[str, RunningTask] = attrs.Factory(dict)
+    came_up: Changes = attrs.Factory(Changes)
 
 
 @attrs.define(eq=False)
@@ -46,18 +43,30 @@ class ServiceRegistrar(AllocHook):
 
     _catalogues: Mapping[str, ServiceCatalogue]  # By `provider`.
     _node: Callable[[], Node]
+    _results: CheckResults | None = None  # Needed only for services that wait for their checks.
+    consul: ConsulProvider | None = None
     _allocs: dict[str, _AllocServices] = attrs.Factory(dict)
 
     def for_tasks(self) -> TaskHook:
         return _TaskServiceRegistrar(self)
 
     async def run_in_background(self, control: AllocControl) -> None:
+        self.refresh(control)
+
+    def refresh(self, control: AllocControl) -> None:
+        """Publish the allocation's services as they now should be."""
         state = self._allocs.setdefault(control.setup.alloc.id, _AllocServices())
         state.control = control
         self._publish(control, None, None)
         for task in control.setup.alloc.group.tasks:
             if task.name in state.up:
                 self._publish(control, task, state.up[task.name])
+
+    async def wait_up(self, alloc_id: str, task: str) -> RunningTask:
+        """Give a task's run, once it has started or been adopted, and unless it is stopping."""
+        state = self._allocs.setdefault(alloc_id, _AllocServices())
+        await state.came_up.wait_until(lambda: task in state.up)
+        return state.up[task]
 
     async def prekill(self, setup: AllocSetup) -> None:
         for name in (GROUP, *(task.name for task in setup.alloc.group.tasks)):
@@ -70,6 +79,7 @@ class ServiceRegistrar(AllocHook):
     def task_is_up(self, running: RunningTask) -> None:
         state = self._allocs.setdefault(running.parent.alloc.id, _AllocServices())
         state.up[running.task.name] = running
+        state.came_up.announce()
         if state.control is not None:
             self._publish(state.control, running.task, running)
 
@@ -84,17 +94,27 @@ class ServiceRegistrar(AllocHook):
         alloc = control.setup.alloc
         is_poststop = task and task.lifecycle and task.lifecycle.hook == "poststop"
         wanted = is_poststop or not control.is_ending
-        services = _registrations(alloc, self._node(), task, running) if wanted else []
-        self._replace(alloc.id, task.name if task else GROUP, services)
+        services = instances_of(control.setup, self._node(), task, running) if wanted else []
+        ready = [one for one in services if not self._awaits_checks(alloc, one)]
+        self._replace(alloc.id, task.name if task else GROUP, ready)
 
-    def _replace(
-        self, alloc_id: str, task: str, services: Sequence[tuple[str, Registration]]
-    ) -> None:
+    def _awaits_checks(self, alloc: Allocation, one: ServiceInstance) -> bool:
+        if self._results is None or not is_held_back(alloc, one.task, one.service):
+            return False
+        return service_key(one.task, one.service) not in self._results.passed(alloc.id)
+
+    def _replace(self, alloc_id: str, task: str, services: Sequence[ServiceInstance]) -> None:
         """Publish once in every catalogue, since several providers may share one."""
         default = self._catalogues["nomad"]  # For a job admitted before its provider was removed.
         wanted = {catalogue: list[Registration]() for catalogue in self._catalogues.values()}
-        for provider, registration in services:
-            wanted[self._catalogues.get(provider, default)].append(registration)
+        for_consul = []
+        for one in services:
+            if self.consul and one.service.provider == "consul":
+                for_consul.append(one)
+            else:
+                wanted[self._catalogues.get(one.service.provider, default)].append(one.registration)
+        if self.consul:
+            self.consul.publish(alloc_id, task, for_consul)
         for catalogue, registrations in wanted.items():
             catalogue.publish(alloc_id, task, registrations)
 
@@ -114,59 +134,3 @@ class _TaskServiceRegistrar(TaskHook):
 
     async def exited(self, alloc: Allocation, task: Task) -> None:
         self._services.task_is_down(alloc.id, task.name)
-
-
-def address_of(alloc: Allocation, task: Task | None, label: str, address: str) -> tuple[str, int]:
-    """Give the host and port of a service or a check. `address` is the job's own choice, if any."""
-    if not label:
-        return address, 0
-    if port := _find_port(alloc, task, label):
-        return address or port.host_ip, port.value
-    if address and label.isdecimal() and len(label) <= 5 and 0 < int(label) <= 65535:
-        return address, int(label)
-    raise HookError(
-        f"cannot find a service's port {quote(label)}: declare it in the group's network block"
-    )
-
-
-def _find_port(alloc: Allocation, task: Task | None, label: str) -> AllocatedPort | None:
-    ports = (port for port in alloc.ports if port.task in ("", task and task.name))
-    return next((port for port in ports if port.label == label), None)
-
-
-def _port_inside(alloc: Allocation, running: RunningTask, label: str) -> int:
-    """Give the port that the task listens on at its driver's address."""
-    port = _find_port(alloc, running.task, label)
-    return running.driver_ports.get(label, port.inside) if port else 0
-
-
-def _registrations(
-    alloc: Allocation, node: Node, task: Task | None, running: RunningTask | None
-) -> list[tuple[str, Registration]]:
-    """Give the task's services, or with no task the group's, each with its provider."""
-    services = (task or alloc.group).services
-    if not services:
-        return []
-    fill = filler_for(alloc, node, task, running.env if running else None)
-
-    def registration(service: Service) -> Registration:
-        name, label = fill(service.name), fill(service.port_label)
-        address, port = address_of(alloc, task, label, fill(service.address))
-        is_chosen = service.address or service.address_mode == "host"
-        if running and running.driver_address and not is_chosen:
-            address, port = running.driver_address, _port_inside(alloc, running, label)
-        owner = task.name if task else f"group-{alloc.group_name}"
-        return Registration(
-            id=f"_nomad-task-{alloc.id}-{owner}-{name}-{label}",
-            name=name,
-            namespace=alloc.job.namespace,
-            node_id=node.id,
-            datacenter=node.datacenter,
-            job_id=alloc.job.id,
-            alloc_id=alloc.id,
-            tags=tuple(map(fill, (alloc.is_canary and service.canary_tags) or service.tags)),
-            address=address,
-            port=port,
-        )
-
-    return [(service.provider, registration(service)) for service in services]

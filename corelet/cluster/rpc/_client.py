@@ -5,7 +5,7 @@ import functools
 import random
 import ssl
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
 import structlog
@@ -24,6 +24,9 @@ from corelet.cluster.rpc._session import YamuxSession, YamuxStream
 from corelet.cluster.rpc._settings import Address, RpcSettings, parse_address
 from corelet.cluster.rpc._tls import load_certificates
 from corelet.concurrency import Backoff, Changes
+
+if TYPE_CHECKING:  # A node that has no Consul never imports it.
+    from corelet.consul import ConsulSettings
 
 Handler = Callable[[MessageStream], Awaitable[None]]
 
@@ -65,6 +68,7 @@ class RpcClient:
         self._settings = settings
         self._configured = [parse_address(text) for text in settings.servers]
         self._learned: list[Address] = []
+        self._discovered: list[Address] = []
         self._last_failure: dict[Address, float] = {}
         self._tls: ssl.SSLContext | None = None
         self._current: _Connection | None = None
@@ -85,11 +89,10 @@ class RpcClient:
 
     def learn_servers(self, addresses: Iterable[str]) -> None:
         """Replace the learned servers, unless none is given. The configured ones stay."""
-        learned = []
-        for text in addresses:
-            with contextlib.suppress(ValueError):
-                learned.append(parse_address(text))
-        self._learned = learned[:MAX_LEARNED_SERVERS] or self._learned
+        self._learned = _parsed(addresses) or self._learned
+        self._forget_unknown()
+
+    def _forget_unknown(self) -> None:
         for gone in self._last_failure.keys() - self._known():
             del self._last_failure[gone]
             self._logged.pop(gone, None)
@@ -149,7 +152,7 @@ class RpcClient:
         return self._current if self._current and self._current.session.is_usable else None
 
     def _known(self) -> list[Address]:
-        return list(dict.fromkeys(self._learned + self._configured))
+        return list(dict.fromkeys(self._learned + self._configured + self._discovered))
 
     async def _ask(
         self, connection: _Connection, method: str, request: Mapping[str, Any]
@@ -214,10 +217,42 @@ class RpcClient:
         nursery.start_soon(self._watch_for_loss, connection)
 
     async def _dial_any(self, *, but: Address | None = None) -> _Connection | None:
-        """Try each server: first those that never failed, then those that failed longest ago."""
+        """Try each known server, and then those that Consul knows."""
         if self._settings.tls and not await self._has_fresh_certificates():
             return None
-        order = self._known()
+        tried = self._known()
+        connection = await self._dial_first(tried, but)
+        if connection is None and self._settings.consul:
+            await self._ask_consul(self._settings.consul)
+            fresh = [address for address in self._discovered if address not in tried]
+            connection = await self._dial_first(fresh, but)
+        return connection
+
+    async def _ask_consul(self, settings: "ConsulSettings") -> None:
+        from corelet.consul import ConsulClient, ConsulError, find_servers
+
+        try:
+            async with contextlib.aclosing(ConsulClient(settings)) as client:
+                found = _parsed(await find_servers(client))
+        except ConsulError as error:
+            self._warn("consul", "error", f"cannot ask Consul for servers: {error}")
+            return
+        if not found:
+            self._warn(
+                "consul",
+                "none",
+                f"cannot find servers yet: Consul shows the agent's token no service "
+                f'{settings.server_service_name!r} with the tag "rpc". If this host is to run jobs '
+                "alone, write server { enabled = true }.",
+            )
+            return
+        self._logged.pop("consul", None)
+        self._discovered = found
+        self._forget_unknown()
+
+    async def _dial_first(self, known: list[Address], but: Address | None) -> _Connection | None:
+        """Try first the servers that never failed, then those that failed longest ago."""
+        order = list(known)
         random.shuffle(order)
         order.sort(key=lambda peer: (self._last_failure.get(peer, -1), peer not in self._learned))
         for address in order:
@@ -269,6 +304,14 @@ class RpcClient:
         if kind not in logged:
             logged.add(kind)
             log.warning(message)
+
+
+def _parsed(addresses: Iterable[str]) -> list[Address]:
+    parsed = []
+    for text in addresses:
+        with contextlib.suppress(ValueError):
+            parsed.append(parse_address(text))
+    return parsed[:MAX_LEARNED_SERVERS]
 
 
 async def _handle(handler: Handler, stream: YamuxStream) -> None:

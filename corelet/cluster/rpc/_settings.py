@@ -3,10 +3,14 @@
 import ipaddress
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import attrs
 
 from corelet.addresses import host_and_port
+
+if TYPE_CHECKING:  # A node that has no Consul never imports it.
+    from corelet.consul import ConsulSettings
 
 RPC_PORT = 4647
 _LABEL = r"[\w-]{1,63}"
@@ -69,6 +73,7 @@ class RpcSettings:
     servers: tuple[str, ...] = attrs.field()
     region: str = "global"
     tls: RpcTls | None = None
+    consul: "ConsulSettings | None" = None  # It is asked whenever no known server answers.
     # The longest pause between two rounds of dialling.
     retry_interval_s: float = attrs.field(default=30.0, validator=attrs.validators.gt(0))
     # How many such intervals may pass before the first connection. 0 is no limit.
@@ -76,7 +81,7 @@ class RpcSettings:
 
     @servers.validator
     def _check_servers(self, _field: object, servers: tuple[str, ...]) -> None:
-        if not servers:
+        if not servers and not self.consul:
             raise ValueError("cannot join a cluster with no servers: list at least one")
         for text in servers:
             parse_address(text)

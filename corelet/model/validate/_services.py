@@ -15,6 +15,9 @@ MAX_GROUP_CHECKS = 1000  # Of a group and its tasks together, since one allocati
 _SERVICE_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 _BREAKS_A_HEADER = re.compile(r"[\r\n]")
 _ON_UPDATE = ("require_healthy", "ignore_warnings", "ignore")
+_ADDRESS_MODES = ("", "auto", "host", "driver", "alloc", "alloc_ipv6")
+_KINDS = ("", "api-gateway", "ingress-gateway", "mesh-gateway", "terminating-gateway")
+_THRESHOLDS = ("success_before_passing", "failures_before_critical", "failures_before_warning")
 _HTTP_METHODS = ("", "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "CONNECT", "OPTIONS", "TRACE")
 
 
@@ -47,10 +50,26 @@ def _check_service(service: Service, task: Task | None, group: TaskGroup) -> Pro
         yield Problem(("Name",), f"cannot name a service {quote(service.name)}: {fix}")
     yield from _one_of(service, "provider", ("nomad", "consul"))
     yield from _one_of(service, "on_update", _ON_UPDATE)
+    yield from _one_of(service, "kind", _KINDS)
+    yield from _check_address_mode(service, task)
+    if service.address and service.address_mode not in ("", "auto", "host"):
+        message = f"cannot use address with address_mode = {quote(service.address_mode)}"
+        yield Problem(("AddressMode",), f"{message}: remove one of them")
+    if service.weights:
+        for field, least in (("passing", 1), ("warning", 0)):
+            yield from under(in_range(service.weights, field, least), "Weights")
     yield from at_most(MAX_CHECKS, len(service.checks), "Checks")
     if service.provider == "nomad":
         yield from check_service_ports(service, task, group)
-    yield from check_each(lambda check: _check_check(check, group), service.checks, "Checks")
+    yield from check_each(lambda check: _check_check(check, task, group), service.checks, "Checks")
+
+
+def _check_address_mode(block: Service | Check, task: Task | None) -> Problems:
+    yield from _one_of(block, "address_mode", _ADDRESS_MODES)
+    if block.address_mode == "driver" and task is None:
+        fix = 'move the service into a task, or write "alloc"'
+        message = f'cannot use address_mode = "driver" in a group, which has no driver: {fix}'
+        yield Problem(("AddressMode",), message)
 
 
 def check_service_ports(service: Service, task: Task | None, group: TaskGroup) -> Problems:
@@ -58,24 +77,29 @@ def check_service_ports(service: Service, task: Task | None, group: TaskGroup) -
     ports = ((*network.reserved_ports, *network.dynamic_ports) for network in networks)
     labels = [port.label for port in itertools.chain(*ports)]
 
-    def check_label(label: str, mode: str) -> Problems:
-        takes_number = service.address or mode not in ("", "auto", "host")
-        is_number = takes_number and re.fullmatch("[0-9]{1,5}", label)
+    def check_label(label: str) -> Problems:
+        is_number = re.fullmatch("[0-9]{1,5}", label) and 0 < int(label) <= 65535
         if label and label not in labels and "${" not in label and not is_number:
             fix = suggest(label, labels, "declare it in the group's network block")
             yield Problem(("PortLabel",), f"cannot find the port {quote(label)}: {fix}")
 
-    yield from check_label(service.port_label, service.address_mode)
+    yield from check_label(service.port_label)
     for index, check in enumerate(service.checks):
-        yield from under(check_label(check.port_label, check.address_mode), "Checks", index)
-        if check.type in ("http", "tcp") and not (check.port_label or service.port_label):
+        yield from under(check_label(check.port_label), "Checks", index)
+        if check.type != "script" and not (check.port_label or service.port_label):
             message = "cannot check no port: set port in the check or its service"
             yield Problem(("Checks", index, "PortLabel"), message)
 
 
-def _check_check(check: Check, group: TaskGroup) -> Problems:
+def _check_check(check: Check, task: Task | None, group: TaskGroup) -> Problems:
     yield from _one_of(check, "type", ("http", "tcp", "grpc", "script"))
     yield from _one_of(check, "on_update", _ON_UPDATE)
+    yield from _one_of(check, "initial_status", ("", "passing", "warning", "critical"))
+    yield from _check_address_mode(check, task)
+    for field in _THRESHOLDS:
+        yield from in_range(check, field, 0)
+    if check.type == "script":
+        yield from _check_script(check, task, group)
     yield from in_range(check, "interval_ns", SECOND)
     yield from in_range(check, "timeout_ns", SECOND)
     if check.type == "http":
@@ -88,8 +112,8 @@ def _check_check(check: Check, group: TaskGroup) -> Problems:
                 yield Problem(("Header", name), message)
         if check.method.upper() not in _HTTP_METHODS:
             yield from _one_of(check, "method", _HTTP_METHODS)
-    names = [task.name for task in group.tasks]
-    if check.task_name and check.task_name not in names and check.type in ("http", "tcp"):
+    names = [member.name for member in group.tasks]
+    if check.task_name and check.task_name not in names:
         fix = suggest(check.task_name, names, "name one of the group's tasks")
         yield Problem(("TaskName",), f"cannot find the task {quote(check.task_name)}: {fix}")
     if check.check_restart:
@@ -98,3 +122,14 @@ def _check_check(check: Check, group: TaskGroup) -> Problems:
         if check.check_restart.limit and check.on_update == "ignore":
             message = 'cannot use check_restart with on_update = "ignore": remove one of them'
             yield Problem(("OnUpdate",), message)
+
+
+def _check_script(check: Check, task: Task | None, group: TaskGroup) -> Problems:
+    if not check.command:
+        yield Problem(("Command",), "cannot run a script check with no command: set one")
+    if task is None and not check.task_name and len(group.tasks) > 1:
+        yield Problem(("TaskName",), "cannot tell which task is to run the script: set task")
+    for field in _THRESHOLDS:
+        if getattr(check, field):
+            message = f"cannot use {field} in a script check, since Consul ignores it: remove it"
+            yield Problem((wire_name(field),), message)

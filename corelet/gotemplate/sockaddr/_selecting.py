@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gotpl.funcs.sprig import text_func_map
+from gotpl.runtime.results import unwrap_function_result
 
 from corelet.gotemplate.sockaddr._interfaces import InterfaceAddress
 from corelet.gotemplate.sockaddr._ranges import BY_RFC, NOT_FORWARDABLE
@@ -127,7 +128,7 @@ def _by_flags(text: str) -> _Test:
 def _by_pattern(name: str) -> Callable[[str], _Test]:
     def matches(pattern: str, one: InterfaceAddress) -> bool:
         try:
-            return bool(_regex_match(pattern, attribute(name, one)))
+            return unwrap_function_result(_regex_match(pattern, attribute(name, one))) is True
         except Exception:
             raise ArgumentError("its regular expression is not valid") from None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import attrs
 
 from corelet.drivers import Capabilities
-from corelet.gotemplate import RenderError
+from corelet.gotemplate import FunctionPolicy, RenderError
 from corelet.hooks._prestop import check_prestop
 from corelet.hooks._vault_checks import check_secrets, check_vault
 from corelet.hooks.artifacts._hook import destination_of
@@ -36,6 +36,7 @@ class HookChecks:
     capabilities_of: Callable[[str], Capabilities | None]  # By driver. None if there is none.
     registers_consul_services: bool
     has_vault: bool = False
+    functions: FunctionPolicy = attrs.Factory(FunctionPolicy)  # Those of templates.
 
     def refusals(self, job: Job) -> Iterator[Problem]:
         yield from _misplaced_meta(job)
@@ -77,7 +78,7 @@ class HookChecks:
                 ("Meta", PRESTOP_KEY), f"cannot use {PRESTOP_KEY}: {unable} run one; remove it"
             )
         for index, template in enumerate(task.templates):
-            yield from under(_of_template(template, task, able), "Templates", index)
+            yield from under(_of_template(template, task, able, self.functions), "Templates", index)
             if not {"signal": able.signal, "script": able.exec}.get(template.change_mode, True):
                 why = f'{unable} do that; write "restart"'
                 message = f"cannot use change_mode = {quote(template.change_mode)}: {why}"
@@ -110,7 +111,9 @@ def unmet_by_driver(group: TaskGroup, number: int, able: Capabilities) -> Iterat
             yield Problem(("Tasks", number, "Artifacts", index, "RelativeDest"), message)
 
 
-def _of_template(template: Template, task: Task, able: Capabilities) -> Iterator[Problem]:
+def _of_template(
+    template: Template, task: Task, able: Capabilities, functions: FunctionPolicy
+) -> Iterator[Problem]:
     def problem(key: str, why: Exception) -> Problem:
         return Problem((key,), f"cannot render {quote(template.dest_path)}: {why}")
 
@@ -129,7 +132,7 @@ def _of_template(template: Template, task: Task, able: Capabilities) -> Iterator
         from corelet.gotemplate.engine import check_syntax  # It is slow to import.
 
         try:
-            check_syntax(template.embedded_tmpl, delimiters)
+            check_syntax(template.embedded_tmpl, delimiters, functions)
         except RenderError as error:
             yield problem("EmbeddedTmpl", error)
 

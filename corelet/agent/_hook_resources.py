@@ -8,6 +8,7 @@ import trio
 from corelet import hooks
 from corelet.acl import HostAcl
 from corelet.agent._data_dir import DataDir
+from corelet.agent._templates import TemplateResources
 from corelet.agent.config._client import ClientConfig
 from corelet.concurrency import keep_running
 from corelet.identity import HostSigner
@@ -47,11 +48,15 @@ class HookResources:
             self.vault = _vault.VaultResources(config.vault, self.identities, store)
         self.vault_sessions = self.vault.sessions if self.vault else None
         self.fingerprints: list[Fingerprint] = [self.vault.fingerprint] if self.vault else []
-        self._renderer = hooks.Renderer()
-        sources = hooks.host_data_sources(self.catalogue, self.variables if has_variables else None)
-        if cluster:
-            sources = dict.fromkeys(("services", "variables"), cluster.lookups.data_source_of)
-        self.templates = hooks.Templates(self._renderer, store, sources)
+        self.templates = TemplateResources(
+            config.templates,
+            store,
+            self.catalogue,
+            self.variables if has_variables else None,
+            cluster=cluster,
+            vault=self.vault_sessions,
+        )
+        sources = self.templates.sources
         secrets: dict[str, hooks.Provider] = {"nomad": hooks.VariableSecrets(sources["variables"])}
         if self.vault:
             secrets["vault"] = self.vault.secrets
@@ -61,14 +66,14 @@ class HookResources:
         self.disk_guard = hooks.DiskGuard(data.allocs)
 
     async def start(self, nursery: trio.Nursery) -> None:
-        for saved in (self.catalogue, self.variables, self.check_results, self.templates):
+        for saved in (self.catalogue, self.variables, self.check_results):
             await saved.restore()
         for part in (self.host_signer, self.identities, self.acl):
             await part.restore()
         if self.vault:
             await self.vault.start(nursery)
-        nursery.start_soon(keep_running, "the renderer", self._renderer.serve)
+        await self.templates.start(nursery)
         nursery.start_soon(keep_running, "the disk guard", self.disk_guard.serve)
 
     def pids(self) -> tuple[int, ...]:
-        return *self._renderer.pids, *self.artifacts.pids()
+        return *self.templates.renderer.pids, *self.artifacts.pids()

@@ -13,6 +13,7 @@ from corelet.agent.config._files import config_files
 from corelet.agent.config._host import artifact_settings, bridge_settings
 from corelet.agent.config._placement import alignment, preempting_types
 from corelet.agent.config._settings import Settings
+from corelet.agent.config._templates import template_settings
 from corelet.agent.config._vault import vault_settings
 from corelet.hooks import DENIED_VARIABLES, DeniedUsers
 from corelet.runtime import NodeSettings
@@ -137,6 +138,7 @@ def _client(settings: Settings) -> ClientConfig:
         plugins=settings.plugins,
         bridge=bridge_settings(values),
         artifacts=artifact_settings(values),
+        templates=template_settings(values, settings.mistake),
         vault=vault_settings(
             values, settings.mistake, settings.without_effect, is_joined=is_joined
         ),

@@ -13,6 +13,7 @@ from corelet.hooks import (
     DeniedUsers,
     HookChecks,
 )
+from corelet.hooks.templates import TemplateSettings
 from corelet.model import Job, Problem
 from corelet.runtime import (
     DriverFindings,
@@ -46,6 +47,7 @@ class ClientConfig:
     artifacts: ArtifactSettings = ArtifactSettings()
     registers_consul_services: bool = False
     vault: "VaultSettings | None" = None
+    templates: TemplateSettings = TemplateSettings()
     disable_remote_exec: bool = False
     # Each `plugin` block's `config`, as Nomad's JSON would hold it.
     plugins: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
@@ -57,6 +59,7 @@ class ClientConfig:
             capabilities_of=capabilities_of,
             registers_consul_services=self.registers_consul_services,
             has_vault=self.vault is not None,
+            functions=self.templates.policy(has_consul=False, has_vault=self.vault is not None),
         )
         return attrs.evolve(findings, refusals=(*findings.refusals, *hooks.refusals(job)))
 

@@ -9,6 +9,7 @@ from corelet.agent.config._files import Fields, Readers
 from corelet.agent.config._host import HOST_SETTINGS, NAMED_BLOCKS
 from corelet.agent.config._old_options import OLD_OPTIONS
 from corelet.agent.config._placement import PLACEMENT_SETTINGS
+from corelet.agent.config._templates import TEMPLATE_SETTINGS
 from corelet.agent.config._vault import EXTRA_CLAIMS, VAULT_SETTINGS
 from corelet.jobspec.hcl import to_bool, to_int, to_string
 
@@ -122,6 +123,7 @@ HONOURED: Readers = {
     "corelet.isolation": read.isolation,
     **PLACEMENT_SETTINGS,
     **HOST_SETTINGS,
+    **TEMPLATE_SETTINGS,
     **VAULT_SETTINGS,
     **CLUSTER_SETTINGS,
 }
@@ -173,7 +175,7 @@ _WITHOUT_EFFECT = {
         disk_free_mb fingerprint gc_parallel_destroys gc_volumes_on_node_gc
         host_volume_plugin_dir host_volumes_dir log_file
         no_host_uuid nomad_service_discovery preferred_address_family
-        template users
+        users
     """,
     "client.artifact": """
         disable_artifact_inspection disable_filesystem_isolation filesystem_isolation_extra_paths

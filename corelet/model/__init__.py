@@ -45,6 +45,8 @@ from corelet.model._policies import (
 )
 from corelet.model._problem import InvalidError, Problem, WirePath, quote
 from corelet.model._resources import (
+    CNI_PREFIX,
+    Cni,
     Device,
     Dns,
     EphemeralDisk,
@@ -88,6 +90,14 @@ from corelet.model.meta._hook_keys import HOOK_KEYS, PRESTOP_KEY, READY_DEADLINE
 from corelet.model.meta._isolation import NO_CGROUP_ATTRIBUTE, task_level, why_too_weak
 from corelet.model.meta._lending import borrows, lends
 from corelet.model.meta._resizing import resize_signal, resizes_live
+from corelet.model.meta._tuning import (
+    REALTIME_KEY,
+    check_tuning,
+    huge_pages_of,
+    realtime_of,
+    why_no_huge_pages,
+    why_no_realtime,
+)
 from corelet.model.syntax._artifact_source import (
     ARCHIVES,
     Checksum,

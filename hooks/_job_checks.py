@@ -10,6 +10,7 @@ from corelet.hooks._prestop import check_prestop
 from corelet.hooks._vault_checks import check_secrets, check_vault
 from corelet.hooks.artifacts._hook import destination_of
 from corelet.hooks.artifacts._settings import FetchError
+from corelet.hooks.services._job_checks import ServiceChecks
 from corelet.hooks.services._ready import check_ready
 from corelet.hooks.storage._task_paths import PathError, resolve_destination, resolve_path
 from corelet.hooks.templates._renderer import delimiters_of
@@ -21,7 +22,6 @@ from corelet.model import (
     Task,
     TaskGroup,
     Template,
-    check_service_ports,
     network_of,
     quote,
     redacted,
@@ -35,36 +35,26 @@ class HookChecks:
 
     capabilities_of: Callable[[str], Capabilities | None]  # By driver. None if there is none.
     registers_consul_services: bool
+    has_consul: bool = False
     has_vault: bool = False
     functions: FunctionPolicy = attrs.Factory(FunctionPolicy)  # Those of templates.
 
     def refusals(self, job: Job) -> Iterator[Problem]:
         yield from _misplaced_meta(job)
+        yield from ServiceChecks(
+            capabilities_of=self.capabilities_of,
+            has_consul=self.has_consul,
+            registers_consul_services=self.registers_consul_services,
+        ).refusals(job)
         for index, group in enumerate(job.task_groups):
             yield from under(self._of_group(group), "TaskGroups", index)
 
     def _of_group(self, group: TaskGroup) -> Iterator[Problem]:
         yield from _misplaced_meta(group)
-        yield from self._of_services(None, group)
         for index, task in enumerate(group.tasks):
             yield from under(self._of_task(task, group), "Tasks", index)
 
-    def _of_services(self, task: Task | None, group: TaskGroup) -> Iterator[Problem]:
-        for index, service in enumerate((task or group).services):
-            if service.provider != "consul":
-                continue
-            if self.registers_consul_services:
-                yield from under(check_service_ports(service, task, group), "Services", index)
-            else:
-                yield Problem(
-                    ("Services", index, "Provider"),
-                    f"cannot register the service {quote(service.name)} with Consul, which corelet "
-                    'does not use: add provider = "nomad" to it, or set '
-                    "corelet { register_consul_services = true } on the agent",
-                )
-
     def _of_task(self, task: Task, group: TaskGroup) -> Iterator[Problem]:
-        yield from self._of_services(task, group)
         yield from check_ready(task, group)
         yield from check_prestop(task)
         yield from check_secrets(task)

@@ -19,6 +19,7 @@ from corelet.store import Store
 if TYPE_CHECKING:  # Each is imported only by an agent that uses it.
     from corelet.agent._vault import VaultResources
     from corelet.cluster import Cluster
+    from corelet.hooks.consul import ConsulResources
 
 
 class HookResources:
@@ -48,12 +49,20 @@ class HookResources:
             self.vault = _vault.VaultResources(config.vault, self.identities, store)
         self.vault_sessions = self.vault.sessions if self.vault else None
         self.fingerprints: list[Fingerprint] = [self.vault.fingerprint] if self.vault else []
+        self.consul: ConsulResources | None = None
+        if config.consul:
+            from corelet.hooks import consul
+
+            results = self.check_results
+            self.consul = consul.ConsulResources(config.consul, store, self.identities, results)
+            self.fingerprints.append(self.consul.fingerprint)
         self.templates = TemplateResources(
             config.templates,
             store,
             self.catalogue,
             self.variables if has_variables else None,
             cluster=cluster,
+            consul=(self.consul.client, self.consul.task_token) if self.consul else None,
             vault=self.vault_sessions,
         )
         sources = self.templates.sources
@@ -70,6 +79,8 @@ class HookResources:
             await saved.restore()
         for part in (self.host_signer, self.identities, self.acl):
             await part.restore()
+        if self.consul:
+            await self.consul.start(nursery)
         if self.vault:
             await self.vault.start(nursery)
         await self.templates.start(nursery)

@@ -24,13 +24,16 @@ def list_hooks(
     config, data, cluster = resources.config, resources.data, resources.cluster
     catalogue = cluster.services if cluster else resources.catalogue
     providers = ("nomad", "consul") if config.registers_consul_services else ("nomad",)
-    services = hooks.ServiceRegistrar(dict.fromkeys(providers, catalogue), node)
+    consul, results = resources.consul, resources.check_results
+    catalogues = dict.fromkeys(providers, catalogue)
+    services = hooks.ServiceRegistrar(catalogues, node, results, consul and consul.services)
     alloc_hooks = (
         hooks.StickyDisk(),
         orphans,
         *(cluster.alloc_hooks if cluster else ()),
         resources.identities.for_allocs(),
         *([resources.vault.tokens.for_allocs()] if resources.vault else []),
+        *([consul.services] if consul else []),
         hooks.CpuPartitions(cores, node),
         hooks.AllocDirectories(secrets_in_memory=resources.has_tmpfs, allocs_dir=data.allocs),
         resources.disk_guard,
@@ -39,8 +42,8 @@ def list_hooks(
         *resources.templates.alloc_hooks,
         services,
         hooks.UnresolvedInUpdates(node),
-        hooks.Checks(resources.check_results, node),
-        hooks.DeploymentHealth(resources.check_results, judges_migrations=cluster is not None),
+        hooks.Checks(results, node, services=services),
+        hooks.DeploymentHealth(results, judges_migrations=cluster is not None),
         hooks.GroupShutdownDelay(),
     )
     task_hooks = (
@@ -49,6 +52,7 @@ def list_hooks(
         *(cluster.task_hooks if cluster else ()),
         resources.identities,
         *([resources.task_api] if resources.task_api else []),
+        *([consul.task_hook] if consul else []),
         resources.vault.tokens if resources.vault else hooks.NoVault(),
         resources.secret_blocks,
         hooks.Environment(dict(os.environ), cgroup_parent, config.denied_env),
@@ -60,7 +64,7 @@ def list_hooks(
         hooks.FillConfig(),
         config.denied_users,
         services.for_tasks(),
-        hooks.Ready(resources.check_results),
+        hooks.Ready(results),
         hooks.Prestop(),
     )
     return alloc_hooks, task_hooks

@@ -6,7 +6,12 @@ import sys
 
 from corelet.store import Kind
 
-_LOADED_WHEN_USED = ("corelet.cluster", "corelet.hooks.vault", "corelet.hooks.templates.vault")
+_LOADED_WHEN_USED = (
+    "corelet.cluster",
+    "corelet.hooks.consul",
+    "corelet.hooks.vault",
+    "corelet.hooks.templates.vault",
+)
 
 
 def class_of(kind: str) -> type | None:

@@ -185,7 +185,10 @@ class _Agent:
                 for fingerprint in runtime.resources.fingerprints:
                     follow = functools.partial(node.follow, fingerprint, plane.update_node)
                     nursery.start_soon(keep_running, "a fingerprint", follow)
-                async with self._open_api(data, runtime, scheduler, client) as api:
+                async with (
+                    self._open_api(data, runtime, scheduler, client) as api,
+                    self._advertising(runtime),
+                ):
                     self._api, self._client = api, client
                     log.info(
                         "agent is ready", api=api.url, data_dir=data.root, node=runtime.node.id
@@ -199,6 +202,14 @@ class _Agent:
                 else:
                     log.info("agent is stopping; its tasks keep running")
                 nursery.cancel_scope.cancel()
+
+    def _advertising(self, runtime: Runtime) -> contextlib.AbstractAsyncContextManager[None]:
+        if (consul := runtime.resources.consul) is None:
+            return contextlib.nullcontext()
+        from corelet.agent._consul import own_service
+
+        settings = consul.client.settings
+        return consul.advertising(own_service(settings, self._config.http, runtime.node))
 
     @contextlib.asynccontextmanager
     async def _open_api(

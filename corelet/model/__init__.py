@@ -43,7 +43,7 @@ from corelet.model._policies import (
     SpreadTarget,
     UpdateStrategy,
 )
-from corelet.model._problem import InvalidError, Problem, WirePath, quote
+from corelet.model._problem import InvalidError, Problem, WirePath, quote, wire_name
 from corelet.model._resources import (
     CNI_PREFIX,
     Cni,
@@ -86,7 +86,13 @@ from corelet.model.meta._alignment import (
     default_alignment,
     valid_meta_value,
 )
-from corelet.model.meta._hook_keys import HOOK_KEYS, PRESTOP_KEY, READY_DEADLINE_KEY, READY_KEY
+from corelet.model.meta._hook_keys import (
+    HOOK_KEYS,
+    PRESTOP_KEY,
+    READY_DEADLINE_KEY,
+    READY_KEY,
+    REGISTER_KEY,
+)
 from corelet.model.meta._isolation import NO_CGROUP_ATTRIBUTE, task_level, why_too_weak
 from corelet.model.meta._lending import borrows, lends
 from corelet.model.meta._resizing import resize_signal, resizes_live

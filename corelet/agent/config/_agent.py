@@ -105,9 +105,9 @@ def load_config(paths: Sequence[Path], flags: Mapping[str, object] | None = None
     for name, reader in readers.items():
         with settings.noting_mistakes():
             parts[name] = reader(settings)
-    if mistakes := settings.mistakes:
+    if mistakes := list(dict.fromkeys(map(str, settings.mistakes))):
         more = len(mistakes) - MAX_SHOWN_MISTAKES
-        shown = [*map(str, mistakes[:MAX_SHOWN_MISTAKES]), *[f"and {more} more"] * (more > 0)]
+        shown = [*mistakes[:MAX_SHOWN_MISTAKES], *[f"and {more} more"] * (more > 0)]
         raise ConfigError("\n".join(shown))
     return AgentConfig(warnings=settings.warnings(), **parts)
 
@@ -132,15 +132,15 @@ def _client(settings: Settings) -> ClientConfig:
         raise settings.mistake(message, "client.enabled", "server.enabled")
     # An option that is given replaces its default, even with nothing.
     users, option = DeniedUsers(), "client.options."
-    is_joined = any(map(values.get, schema.SERVER_LISTS))
     return ClientConfig(
         node=_node(settings),
         plugins=settings.plugins,
         bridge=bridge_settings(values),
         artifacts=artifact_settings(values),
         templates=template_settings(values, settings.mistake),
+        consul=settings.consul(),
         vault=vault_settings(
-            values, settings.mistake, settings.without_effect, is_joined=is_joined
+            values, settings.mistake, settings.without_effect, is_joined=settings.is_joined
         ),
         host_level=values.get("corelet.isolation") == "host",
         has_cgroup_parent="client.cgroup_parent" in values,

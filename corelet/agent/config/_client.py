@@ -22,7 +22,8 @@ from corelet.runtime import (
     check_driver_configs,
 )
 
-if TYPE_CHECKING:  # An agent that has no Vault never imports it.
+if TYPE_CHECKING:  # Each is imported only by an agent that uses it.
+    from corelet.consul import ConsulSettings
     from corelet.vault import VaultSettings
 
 
@@ -46,6 +47,7 @@ class ClientConfig:
     bridge: BridgeSettings = BridgeSettings()
     artifacts: ArtifactSettings = ArtifactSettings()
     registers_consul_services: bool = False
+    consul: "ConsulSettings | None" = None
     vault: "VaultSettings | None" = None
     templates: TemplateSettings = TemplateSettings()
     disable_remote_exec: bool = False
@@ -58,8 +60,11 @@ class ClientConfig:
         hooks = HookChecks(
             capabilities_of=capabilities_of,
             registers_consul_services=self.registers_consul_services,
+            has_consul=self.consul is not None,
             has_vault=self.vault is not None,
-            functions=self.templates.policy(has_consul=False, has_vault=self.vault is not None),
+            functions=self.templates.policy(
+                has_consul=self.consul is not None, has_vault=self.vault is not None
+            ),
         )
         return attrs.evolve(findings, refusals=(*findings.refusals, *hooks.refusals(job)))
 

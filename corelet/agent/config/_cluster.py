@@ -34,7 +34,7 @@ def cluster_config(settings: Settings, introduction_token: str) -> ClusterConfig
     """Give the settings for joining servers, or None for a lone host."""
     values = settings.values
     servers = [host for name in schema.SERVER_LISTS for host in values.get(name, ())]
-    if not servers:
+    if not settings.is_joined:
         unused = (name for name in schema.CLUSTER_SETTINGS if values.get(name))
         settings.without_effect.update(f"{name} (there are no servers)" for name in unused)
         return None
@@ -56,8 +56,9 @@ def cluster_config(settings: Settings, introduction_token: str) -> ClusterConfig
     if DRAIN in settings.blocks and not leaving:
         settings.without_effect.add(f"{DRAIN} (without leave_on_interrupt or leave_on_terminate)")
     tls = _tls(settings, "tls.rpc")
+    consul = settings.consul() if values.get("consul.client_auto_join", True) else None
     return ClusterConfig(
-        rpc=RpcSettings(servers=tuple(dict.fromkeys(servers)), tls=tls, **rpc),
+        rpc=RpcSettings(servers=tuple(dict.fromkeys(servers)), tls=tls, consul=consul, **rpc),
         http_urls=values.get("corelet.server_http_addresses", ()),
         http_tls=tls or (_tls(settings, "tls.http") if values.get("tls.ca_file") else None),
         # A token is remembered together with its roles and policies.

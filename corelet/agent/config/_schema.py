@@ -5,6 +5,7 @@ because ignoring it would be unsafe. Any other name is a mistake.
 """
 
 from corelet.agent.config import _values as read
+from corelet.agent.config._consul import CONSUL_SETTINGS
 from corelet.agent.config._files import Fields, Readers
 from corelet.agent.config._host import HOST_SETTINGS, NAMED_BLOCKS
 from corelet.agent.config._old_options import OLD_OPTIONS
@@ -124,6 +125,7 @@ HONOURED: Readers = {
     **PLACEMENT_SETTINGS,
     **HOST_SETTINGS,
     **TEMPLATE_SETTINGS,
+    **CONSUL_SETTINGS,
     **VAULT_SETTINGS,
     **CLUSTER_SETTINGS,
 }
@@ -141,7 +143,7 @@ FORMER_NAMES = {
 # The settings that mean nothing here, by block. Their contents are not checked.
 _WITHOUT_EFFECT = {
     "": """
-        autopilot consul disable_anonymous_signature disable_update_check enable_debug
+        autopilot disable_anonymous_signature disable_update_check enable_debug
         enable_syslog eventlog http_api_response_headers keyring
         log_include_location plugin_dir reporting rpc sentinel syslog_facility telemetry ui
     """,
@@ -152,6 +154,11 @@ _WITHOUT_EFFECT = {
     "ports": "rpc serf",
     "limits": "rpc_handshake_timeout rpc_max_conns_per_client",
     "tls": "rpc_upgrade_mode tls_cipher_suites tls_prefer_server_cipher_suites",
+    "consul": """
+        allow_unauthenticated grpc_address grpc_ca_file server_auto_join
+        server_failures_before_critical server_failures_before_warning server_http_check_name
+        server_rpc_check_name server_serf_check_name share_ssl
+    """,
     "vault": "allow_unauthenticated connection_retry_interval task_token_ttl token",
     "server": """
         acl_token_gc_threshold authoritative_region batch_eval_gc_threshold client_introduction

@@ -4,11 +4,12 @@ import contextlib
 import difflib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from corelet.agent.config import _schema as schema
+from corelet.agent.config._consul import CONSUL_SWITCHES, consul_settings, finds_servers
 from corelet.agent.config._files import Fields, convert, locate, members, plain, read_tree
 from corelet.agent.config._host import NAMED_BLOCKS, read_named_blocks
 from corelet.agent.config._old_options import OLD_OPTIONS, as_plugin_config, driver_of
@@ -17,6 +18,9 @@ from corelet.drivers import DriverError
 from corelet.jobspec.hcl import HclError, Located, Location, quote, to_string
 from corelet.model import InvalidError
 from corelet.runtime import DeclaredDevice, installed_drivers
+
+if TYPE_CHECKING:  # An agent that has no Consul never imports it.
+    from corelet.consul import ConsulSettings
 
 _OPTIONS = "client.options"
 
@@ -41,6 +45,11 @@ class Settings:
     _unread: set[str] = attrs.Factory(set)  # The settings whose values were mistakes.
     _old_options: dict[str, dict[str, Located]] = attrs.Factory(dict)  # By driver and name.
     _refused_of_server: dict[str, HclError] = attrs.Factory(dict)
+
+    @property
+    def is_joined(self) -> bool:
+        lists_servers = any(map(self.values.get, schema.SERVER_LISTS))
+        return lists_servers or finds_servers(self.values, self.blocks)
 
     @contextlib.contextmanager
     def noting_mistakes(self, name: str = "") -> Iterator[None]:
@@ -74,9 +83,8 @@ class Settings:
             message = f"corelet cannot be one of {count} servers. Write 1, or remove it."
             self._refuse("server.bootstrap_expect", message, self.places["server.bootstrap_expect"])
         # Shops give every host one file, whose `server` block only the servers turn on.
-        is_joined = any(map(self.values.get, schema.SERVER_LISTS))
         for name, error in self._refused_of_server.items():
-            if self.values.get("server.enabled", not is_joined):
+            if self.values.get("server.enabled", not self.is_joined):
                 self.mistakes.append(error)
             else:
                 self.values.pop(name, None)
@@ -93,6 +101,11 @@ class Settings:
         """Make keyword arguments of the settings that are set. As in Nomad, 0 or blank is not."""
         values = {field: self.values.get(name) for field, (name, _) in table.items()}
         return {field: value for field, value in values.items() if value}
+
+    def consul(self) -> "ConsulSettings | None":
+        return consul_settings(
+            self.values, self.blocks, self.mistake, self.without_effect, is_joined=self.is_joined
+        )
 
     def warnings(self) -> tuple[str, ...]:
         names = ", ".join(sorted(self.without_effect))
@@ -154,7 +167,8 @@ class Settings:
     def _set(self, name: str, value: object, at: Location) -> None:
         # Nomad cannot tell false, 0 or "" from a setting left out, so they undo nothing.
         earlier = self.places.get(name)
-        if earlier and self.values[name] and not value and not name.startswith(_OPTIONS):
+        can_undo = name.startswith(_OPTIONS) or name in CONSUL_SWITCHES
+        if earlier and self.values[name] and not value and not can_undo:
             self.without_effect.add(
                 f"{name} at {at.source.name}:{at.line} "
                 f"(it cannot undo {earlier.source.name}:{earlier.line})"

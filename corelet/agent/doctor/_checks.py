@@ -73,7 +73,7 @@ def diagnose(config: ClientConfig) -> Diagnosis:
         return Diagnosis((*findings, Finding("cpus", "failure", str(error), _CANNOT_START, fix)))
     found = find_other_agents(host.layout, config.cgroup_parent)
     others = [other for other in found if other.cpus & cpus or not other.cpus]
-    findings += [_cpus(topology, cpus), *_other_agents(others, cpus)]
+    findings += [_cpus(topology, cpus), *_other_agents(others, cpus), *_consul(config, found)]
     if has_host_level_tree():
         summary = "nothing was tried: a trial's cgroups would open a `host` level agent's cpus"
         fix = ("corelet node status -self  # That agent's own view.",)
@@ -151,6 +151,16 @@ def _other_agents(others: Sequence[OtherAgent], ours: CpuSet) -> Iterator[Findin
             yield Finding("agents", "note", f"{summary}, under this configuration's cgroup_parent")
         else:
             yield Finding("agents", "warning", summary, cost, fix)
+
+
+def _consul(config: ClientConfig, others: Sequence[OtherAgent]) -> Iterator[Finding]:
+    if config.consul is None:
+        return
+    from corelet.agent.doctor._consul import examine_consul
+
+    pids = [other.pid for other in others if other.kind == "nomad" and other.pid]
+    for one in examine_consul(config.consul, pids):
+        yield Finding("consul", "warning" if one.cost else "ok", one.summary, one.cost, one.fix)
 
 
 def _isolation(

@@ -37,7 +37,6 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "vault_namespace": "VaultNamespace",
     },
     TaskGroup: {
-        "consul": "consul",
         "disconnect": "disconnect",
         "stop_after_client_disconnect_ns": "stop_after_client_disconnect",
         "max_client_disconnect_ns": "max_client_disconnect",
@@ -47,7 +46,6 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "scaling_policies": "scaling",
         "actions": "action",
         "schedule": "schedule",
-        "consul": "consul",
         "csi_plugin_config": "csi_plugin",
         "kind": "kind",
     },
@@ -55,21 +53,10 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
     Resources: {"disk_mb": "disk", "iops": "iops"},
     Volume: {"mount_options": "mount_options"},
     VolumeMount: {"selinux_label": "selinux_label"},
-    Service: {
-        name: name
-        for name in (
-            *("address_mode", "cluster", "connect", "enable_tag_override", "kind"),
-            *("tagged_addresses", "weights"),
-        )
-    },
-    Check: {
-        name: name
-        for name in (
-            *("type", "address_mode", "command", "args", "expose", "initial_status"),
-            *("grpc_service", "grpc_use_tls", "success_before_passing"),
-            *("failures_before_critical", "failures_before_warning"),
-        )
-    },
+    # What only Consul does is judged by the hooks, which know whether the agent has one.
+    Service: {"cluster": "cluster", "connect": "connect"},
+    Check: {"expose": "expose"},
+    Consul: {"namespace": "namespace", "cluster": "cluster", "partition": "partition"},
     Template: {"vault_grace_ns": "vault_grace"},
     Network: {"device": "device", "cidr": "cidr", "ip": "ip", "cni": "cni"},
     Port: {"ignore_collision": "ignore_collision"},
@@ -87,9 +74,9 @@ _ALLOWED_BY: Mapping[Feature, Mapping[type, Sequence[str]]] = {
 }
 # Values that are accepted besides the default.
 _ALSO_ACCEPTED: Mapping[tuple[type, str], object] = {
-    (Service, "address_mode"): frozenset({"", "host"}),
-    (Check, "address_mode"): "host",
-    (Check, "type"): frozenset({"http", "tcp"}),
+    (Consul, "namespace"): "default",
+    (Consul, "cluster"): "",
+    (Consul, "partition"): "default",
 }
 _CSI = 'cannot run a job with a volume of type = "csi": corelet has no CSI; use a host volume'
 _MIGRATION = (
@@ -136,10 +123,8 @@ def _search(value: Any, path: WirePath, features: Feature) -> Iterator[Problem]:
 def _is_accepted(cls: type, field: Any, item: object, features: Feature) -> bool:
     default = field.default.factory() if hasattr(field.default, "factory") else field.default
     also = _ALSO_ACCEPTED.get((cls, field.name), default)
-    if item in (default, *(also if isinstance(also, frozenset) else [also])):
+    if item in (default, also):
         return True
-    if cls is TaskGroup and item == Consul():  # Older servers give every group an empty block.
-        return Feature.SERVERS in features
     return any(field.name in _ALLOWED_BY.get(feature, {}).get(cls, ()) for feature in features)
 
 

@@ -8,6 +8,7 @@ named by its id, with the mount and a record of whose it is.
 import contextlib
 import json
 import os
+import shutil
 import socket
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from corelet.hooks.network import _namespace as namespaces
 from corelet.hooks.storage._beneath import Beneath
 
 MOUNT = "netns"
+CNI_RECORD = "cni.json"
 
 _RECORD = "namespace.json"
 _SO_NETNS_COOKIE = 71
@@ -57,6 +59,8 @@ def take_over(home: Path) -> None:
             namespaces.mount_again(source, path)
             break
     for other in others:
+        if (record := other.with_name(CNI_RECORD)).exists():  # It is the newer of the two.
+            shutil.move(record, home / CNI_RECORD)
         namespaces.remove(other)
 
 

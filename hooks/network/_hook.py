@@ -19,10 +19,19 @@ from corelet.hooks.network import _copies as copies
 from corelet.hooks.network import _namespace as namespaces
 from corelet.hooks.network._resolver import HOST_FILES, resolv_conf
 from corelet.hooks.network._rules import EVERY_ADDRESS, Endpoint, find_program
-from corelet.hooks.network._settings import BridgeSettings
+from corelet.hooks.network._settings import BridgeSettings, CniSettings
 from corelet.hooks.storage._beneath import Beneath, why_refused
 from corelet.hooks.storage._trees import remove_tree
-from corelet.model import Allocation, Dns, Network, Node, check_network_names, network_of
+from corelet.model import (
+    CNI_PREFIX,
+    Allocation,
+    Cni,
+    Dns,
+    Network,
+    Node,
+    check_network_names,
+    network_of,
+)
 
 T = TypeVar("T")
 
@@ -38,16 +47,19 @@ class Networks(AllocHook):
     settings: BridgeSettings
     directory: Path  # Out of the tasks' reach. Each allocation has a folder in it.
     node: Callable[[], Node]
+    cni: CniSettings = CniSettings()
     _limiter: trio.CapacityLimiter = attrs.Factory(lambda: trio.CapacityLimiter(1))
+    # So that a slow plugin holds up no other kind of network.
+    _cni_limiter: trio.CapacityLimiter = attrs.Factory(lambda: trio.CapacityLimiter(1))
 
     async def prerun(self, setup: AllocSetup) -> AllocSetup:
         network = network_of(setup.alloc.group)
         if not (network.is_isolated or network.dns):
             return setup
         node = self.node()
-        network = _filled_in(network, setup.alloc, node)
+        network = _filled_in(network, setup, node)
         try:
-            return await self._in_thread(lambda: self._make(setup, network, node))
+            return await self._in_thread(lambda: self._make(setup, network, node), network.mode)
         except OSError as error:
             raise HookError(f"cannot make the group's network: {why_refused(error)}") from error
         except CgroupError as error:
@@ -56,7 +68,7 @@ class Networks(AllocHook):
     async def postrun(self, setup: AllocSetup) -> None:
         network = network_of(setup.alloc.group)
         if network.is_isolated or network.dns:
-            await self._in_thread(lambda: _remove(self.directory / setup.alloc.id))
+            await self._in_thread(lambda: _remove(self.directory / setup.alloc.id), network.mode)
 
     async def destroy(self, setup: AllocSetup) -> None:
         await self.postrun(setup)  # It may have failed the first time.
@@ -65,8 +77,9 @@ class Networks(AllocHook):
         node_id = self.node().id
         await self._in_thread(lambda: self._reap(node_id, live_alloc_ids))
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await trio.to_thread.run_sync(namespaces.in_own_thread, work, limiter=self._limiter)
+    async def _in_thread(self, work: Callable[[], T], mode: str = "") -> T:
+        limiter = self._cni_limiter if mode.startswith(CNI_PREFIX) else self._limiter
+        return await trio.to_thread.run_sync(namespaces.in_own_thread, work, limiter=limiter)
 
     def _reap(self, node_id: str, live_alloc_ids: frozenset[str]) -> None:
         keep = set(live_alloc_ids)
@@ -93,38 +106,74 @@ class Networks(AllocHook):
     def _make(self, setup: AllocSetup, network: Network, node: Node) -> AllocSetup:
         home = self.directory / setup.alloc.id
         home.mkdir(parents=True, exist_ok=True)
+        dns = network.dns
+        if network.is_isolated:
+            namespace, offered = self._make_namespace(home, setup.alloc, network, node)
+            setup, dns = attrs.evolve(setup, network=namespace), dns or offered
         texts = [
             path.read_text(errors="replace") for path in map(Path, HOST_FILES) if path.exists()
         ]
-        text = resolv_conf(network.dns, texts, is_bridged=network.mode == "bridge")
+        text = resolv_conf(dns, texts, is_bridged=network.is_isolated and network.mode != "none")
         if text is not None:
             setup = attrs.evolve(setup, resolv_conf=_write_once(home / "resolv.conf", text))
-        if not network.is_isolated:
-            return setup
+        return setup
 
+    def _make_namespace(
+        self, home: Path, alloc: Allocation, network: Network, node: Node
+    ) -> tuple[NetworkNamespace, Dns | None]:
+        """Make and connect it. A CNI network may also offer name servers."""
         from corelet.hooks.network import _bridge, _links  # pyroute2 takes 8 MB.
 
-        path, address, hosts = home / copies.MOUNT, "127.0.0.1", None
+        path, address, ipv6_address, hosts, dns = home / copies.MOUNT, "127.0.0.1", "", None, None
         copies.take_over(home)
         if not namespaces.exists(path):
             (home / "hosts").unlink(missing_ok=True)  # After a reboot the address may differ.
+            _leave_cni(home, is_strict=False)
             namespaces.create(path)
         copies.write_record(home, node.id)
         namespaces.inside(path, _links.raise_loopback)
         namespaces.inside(path, namespaces.open_to_every_user)
+        ports = host_endpoints(alloc, node, self.settings)
         if network.mode == "bridge":
             # The configuration may name another by the time that this one is left.
             name = _write_once(home / "bridge", self.settings.name).read_text()
             settings = attrs.evolve(self.settings, name=name)
-            ports = host_endpoints(setup.alloc, node, settings)
-            address = _bridge.join(settings, path, ports, node_id=node.id, alloc_id=setup.alloc.id)
+            address = _bridge.join(settings, path, ports, node_id=node.id, alloc_id=alloc.id)
+        elif network.mode.startswith(CNI_PREFIX):
+            from corelet.hooks.network import _cni
+
+            if any(port == self.settings.api_port for _, port in ports):
+                port = self.settings.api_port
+                raise HookError(f"cannot map port {port}: the agent's API has it. Choose another.")
+            name, args = network.mode.removeprefix(CNI_PREFIX), cni_args(network, alloc, node)
+            joined = _cni.join(self.cni, name, home, ports, args)
+            address, ipv6_address, dns = joined.address, joined.ipv6_address, joined.dns
         if network.hostname:
             text = f"127.0.0.1 localhost\n::1 localhost\n{address} {network.hostname}\n"
             hosts = _write_once(home / "hosts", text)
         namespace = NetworkNamespace(
-            path=path, address=address, hostname=network.hostname, hosts=hosts
+            path=path,
+            address=address,
+            ipv6_address=ipv6_address,
+            hostname=network.hostname,
+            hosts=hosts,
         )
-        return attrs.evolve(setup, network=namespace)
+        return namespace, dns
+
+
+def cni_args(network: Network, alloc: Allocation, node: Node) -> dict[str, str]:
+    """Give Nomad's arguments, which a job cannot replace, and those of its `cni` block."""
+    own = {
+        "IgnoreUnknown": "true",
+        "NOMAD_ALLOC_ID": alloc.id,
+        "NOMAD_GROUP_NAME": alloc.group_name,
+        "NOMAD_JOB_ID": alloc.job.id,
+        "NOMAD_NAMESPACE": alloc.job.namespace,
+        "NOMAD_REGION": node.region,
+    }
+    given = {key: value for key, value in (network.cni or Cni()).args.items() if key not in own}
+    # A job's or a group's name may hold a separator, and there is no way to quote one.
+    return {key: value for key, value in own.items() if not {*value} & {*";=\0"}} | given
 
 
 def why_no_namespaces() -> dict[str, str]:
@@ -149,12 +198,13 @@ def host_endpoints(alloc: Allocation, node: Node, settings: BridgeSettings) -> d
     return endpoints
 
 
-def _filled_in(network: Network, alloc: Allocation, node: Node) -> Network:
-    fill = filler_for(alloc, node, None)
+def _filled_in(network: Network, setup: AllocSetup, node: Node) -> Network:
+    fill = filler_for(setup.alloc, node, None, {"NOMAD_ALLOC_DIR": str(setup.directory / "alloc")})
+    cni = network.cni and Cni(args={key: fill(text) for key, text in network.cni.args.items()})
     dns = network.dns and Dns(
         **{name: tuple(map(fill, texts)) for name, texts in attrs.asdict(network.dns).items()}
     )
-    network = attrs.evolve(network, hostname=fill(network.hostname), dns=dns)
+    network = attrs.evolve(network, hostname=fill(network.hostname), dns=dns, cni=cni)
     for problem in check_network_names(network, filled_in=True):
         raise HookError(problem.message)
     return network
@@ -177,8 +227,16 @@ def _remove(home: Path) -> None:
             from corelet.hooks.network import _bridge
 
             _bridge.leave((folder / "bridge").read_text(), folder / copies.MOUNT)
+        _leave_cni(folder, is_strict=True)
         namespaces.remove(folder / copies.MOUNT)
     remove_tree(home)
+
+
+def _leave_cni(home: Path, *, is_strict: bool) -> None:
+    if (home / copies.CNI_RECORD).exists():
+        from corelet.hooks.network import _cni
+
+        _cni.leave(home, is_strict=is_strict)
 
 
 @contextlib.contextmanager

@@ -280,8 +280,8 @@ def test_a_task_that_is_not_root_binds_a_low_port_and_may_ping(agent, driver):
 def test_what_cannot_share_the_namespace_is_refused_by_name(agent):
     own = task("t", "true", driver="docker", config='mac_address = "02:00:00:00:00:01"')
     assert "cannot use mac_address: the task shares" in failure_of(agent, bridged("own", own))
-    with pytest.raises(ApiError, match="cni/x"):
-        agent.submit(bridged("cni", task("t", "true"), mode="cni/x"))
+    with pytest.raises(ApiError, match="overlay"):
+        agent.submit(bridged("other", task("t", "true"), mode="overlay"))
 
 
 def test_corelet_run_maps_a_host_network_and_cleans_up_after_a_killed_run(engine, world):

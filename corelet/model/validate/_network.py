@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from corelet.model._job import TaskGroup, network_of
 from corelet.model._problem import Problem, WirePath, quote, wire_name
-from corelet.model._resources import Dns, Network, Port, Resources
+from corelet.model._resources import CNI_PREFIX, Dns, Network, Port, Resources
 from corelet.model.validate._checking import Problems, in_range, under
 from corelet.model.validate._texts import check_text
 
@@ -67,16 +67,19 @@ def unsupported_networks(group: TaskGroup) -> Problems:
 
 def _check_group_network(network: Network) -> Problems:
     if network.mode not in ("", "host") and not network.is_isolated:
-        fix = 'corelet runs no CNI plugin; write "bridge", "host" or "none"'
+        fix = 'write "bridge", "host", "none" or "cni/NAME"'
         yield Problem(("Mode",), f"cannot run a job with mode = {quote(network.mode)}: {fix}")
     elif network.hostname and not network.is_isolated:
         message = 'cannot set a hostname on the host\'s network: add mode = "bridge"'
         yield Problem(("Hostname",), message)
+    if network.cni and network.cni.args and not network.mode.startswith(CNI_PREFIX):
+        message = 'cannot use a cni block: no CNI plugin runs in this mode; write mode = "cni/NAME"'
+        yield Problem(("CNI",), message)
     yield from check_network_names(network, filled_in=False)
 
 
 def check_network_names(network: Network, *, filled_in: bool) -> Problems:
-    """Checks the hostname and DNS settings. Until `filled_in`, it skips those with `${`."""
+    """Checks the hostname, DNS and CNI settings. Until `filled_in`, it skips those with `${`."""
 
     def is_known(text: str) -> bool:
         return filled_in or "${" not in text
@@ -94,6 +97,10 @@ def check_network_names(network: Network, *, filled_in: bool) -> Problems:
             if not _WORD.fullmatch(word):
                 message = f"cannot use {quote(word)} in dns {key.lower()}: give one ASCII word"
                 yield Problem(("DNS", key), message)
+    for key, value in network.cni.args.items() if network.cni else ():
+        if not key or {*key} & {*";=\0"} or {*value} & {*";\0"}:  # Plugins get KEY=VALUE;KEY=VALUE.
+            fix = 'give a name with no ";" or "=", and a value with no ";"'
+            yield Problem(("CNI", "Args", key), f"cannot pass {quote(key)} to CNI plugins: {fix}")
 
 
 def _is_address(text: str) -> bool:
@@ -106,6 +113,6 @@ def _is_address(text: str) -> bool:
 
 def _only_ports(network: Network, home: str) -> Problems:
     given = {"Mode": network.mode not in ("", "host"), "Hostname": network.hostname}
-    for key, is_given in (given | {"DNS": network.dns is not None}).items():
+    for key, is_given in (given | {"DNS": network.dns is not None, "CNI": network.cni}).items():
         if is_given:
             yield Problem((key,), f"cannot set {key.lower()} here: move it to {home}")

@@ -77,7 +77,7 @@ _READERS: Readers = {
     **dict.fromkeys(("ssl", "verify_ssl"), hcl.to_bool),
     **dict.fromkeys(("ca_file", "cert_file", "key_file"), _file),
     **dict.fromkeys(("name", "namespace"), _only_default),
-    "address": read.without_template,
+    "address": read.with_addresses,
     "timeout": read.seconds,
     **{f"{block}.{key}": reader for block in _IDENTITIES for key, reader in _OF_IDENTITY.items()},
 }
@@ -88,7 +88,7 @@ CONSUL_SWITCHES = frozenset(
 )
 # Of two variables for one setting, the first is used.
 _VARIABLES: Mapping[str, tuple[str, Callable[[Value], object]]] = {
-    "CONSUL_HTTP_ADDR": ("address", read.without_template),
+    "CONSUL_HTTP_ADDR": ("address", read.with_addresses),
     "CONSUL_HTTP_TOKEN_FILE": ("token", _token_in_file),
     "CONSUL_HTTP_TOKEN": ("token", _secret),
     "CONSUL_HTTP_AUTH": ("auth", _secret),

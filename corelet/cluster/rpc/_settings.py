@@ -64,6 +64,7 @@ class RpcTls:
     cert_file: Path
     key_file: Path
     verify_server_hostname: bool = False  # The authority is checked either way.
+    only_tls13: bool = False
 
 
 @attrs.frozen(kw_only=True)

@@ -13,6 +13,8 @@ def load_certificates(tls: RpcTls) -> ssl.SSLContext:
     for option in ("ca_file", "cert_file", "key_file"):
         _check_readable(option, getattr(tls, option))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if tls.only_tls13:
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = tls.verify_server_hostname
     try:
         context.load_verify_locations(tls.ca_file)

@@ -27,8 +27,15 @@ from corelet.cgroupslib._partitions import (
     TaskCgroup,
     Usage,
     allowed_cpus,
+    hard_limit_mb,
 )
 from corelet.cgroupslib._processes import confine_process, default_pids_limit, ticks_since_boot
+from corelet.cgroupslib._resize import (
+    ResizeRequest,
+    begin_resize,
+    with_transit_taken,
+    without_transit,
+)
 from corelet.cgroupslib._run_queue import RunQueueCounter, RunQueueTimes, counts_run_queue_wait
 from corelet.cgroupslib._topology import NumaNode, Topology, read_topology
 from corelet.cgroupslib.backends._composite import with_affinity_only_tasks

@@ -46,6 +46,7 @@ class DecisionRecord:
     waited_s: float = 0.0
     waited_because: str = ""  # Empty if it did not wait.
     preempted: tuple[str, ...] = ()  # Allocation ids.
+    resized: Mapping[str, CpuSet] = attrs.field(factory=dict)  # By task, after its latest resize.
 
 
 @attrs.frozen(kw_only=True)
@@ -59,6 +60,7 @@ class CpuRequest:
     after: frozenset[str] = frozenset()  # It waits until these allocations hold nothing.
     choose: Chooser | None = None  # For a request that is more than a count.
     rules: Mapping[str, Rules] = attrs.field(factory=dict)  # By task, for the record only.
+    resizable: frozenset[str] = frozenset()  # Tasks that may be running at another size.
 
 
 @attrs.frozen(kw_only=True)
@@ -75,6 +77,8 @@ class CpuAssignment:
     devices: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)  # Instance ids, by task.
     # By task, how many cpus it has lost with the machine and not yet had replaced.
     missing_cpus: Mapping[str, int] = attrs.field(factory=dict)
+    # By task, cpus that are reserved for it and that it is not to run on, during a resize.
+    in_transit: Mapping[str, CpuSet] = attrs.field(factory=dict)
     decision: DecisionRecord | None = attrs.field(default=None, eq=False)
 
     @property
@@ -83,7 +87,7 @@ class CpuAssignment:
 
     @functools.cached_property
     def all_cpus(self) -> CpuSet:
-        return CpuSet.union(self.cpus.values())
+        return CpuSet.union([*self.cpus.values(), *self.in_transit.values()])
 
 
 @attrs.frozen
@@ -130,7 +134,9 @@ class Ledger:
             if has == (request.cores.keys(), request.has_shared, request.has_devices):
                 return old
             # It was rebuilt from the kernel, so it lacks the tasks that are not running.
-            again = attrs.evolve(request, proposed=old.cpus, after=frozenset())
+            sizes = {task: len(old.cpus[task]) for task in request.resizable & old.cpus.keys()}
+            cores = {task: sizes.get(task) or count for task, count in request.cores.items()}
+            again = attrs.evolve(request, cores=cores, proposed=old.cpus, after=frozenset())
             return self.without(request.alloc_id)._decide(again, pick, old.cpus)
         if ahead := sorted(request.after & self.assignments.keys()):
             labels = [self.assignments[alloc_id].label for alloc_id in ahead]

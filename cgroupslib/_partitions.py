@@ -1,5 +1,6 @@
 """The interface of a backend, and the values that it is given."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Protocol
@@ -37,6 +38,11 @@ class Limits:
     # As in Nomad: above 0 it is the hard limit and `memory_mb` a soft one; -1 is no hard limit.
     memory_max_mb: int = 0
     pids: int = 0  # Processes and threads together. 0 is no limit.
+
+
+def hard_limit_mb(limits: Limits) -> float:
+    most = limits.memory_max_mb or limits.memory_mb
+    return most if most > 0 else math.inf
 
 
 TaskLimits = Mapping[str, Limits]  # By `TaskCgroup.name`.
@@ -90,14 +96,15 @@ class Usage:
     cache_bytes: int = 0
     swap_bytes: int = 0
     peak_bytes: int = 0
+    reclaimable_bytes: int = 0  # The part of `memory_bytes` that the kernel can take back.
 
 
 class Partitions(Protocol):
     """Keeps tasks in the `share`, `reserve` and `borrow` partitions. Each backend implements it.
 
     Every method blocks, and is safe to repeat. `apply`, `audit`, `resize`, `prepare_lending`,
-    `create`, `create_child` and `remove` change the tree, so they must run one at a time; the
-    others may run in any thread.
+    `create`, `create_child`, `set_limits` and `remove` change the tree, so they must run one at a
+    time; the others may run in any thread.
     A backend remembers no task between calls, so a new instance can carry on from saved values.
     """
 
@@ -155,6 +162,9 @@ class Partitions(Protocol):
 
     def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
         """Make the cgroup that an engine is about to use, where it would race with `apply`."""
+
+    def set_limits(self, task: TaskCgroup, limits: Limits) -> None:
+        """Change a running task's limits. The caller has checked its use of memory."""
 
     def remove(self, task: TaskCgroup) -> None:
         """Remove an empty task cgroup and all below it."""

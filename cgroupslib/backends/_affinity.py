@@ -69,6 +69,9 @@ class AffinityPartitions:
     def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
         """There is no cgroup to make."""
 
+    def set_limits(self, task: TaskCgroup, limits: Limits) -> None:
+        """There is no cgroup to hold them."""
+
     def remove(self, task: TaskCgroup) -> None:
         """There is no cgroup to remove."""
 

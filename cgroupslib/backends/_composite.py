@@ -48,6 +48,9 @@ class CompositePartitions(abc.ABC):
     def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
         self._backend_of(task).create_child(task, name, split)
 
+    def set_limits(self, task: TaskCgroup, limits: Limits) -> None:
+        self._backend_of(task).set_limits(task, limits)
+
     def remove(self, task: TaskCgroup) -> None:
         self._backend_of(task).remove(task)
 

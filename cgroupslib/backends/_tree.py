@@ -30,7 +30,12 @@ from corelet.cgroupslib._partitions import (
 )
 from corelet.cgroupslib._processes import masks_of, set_mask
 from corelet.cgroupslib._run_queue import counts_run_queue_wait
-from corelet.cgroupslib.backends._settings import Settings, repair_memory_nodes, repair_settings
+from corelet.cgroupslib.backends._settings import (
+    Settings,
+    repair_memory_nodes,
+    repair_settings,
+    write_settings,
+)
 from corelet.cgroupslib.backends._task_rules import borrow_beside, check_fits, check_name
 
 # Each cgroup with the cpus that it should have, parents first.
@@ -423,6 +428,10 @@ class CgroupTree(abc.ABC):
                 f"cannot bind task {task.name} to memory nodes {task.mems}: it got {mems}. "
                 f"Check cpuset.mems of {self._parent}."
             )
+
+    def set_limits(self, task: TaskCgroup, limits: Limits) -> None:
+        write_settings(self._task_settings(task, limits), self._write_setting)
+        write_settings(self._tree_settings(), self._write_setting)
 
     def remove(self, task: TaskCgroup) -> None:
         self._remove_unused(self._directory(task))

@@ -142,6 +142,11 @@ class V1Partitions(CgroupTree):
         with self._kills_lock:
             return [] if task.name in self._kills else super()._repair_limits(task, limits)
 
+    def set_limits(self, task: TaskCgroup, limits: Limits) -> None:
+        with self._kills_lock:
+            if task.name not in self._kills:
+                super().set_limits(task, limits)
+
     def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
         check_name(name)
         child = self._directory(task) / name
@@ -249,6 +254,7 @@ class V1Partitions(CgroupTree):
             cache_bytes=stat.get("total_cache", 0),
             swap_bytes=stat.get("total_swap", 0),
             peak_bytes=files.read_number(memory / "memory.max_usage_in_bytes"),
+            reclaimable_bytes=stat.get("total_active_file", 0) + stat.get("total_inactive_file", 0),
         )
 
 

@@ -29,6 +29,7 @@ from corelet.cgroupslib.backends._task_rules import memory_limits, missing_contr
 from corelet.cgroupslib.backends._tree import CgroupTree, Targets
 
 _OTHER_CONTROLLERS = ("cpu", "memory", "pids")
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")  # Not tmpfs, which is `file`.
 
 
 def cpu_weight(cpu_mhz: int) -> int:
@@ -224,6 +225,7 @@ class V2Partitions(CgroupTree):
             cache_bytes=memory.get("file", 0),
             swap_bytes=files.read_number(directory / "memory.swap.current"),
             peak_bytes=files.read_number(directory / "memory.peak"),
+            reclaimable_bytes=sum(memory.get(name, 0) for name in _RECLAIMABLE),
         )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import attrs
 
 from corelet.cgroupslib import CpuAssignment, CpuRequest, CpuSet, Rules, Shortage
-from corelet.model import Alignment, Allocation, Node
+from corelet.model import Alignment, Allocation, Node, resizes_live
 from corelet.placement._refusal import Refusal
 from corelet.placement.numa._assign import assign
 from corelet.placement.numa._demands import Demand, Taken, TaskChoice, demands_of, sum_by_node
@@ -23,6 +23,9 @@ def cpu_request_of(alloc: Allocation, node: Node) -> CpuRequest:
         has_devices=any(demand.devices for demand in demands),
         proposed={task: given.cpus for task, given in resources.items() if given.cpus},
         after=frozenset(alloc.preempts),
+        resizable=frozenset(
+            task.name for task in alloc.group.tasks if resizes_live(alloc.job, alloc.group, task)
+        ),
         rules={demand.task: _rules_of(demand.alignment) for demand in demands if demand.cores},
     )
     if request.has_devices or any(rule.policy != "none" or rule.options for rule in aligned):

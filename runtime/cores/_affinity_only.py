@@ -1,7 +1,7 @@
 """Tasks that have no cgroup, so that their drivers must move them when their cpus change."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 
 import attrs
 import trio
@@ -45,8 +45,8 @@ class AffinityOnlyTasks:
         if run_id in self._expected:
             self._expected.pop(run_id).set()
 
-    async def repin_all(self) -> list[CgroupError]:
-        """Move every task, and give the errors of those that could not be moved."""
+    async def repin_all(self, only: Collection[str] | None = None) -> list[CgroupError]:
+        """Move every run, or `only` these, and give the errors of those that did not move."""
         errors = []
 
         async def move(repin: Repin, lock: trio.Lock) -> None:
@@ -57,6 +57,7 @@ class AffinityOnlyTasks:
                     errors.append(error)
 
         async with trio.open_nursery() as nursery:
-            for repin, lock in self._by_run.values():
-                nursery.start_soon(move, repin, lock)
+            for run_id, (repin, lock) in self._by_run.items():
+                if only is None or run_id in only:
+                    nursery.start_soon(move, repin, lock)
         return errors

@@ -34,6 +34,7 @@ from corelet.runtime.cores._reports import (
     CpuReports,
     log_cpu_change,
 )
+from corelet.runtime.cores._resizing import Resizes
 from corelet.runtime.cores._run_cgroups import RunCgroup
 from corelet.runtime.cores._state import CpuManagerState, RunBlocking
 from corelet.runtime.cores._waiters import Waiter, Waiters
@@ -86,6 +87,12 @@ class CpuManager:
             waiters=Waiters(self._reports),
             lenders=self._lenders,
             on_reassigned=self._start_repinning,
+        )
+        self.resizes = Resizes(
+            state=self._state,
+            calls=self._calls,
+            move_neighbours_away=self._move_neighbours_away,
+            widen_neighbours=self._repin_shared,
         )
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -233,6 +240,9 @@ class CpuManager:
     async def find_escape(self, cgroup: TaskCgroup, pid: int) -> str | None:
         if not cgroup.path and cgroup.partition == "share":
             return None  # It may be on its way off a cpu that is being granted.
+        run = self._state.run_cgroups.get(cgroup.name)
+        if not cgroup.path and run and run.cgroup != self.current(cgroup):
+            return None  # Or off one that it is giving up.
         return await self._calls.call(self._state.call_on_cgroup, find_escape, cgroup, pid)
 
     async def kill(self, cgroup: TaskCgroup) -> None:

@@ -64,7 +64,8 @@ def _trim(old: CpuAssignment, usable: CpuSet) -> CpuAssignment:
         if (count := old.missing_cpus.get(task, 0) + len(cpus - usable))
     }
     left = {task: cpus & usable for task, cpus in old.cpus.items()}
-    return attrs.evolve(old, cpus=left, missing_cpus=missing)
+    moving = {task: cpus & usable for task, cpus in old.in_transit.items() if cpus & usable}
+    return attrs.evolve(old, cpus=left, missing_cpus=missing, in_transit=moving)
 
 
 def find_moves(before: Ledger, after: Ledger) -> list[Move]:

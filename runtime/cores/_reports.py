@@ -13,7 +13,7 @@ from corelet.cgroupslib import CgroupError, CpuAssignment, CpuSet, Drift, Ledger
 from corelet.runtime.cores._reassign import Eviction, Move
 from corelet.runtime.cores._run_cgroups import RunCgroup
 
-_Verb = Literal["reserved", "released", "moved"]
+_Verb = Literal["reserved", "released", "moved", "resized"]
 
 log = structlog.get_logger()
 
@@ -30,6 +30,7 @@ class CpuManagerCounts:
     machine_changes: int = 0
     moves: int = 0  # Tasks whose reserved cpus changed.
     evictions: int = 0  # Runs that were ended for want of a cpu.
+    resizes: int = 0  # Times that a running owner's count of cpus changed.
     reclaims: int = 0  # Times that a lender was held up, and got its cpus back.
 
 

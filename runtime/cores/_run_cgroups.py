@@ -62,11 +62,21 @@ class RunCgroup:
         cgroup = self.under(ledger)
         return cgroup if cgroup.reserved else self.cgroup
 
+    def to_record(self, ledger: Ledger) -> TaskCgroup:
+        """The cgroup as evidence. A shrinking run may be on its old cpus until they are freed."""
+        cgroup, assignment = self.to_apply(ledger), ledger.assignments.get(self.alloc_id)
+        if assignment and (moving := assignment.in_transit.get(self.task)):
+            return attrs.evolve(cgroup, reserved=cgroup.reserved | self.cgroup.reserved & moving)
+        return cgroup
+
     def agrees_with(self, ledger: Ledger) -> bool:
         """Whether the ledger has the run where it was put."""
-        if assignment := ledger.assignments.get(self.alloc_id):
-            return assignment.has_shared if self.is_shared else self.under(ledger) == self.cgroup
-        return False
+        if not (assignment := ledger.assignments.get(self.alloc_id)):
+            return False
+        if self.is_shared:
+            return assignment.has_shared
+        cpus, moving = self.under(ledger).reserved, assignment.in_transit.get(self.task, NO_CPUS)
+        return cpus <= self.cgroup.reserved <= cpus | moving
 
 
 RUN_CGROUPS = Kind("run-cgroup", RunCgroup)
@@ -79,11 +89,14 @@ async def load_run_cgroups(
     runs = await store.load(RUN_CGROUPS)
     inventoried = await inventory.load(RUN_CGROUPS)
     for run_id, run in inventoried.items():  # The inventory is the newer, if the two differ.
-        runs[run_id] = attrs.evolve(run, limits=runs.get(run_id, run).limits)
+        runs[run_id] = attrs.evolve(run, limits=run.limits or runs.get(run_id, run).limits)
     if any(cgroup.name not in runs for cgroup in existing):
+        present = {cgroup.name: cgroup.reserved for cgroup in existing}
         for key, spec in (await store.load(RUNS)).items():
             alloc_id, _, task = key.partition("/")
-            runs.setdefault(spec.id, RunCgroup(alloc_id, task, spec.cgroup))
+            cpus = present.get(spec.id) or spec.cgroup.reserved  # It may have been resized since.
+            cgroup = attrs.evolve(spec.cgroup, reserved=cpus)
+            runs.setdefault(spec.id, RunCgroup(alloc_id, task, cgroup))
     for cgroup in existing:
         runs.setdefault(cgroup.name, RunCgroup.unrecorded(cgroup))
     return runs, frozenset(inventoried)

@@ -25,6 +25,7 @@ from corelet.cgroupslib import (
     Shortage,
     Split,
     TaskCgroup,
+    hard_limit_mb,
 )
 from corelet.concurrency import Changes
 from corelet.runtime.cores._affinity_only import AffinityOnlyTasks
@@ -170,11 +171,16 @@ class CpuManagerState:
         await self._release_unclaimed()
         await self._waiters.serve(self._try_grant)
 
+    async def serve_waiters(self) -> None:
+        await self._waiters.serve(self._try_grant)
+
+    def ledger_for_decisions(self) -> Ledger:
+        leave_one = self._partitions.must_leave_a_cpu
+        return self.ledger.with_assignment(_THE_HOST) if leave_one else self.ledger
+
     async def _try_grant(self, waiter: Waiter, head: Waiter | None) -> CpuAssignment | Shortage:
-        request, ledger = waiter.request, self.ledger
-        if self._partitions.must_leave_a_cpu:
-            ledger = ledger.with_assignment(_THE_HOST)
-        decision = ledger.decide(request, self._pick)
+        request = waiter.request
+        decision = self.ledger_for_decisions().decide(request, self._pick)
         if isinstance(decision, Shortage):
             if decision.will_pass:
                 return decision
@@ -205,6 +211,76 @@ class CpuManagerState:
         self.ledger = after
         self._record_moved_runs({alloc_id})  # A rebuilt assignment may have had other cpus.
         self._reports.changed("reserved", assignment, after.split)
+
+    async def change(self, new: CpuAssignment) -> None:
+        """Save one step of a resize, for the caller to apply. If it raises, nothing has changed."""
+        if new == (old := self.ledger.assignments[new.alloc_id]):
+            return
+        resized = {task: cpus for task, cpus in new.cpus.items() if cpus != old.cpus[task]}
+        if resized and (decision := old.decision):
+            decision = attrs.evolve(decision, resized={**decision.resized, **resized})
+            new = attrs.evolve(new, decision=decision)
+        after = self.ledger.with_assignment(new)
+        runs = [run for run in self.run_cgroups.values() if run.alloc_id == new.alloc_id]
+        try:
+            # The evidence goes first: at every step it then agrees with the ledger that is saved.
+            for run in runs:
+                self._save(attrs.evolve(run, cgroup=run.to_record(after)))
+            await self._inventory.flush()
+            self._store.stage(GRANTS, new.alloc_id, new)
+            await self._store.flush()
+        except StoreError:
+            for run in runs:
+                self._save(run)
+            self._store.stage(GRANTS, new.alloc_id, old)
+            raise
+        self.ledger = after
+        if resized:
+            self._reports.count(resizes=len(resized))
+            self._reports.changed("resized", new, after.split, *resized)
+
+    async def widen_owners(self, alloc_id: str) -> None:
+        for run in list(self.run_cgroups.values()):
+            if run.alloc_id == alloc_id and not run.is_shared:
+                await self._blocking(self._partitions.widen, run.to_apply(self.ledger))
+
+    async def check_memory(self, run_id: str, limits: Limits) -> None:
+        """Refuse limits below what a run uses. It changes no record, so anyone may call it."""
+        run, most_mb = self.run_cgroups.get(run_id), hard_limit_mb(limits)
+        if run and run.limits and most_mb < hard_limit_mb(run.limits):
+            usage = await self._blocking(self._partitions.usage, run.cgroup)
+            if (used_mb := (usage.memory_bytes - usage.reclaimable_bytes) >> 20) >= most_mb:
+                raise CgroupError(
+                    f"cannot limit task {run.task} to {most_mb} MB of memory while it uses "
+                    f"{used_mb} MB. Have it free some, or restart it"
+                )
+
+    async def set_limits(self, run_id: str, limits: Limits) -> None:
+        """Give a run the cpu weight and memory of `limits`.
+
+        An audit enforces the record, so that never has a lower hard limit than the kernel.
+        """
+        if not (run := self.run_cgroups.get(run_id)) or not (old := run.limits):
+            return
+        sizes = {name: getattr(limits, name) for name in ("cpu_mhz", "memory_mb", "memory_max_mb")}
+        if (new := attrs.evolve(old, **sizes)) == old:
+            return
+        await self.check_memory(run_id, new)
+        try:
+            if hard_limit_mb(new) > hard_limit_mb(old):
+                await self._save_limits(run, new)
+            await self._blocking(self._partitions.set_limits, run.cgroup, new)
+        except (CgroupError, StoreError):
+            self._save(run)
+            with contextlib.suppress(CgroupError):  # The audit tries again.
+                await self._blocking(self._partitions.set_limits, run.cgroup, old)
+            raise
+        with contextlib.suppress(StoreError):  # It stays staged.
+            await self._save_limits(run, new)
+
+    async def _save_limits(self, run: RunCgroup, limits: Limits) -> None:
+        self._save(attrs.evolve(run, limits=limits))
+        await self._inventory.flush()
 
     async def mark_stopping(self, alloc_id: str) -> None:
         if assignment := self.ledger.assignments.get(alloc_id):
@@ -305,9 +381,9 @@ class CpuManagerState:
         """Keep the evidence of these allocations' runs in step with the ledger. Gives the moved."""
         moved = []
         for run in [run for run in self.run_cgroups.values() if run.alloc_id in alloc_ids]:
-            if (cgroup := run.to_apply(self.ledger)) != run.cgroup:
+            if (cgroup := run.to_record(self.ledger)) != run.cgroup:
                 self._save(attrs.evolve(run, cgroup=cgroup))
-                moved.append(cgroup)
+                moved.append(run.to_apply(self.ledger))
         return moved
 
     async def assume_limits(self, run_id: str, limits: Limits) -> None:
@@ -361,6 +437,9 @@ class CpuManagerState:
         self._lenders.report(ledger)
         self._reports.check_isolation(ledger)
         await self._blocking(self._confine_agent, ledger.split)
+
+    async def apply_or_raise(self) -> None:
+        await self._apply(self.ledger)
 
     async def reapply(self) -> None:
         """Apply the ledger after a change that grants nothing, and so may fail without harm."""

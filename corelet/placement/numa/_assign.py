@@ -53,6 +53,13 @@ def assign(
     return _Assigner(node, taken, {}).assign(demands)
 
 
+def bind_memory(
+    demands: Sequence[Demand], node: Node, taken: Taken, mems: Mapping[str, CpuSet]
+) -> tuple[dict[int, int], str]:
+    """Count tasks' memory against the nodes that they have, and name one that lacks room."""
+    return _Assigner(node, taken, {}).bind_to(demands, mems)
+
+
 def width_of(demand: Demand, node: Node) -> int:
     """The most NUMA nodes that a strict policy would let the task have by itself."""
     if demand.alignment.policy != "restricted":
@@ -91,6 +98,16 @@ class _Assigner:
                 self._devices -= set(chosen.devices)
                 self._bind(demand, chosen.mems)
         return AllocChoice(tasks, {node: peak(self._bound[node]) for node in sorted(self._bound)})
+
+    def bind_to(
+        self, demands: Sequence[Demand], mems: Mapping[str, CpuSet]
+    ) -> tuple[dict[int, int], str]:
+        short = ""
+        for demand in (demand for demand in demands if demand.task in mems):
+            free_mb, need_mb = self._memory([demand], mems[demand.task])
+            short = demand.task if need_mb > sum(free_mb.values()) else short
+            self._bind(demand, mems[demand.task])
+        return {node: peak(self._bound[node]) for node in sorted(self._bound)}, short
 
     def _serve(self, scope: Sequence[Demand]) -> dict[str, TaskChoice] | Refusal:
         alternatives = []

@@ -221,6 +221,7 @@ class TaskRunner:
             env=run.task_run.env,
             control=RunControl(run, send, lambda: self.record.stop_request is not None),
             driver_address=run.started.address,
+            driver_advertises=run.started.advertises,
             driver_ports=run.started.ports,
             was_ready=self.record.has_started,
         )

@@ -5,6 +5,7 @@ from corelet.cgroupslib._claim import Claim, claim_cpus, runtime_lock
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._escape import ThreadMask, find_escape, kill_escaped, read_masks
 from corelet.cgroupslib._findings import Drift, Shortfall
+from corelet.cgroupslib._huge_pages import read_huge_pages
 from corelet.cgroupslib._layout import Layout, read_layout
 from corelet.cgroupslib._ledger import (
     CpuAssignment,

@@ -38,6 +38,11 @@ class Limits:
     # As in Nomad: above 0 it is the hard limit and `memory_mb` a soft one; -1 is no hard limit.
     memory_max_mb: int = 0
     pids: int = 0  # Processes and threads together. 0 is no limit.
+    # The most pages of each size that is counted, such as "2MB". Other sizes have no limit.
+    huge_pages: Mapping[str, int] = attrs.field(factory=dict, hash=False)
+    # "fifo" or "rr", with a priority from 1 to 99. No cgroup holds these, so the driver sets them.
+    realtime_policy: str = ""
+    realtime_priority: int = 0
 
 
 def hard_limit_mb(limits: Limits) -> float:

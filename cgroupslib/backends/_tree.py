@@ -17,6 +17,7 @@ from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._claim import runtime_lock
 from corelet.cgroupslib._cpuset import MAX_ID, NO_CPUS, CpuSet
 from corelet.cgroupslib._findings import Drift, Shortfall
+from corelet.cgroupslib._huge_pages import huge_page_settings, limit_huge_pages
 from corelet.cgroupslib._partitions import (
     Backend,
     CgroupError,
@@ -301,7 +302,16 @@ class CgroupTree(abc.ABC):
         return Drift(None, description)
 
     def _repair_limits(self, task: TaskCgroup, limits: Limits) -> list[Drift]:
-        return repair_settings(self._task_settings(task, limits), self._write_setting, task.name)
+        found = repair_settings(self._task_settings(task, limits), self._write_setting, task.name)
+        if limits.huge_pages:
+            cgroup, is_v1 = self._in("hugetlb", task), self.backend == "v1"
+            settings = huge_page_settings(cgroup, limits.huge_pages, is_v1=is_v1)
+            found += repair_settings(settings, files.write, task.name)
+        return found
+
+    def _in(self, controller: str, task: TaskCgroup) -> Path:
+        """The task's cgroup for a controller."""
+        return self._directory(task)
 
     def _wanted_mems(self, targets: Targets, tasks: Sequence[TaskCgroup]) -> dict[Path, CpuSet]:
         """Each cgroup's memory nodes. The parent keeps the operator's, plus those of its tasks."""
@@ -421,6 +431,9 @@ class CgroupTree(abc.ABC):
                 f"{cpus - granted} to itself"
             )
         self._make_task(task, limits, cpus)
+        if limits.huge_pages:
+            cgroup, is_v1 = self._in("hugetlb", task), self.backend == "v1"
+            limit_huge_pages(self._top, cgroup, limits.huge_pages, is_v1=is_v1)
         self._verify([(directory, cpus)])
         mems = task.mems and files.read_cpus(directory / self.effective_mems_file)
         if mems != task.mems:

@@ -12,6 +12,7 @@ import attrs
 from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._cpuset import CpuSet
 from corelet.cgroupslib._findings import Drift
+from corelet.cgroupslib._huge_pages import read_huge_pages
 from corelet.cgroupslib._layout import Layout
 from corelet.cgroupslib._partitions import (
     CgroupError,
@@ -69,6 +70,9 @@ class V1Partitions(CgroupTree):
             except CgroupError as error:
                 shortfalls.append(missing_controller(controller, str(error)))
         self.shortfalls = tuple(shortfalls)
+        if read_huge_pages():  # Otherwise each start would pay for one more cgroup.
+            with contextlib.suppress(CgroupError):  # A task that asks for some is told.
+                self._tops["hugetlb"] = self._make_tree_for("hugetlb")
         if top := self._tops.get("memory"):
             self._has_soft_limits = _keeps_soft_limits(top / self._reserve.relative_to(self._top))
 

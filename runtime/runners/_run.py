@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from signal import Signals
 from typing import Any
 
@@ -54,6 +54,7 @@ class Run:
     _spec: RunSpec | None = None
     started: Started = Started(None)  # As its driver last said.
     has_fallback_driver: bool = False
+    hidden: Mapping[str, str] = attrs.field(factory=dict, repr=False)  # As in `TaskSetup`.
 
     async def prepare(self, setup: AllocSetup, task: Task, number: int) -> None:
         """Run the hooks and the driver's `prepare`, and make the run's id durable."""
@@ -106,6 +107,7 @@ class Run:
         for hook in self._context.task_hooks:
             setup = await hook.prestart(setup)
             assert setup, f"{type(hook).__name__}.prestart must return the setup"
+            self.hidden = setup.hidden
         config = driver.spec.decode_task_config(setup.config)
         if problems := driver.refusals(config):
             raise InvalidError(problems)
@@ -133,6 +135,7 @@ class Run:
         return message
 
     async def restore(self, spec: RunSpec) -> None:
+        self.hidden = spec.hidden
         try:
             driver = await self._context.drivers.load(self.owner.driver)
             self._attach(driver, driver.spec.decode_task_config(spec.config), spec)

@@ -31,6 +31,7 @@ class RunSpec:
     network: NetworkNamespace | None = None
     resolv_conf: Path | None = None
     mounts: tuple[Mount, ...] = ()
+    hidden: Mapping[str, str] = attrs.field(factory=dict, repr=False)  # Kept out of its events.
     handle: str = attrs.field(default="", repr=False)  # What the driver's `start` returned.
 
     @property

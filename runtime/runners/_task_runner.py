@@ -15,6 +15,7 @@ from corelet.model import EventType, Task
 from corelet.runtime.runners import _task_state as machine
 from corelet.runtime.runners._context import Context
 from corelet.runtime.runners._hook_calls import describe_fault, with_background_work
+from corelet.runtime.runners._redaction import without_secrets
 from corelet.runtime.runners._run import ADOPTION_BACKOFF, Run, RunControl, describe_failure
 from corelet.runtime.runners._run_records import RunOwner, RunSpec, new_run_id, task_key
 from corelet.runtime.runners._task_state import ALIVE, MAY_BE_ALIVE, TASKS, Ended, Input, TaskRecord
@@ -107,6 +108,8 @@ class TaskRunner:
 
     def _step(self, input_: Input) -> None:
         alloc = self._setup().alloc
+        if self.run is not None and self.run.hidden:
+            input_ = without_secrets(input_, self.run.hidden)
         record, effect = self._machine().step(self.record, input_, self._context.clock.now())
         if self.record.phase == "running" and record.phase in ("delaying", "stopping", "killing"):
             self._prestop_done = trio.Event()

@@ -1,4 +1,4 @@
-"""Fits a running allocation's new size on its node. The scheduler and the ledger both decide here."""
+"""Fits a running allocation's new size on its node, for the scheduler and the ledger alike."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial

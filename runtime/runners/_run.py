@@ -255,6 +255,7 @@ class Run:
             spec,
             id=self.id,
             config=config,
+            limits=driver.spec.limits(config, self.owner.limits),
             kill_signal=self._kill_signal,
             node_cpu_mhz=node.cpu_mhz,
             node_cpu_count=len(node.cpus),

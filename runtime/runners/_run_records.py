@@ -1,7 +1,7 @@
 """What is saved of a run, so that adopting or stopping it needs no hook and no job."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ import attrs
 
 from corelet.cgroupslib import Limits, TaskCgroup
 from corelet.drivers import LogSpec, Mount, NetworkNamespace, TaskDirs
-from corelet.model import AllocatedPort, Allocation, Task
+from corelet.model import AllocatedPort, Allocation, Task, huge_pages_of, realtime_of
 from corelet.runtime.runners._lifecycle import stop_rank
 from corelet.store import Kind
 
@@ -61,8 +61,11 @@ class RunOwner:
     stop_rank: int
 
     @classmethod
-    def of(cls, alloc: Allocation, task: Task, *, pids_limit: int) -> "RunOwner":
+    def of(
+        cls, alloc: Allocation, task: Task, *, pids_limit: int, page_sizes: Iterable[str] = ()
+    ) -> "RunOwner":
         resources = alloc.resources[task.name]
+        pages, realtime = huge_pages_of([task]), realtime_of(task)
         return cls(
             alloc_id=alloc.id,
             alloc_name=alloc.name,
@@ -78,6 +81,9 @@ class RunOwner:
                 memory_mb=resources.memory_mb,
                 memory_max_mb=resources.memory_max_mb,
                 pids=pids_limit,
+                huge_pages={size: pages[size] for size in page_sizes},
+                realtime_policy=realtime.policy,
+                realtime_priority=realtime.priority,
             ),
             kill_signal=task.kill_signal,
             kill_timeout_ns=task.kill_timeout_ns,

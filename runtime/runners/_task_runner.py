@@ -148,7 +148,12 @@ class TaskRunner:
         return Run(context=self._context, id=run_id, owner=self._owner(), add_event=self.send)
 
     def _owner(self) -> RunOwner:
-        return RunOwner.of(self._setup().alloc, self.task, pids_limit=self._context.pids_limit)
+        return RunOwner.of(
+            self._setup().alloc,
+            self.task,
+            pids_limit=self._context.pids_limit,
+            page_sizes=self._context.node().huge_pages,
+        )
 
     def _begin(self, work: Callable[[Run], Awaitable[Input]]) -> None:
         """Start the phase's work. However it goes, it is answered with exactly one input."""

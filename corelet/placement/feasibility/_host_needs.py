@@ -1,8 +1,8 @@
-"""Whether a node has the volumes and the networks that a group names."""
+"""Whether a node has the volumes, the networks and the priority that a group names."""
 
 from collections.abc import Iterable, Iterator
 
-from corelet.model import Node, TaskGroup, network_of, quote
+from corelet.model import CNI_PREFIX, Node, TaskGroup, network_of, quote, why_no_realtime
 from corelet.placement._refusal import Refusal
 from corelet.placement.feasibility._ports import addresses_for, nics_of, ports_of
 
@@ -10,6 +10,8 @@ from corelet.placement.feasibility._ports import addresses_for, nics_of, ports_o
 def unmet_host_needs(group: TaskGroup, index: int, node: Node) -> Iterator[Refusal]:
     for label, message in (*_volumes(group, index, node), *_networks(group, node)):
         yield Refusal(kind="constraint", label=label, message=message)
+    for why in filter(None, (why_no_realtime(t, node.max_realtime_priority) for t in group.tasks)):
+        yield Refusal(kind="constraint", label="real-time priority", message=why)
 
 
 def _volumes(group: TaskGroup, index: int, node: Node) -> Iterator[tuple[str, str]]:
@@ -28,6 +30,10 @@ def _volumes(group: TaskGroup, index: int, node: Node) -> Iterator[tuple[str, st
 def _networks(group: TaskGroup, node: Node) -> Iterator[tuple[str, str]]:
     mode = network_of(group).mode
     if why := node.missing_network_modes.get(mode):
+        yield "missing network", f"cannot use the network mode {quote(mode)}: {why}"
+    elif mode.startswith(CNI_PREFIX) and mode not in node.cni_modes:
+        has = ", ".join(map(quote, node.cni_modes)) or "no CNI network"
+        why = f"this node has {has}. Add its file to client.cni_config_dir, and restart the agent."
         yield "missing network", f"cannot use the network mode {quote(mode)}: {why}"
     for _, port in ports_of(group):
         name = port.host_network_on(node.meta)

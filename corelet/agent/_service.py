@@ -41,6 +41,7 @@ from corelet.api import (
     page_routes,
     serve_api,
 )
+from corelet.api.metrics import metrics_routes
 from corelet.api.server import acl_routes, server_routes
 from corelet.cgroupslib import Claim, Topology, claim_cpus, read_topology, usable_cpus
 from corelet.concurrency import keep_running
@@ -239,7 +240,12 @@ class _Agent:
                     operations,
                     why_unhealthy=lambda: runtime.context.store.trouble,
                     is_server=scheduler is not None,
-                    has_public_metrics=self._config.http.has_public_metrics,
+                ),
+                *metrics_routes(
+                    operations,
+                    self._config.telemetry,
+                    scheduler,
+                    is_public=self._config.http.has_public_metrics,
                 ),
                 *client_routes(operations),
                 *identity_routes(runtime.resources.signer.public_keys),

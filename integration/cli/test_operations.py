@@ -219,7 +219,7 @@ def test_statistics(cli):
         wait_until(is_busy, "the task's use of cpu to show")
     text = cli.run("alloc status -stats").stdout
     assert re.search(r"[0-9.]+ [KM]iB/300 MiB", text) and "Throttled Periods" in text
-    with cli.agent.open("GET", "/v1/metrics") as reply:
+    with cli.agent.open("GET", "/v1/metrics?format=prometheus") as reply:
         assert re.search(rb'allocs_memory_usage\{.*job="served".*\} [1-9]', reply.read())
 
 

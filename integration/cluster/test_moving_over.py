@@ -83,7 +83,8 @@ def test_a_production_configuration_starts_unedited_and_joins(cluster):
     cluster.nodes.append(node := ProductionNode(home))
     node.start()
     stub = cluster.wait_node(node)
-    assert cluster.api.get(f"/v1/node/{stub['ID']}")["HTTPAddr"] == "10.77.0.5:5656"
+    attributes = cluster.api.get(f"/v1/node/{stub['ID']}")["Attributes"]
+    assert attributes["unique.advertise.address"] == "10.77.0.5:5656"
     for address in ("127.0.0.1", "172.17.0.1", "10.77.0.5"):
         api = Api()
         api.address = f"http://{address}:5656"

@@ -6,8 +6,9 @@ from corelet.runtime.operations._exec_input import ExecInputs, ExecMessage
 from corelet.runtime.operations._files import FileInfo
 from corelet.runtime.operations._host import read_disk
 from corelet.runtime.operations._operations import Operations
-from corelet.runtime.operations._sampler import TaskUsage
+from corelet.runtime.operations._sampler import HostUsage, TaskUsage
 from corelet.runtime.operations._streams import Frame, Frames, Position
+from corelet.runtime.operations._telemetry import Telemetry
 from corelet.runtime.operations._wire import (
     alloc_usage_to_wire,
     exec_output_to_json,

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import attrs
 
+TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+
 
 @attrs.frozen(kw_only=True)
 class CpuTimes:

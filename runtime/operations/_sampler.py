@@ -35,6 +35,7 @@ class TaskUsage:
 @attrs.frozen(kw_only=True)
 class HostUsage:
     cpu_percents: Mapping[str, host.CpuTimes]
+    cpu_busy_s: Mapping[str, float]  # Since the boot.
     mhz_per_cpu: float
     memory: Mapping[str, int]
     disks: tuple[host.Disk, ...]
@@ -89,6 +90,10 @@ class Sampler:
         return HostUsage(
             cpu_percents={
                 name: times.percent_since(earlier.cpus.get(name, times))
+                for name, times in later.cpus.items()
+            },
+            cpu_busy_s={
+                name: (times.total - times.idle) / host.TICKS_PER_S
                 for name, times in later.cpus.items()
             },
             mhz_per_cpu=mhz_per_cpu,

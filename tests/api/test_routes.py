@@ -6,7 +6,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from corelet.api import agent_routes, client_routes
-from corelet.runtime.operations import _sampler
+from corelet.api.metrics import metrics_routes
+from corelet.runtime.operations import Telemetry, _sampler
 from tests.api.calling import open_api
 from tests.runtime.operations.node import open_node
 
@@ -26,6 +27,7 @@ async def node(tmp_path, monkeypatch):
 @pytest.fixture
 async def api(node):
     routes = agent_routes(node.operations, why_unhealthy=lambda: node.trouble)
+    routes += metrics_routes(node.operations, Telemetry(), None)
     async with open_api(routes + client_routes(node.operations)) as api:
         yield api
 
@@ -154,9 +156,10 @@ async def test_the_agent_describes_itself(api, node):
     assert (reply.status, reply.json()["client"]["message"]) == (500, "the disk is full")
 
 
-@pytest.mark.parametrize("query", ["", "?format=prometheus"])
-async def test_metrics(api, query):
-    families = text_string_to_metric_families((await api.get(f"/v1/metrics{query}")).text)
+async def test_metrics(api):
+    gauges = (await api.get("/v1/metrics")).json()["Gauges"]
+    assert {"Name": "corelet.cpus", "Labels": {"partition": "share"}, "Value": 3} in gauges
+    families = text_string_to_metric_families((await api.get("/v1/metrics?format=prometheus")).text)
     samples = {
         (sample.name, *sample.labels.values()): sample.value
         for family in families
@@ -165,7 +168,7 @@ async def test_metrics(api, query):
     web = ("a", "job-a", "default", "web", "g")
     assert samples["corelet_allocations", "running"] == 1
     assert (samples["corelet_cpus", "reserve"], samples["corelet_cpus", "share"]) == (1, 3)
-    assert samples["nomad_client_allocs_memory_usage", *web] == 2048
+    assert samples["nomad_client_allocs_memory_usage", "a", "n", *web[1:]] == 2048
     assert samples["corelet_task_restarts_total", *web] == 0
     assert samples["corelet_task_cpu_seconds_total", *web[:2], "user", *web[2:]] == 3
 

@@ -13,10 +13,12 @@ from corelet.agent.config._files import config_files
 from corelet.agent.config._host import artifact_settings, bridge_settings
 from corelet.agent.config._placement import alignment, preempting_types
 from corelet.agent.config._settings import Settings
+from corelet.agent.config._telemetry import TOKEN_FOR_METRICS, telemetry_settings
 from corelet.agent.config._templates import template_settings
 from corelet.agent.config._vault import vault_settings
 from corelet.hooks import DENIED_VARIABLES, DeniedUsers
 from corelet.runtime import NodeSettings
+from corelet.runtime.operations import Telemetry
 from corelet.scheduler import SchedulerSettings
 
 MAX_SHOWN_MISTAKES = 50
@@ -71,6 +73,7 @@ class AgentConfig:
     client: ClientConfig = ClientConfig()
     http: HttpConfig = HttpConfig()
     scheduler: SchedulerSettings = SchedulerSettings()
+    telemetry: Telemetry = Telemetry()
     cluster: ClusterConfig | None = None  # None for a lone host.
     data_dir: Path | None = None
     alloc_dir: Path | None = None
@@ -100,6 +103,7 @@ def load_config(paths: Sequence[Path], flags: Mapping[str, object] | None = None
         "http": _http,
         "scheduler": _scheduler,
         "log_file": _log_file,
+        "telemetry": lambda settings: telemetry_settings(settings.values),
     }
     parts = settings.fields(schema.AGENT)
     for name, reader in readers.items():
@@ -109,7 +113,10 @@ def load_config(paths: Sequence[Path], flags: Mapping[str, object] | None = None
         more = len(mistakes) - MAX_SHOWN_MISTAKES
         shown = [*mistakes[:MAX_SHOWN_MISTAKES], *[f"and {more} more"] * (more > 0)]
         raise ConfigError("\n".join(shown))
-    return AgentConfig(warnings=settings.warnings(), **parts)
+    warnings, values = settings.warnings(), settings.values
+    if values.get("telemetry.prometheus_metrics") and not values.get("corelet.public_metrics"):
+        warnings += (TOKEN_FOR_METRICS,)
+    return AgentConfig(warnings=warnings, **parts)
 
 
 def _log_file(settings: Settings) -> LogFileSettings | None:

@@ -10,6 +10,7 @@ from corelet.agent.config._files import Fields, Readers
 from corelet.agent.config._host import HOST_SETTINGS, NAMED_BLOCKS
 from corelet.agent.config._old_options import OLD_OPTIONS
 from corelet.agent.config._placement import PLACEMENT_SETTINGS
+from corelet.agent.config._telemetry import TELEMETRY_SETTINGS
 from corelet.agent.config._templates import TEMPLATE_SETTINGS
 from corelet.agent.config._vault import EXTRA_CLAIMS, VAULT_SETTINGS
 from corelet.jobspec.hcl import to_bool, to_int, to_string
@@ -124,6 +125,7 @@ HONOURED: Readers = {
     "corelet.isolation": read.isolation,
     **PLACEMENT_SETTINGS,
     **HOST_SETTINGS,
+    **TELEMETRY_SETTINGS,
     **TEMPLATE_SETTINGS,
     **CONSUL_SETTINGS,
     **VAULT_SETTINGS,
@@ -145,9 +147,19 @@ _WITHOUT_EFFECT = {
     "": """
         autopilot disable_anonymous_signature disable_update_check enable_debug
         enable_syslog eventlog http_api_response_headers keyring
-        log_include_location plugin_dir reporting rpc sentinel syslog_facility telemetry ui
+        log_include_location plugin_dir reporting rpc sentinel syslog_facility ui
     """,
     "acl": "replication_token token_max_expiration_ttl token_min_expiration_ttl",
+    "telemetry": """
+        circonus_api_app circonus_api_token circonus_api_url circonus_broker_id
+        circonus_broker_select_tag circonus_check_display_name circonus_check_id
+        circonus_check_force_metric_activation
+        circonus_check_instance_id circonus_check_search_tag circonus_check_tags
+        circonus_submission_interval circonus_submission_url collection_interval datadog_address
+        datadog_tags disable_allocation_hook_metrics disable_quota_utilization_metrics
+        disable_rpc_rate_metrics_labels in_memory_collection_interval in_memory_retention_period
+        statsd_address statsite_address
+    """,
     "addresses": "rpc serf",
     "advertise": "rpc serf",
     "audit": "filter sink",

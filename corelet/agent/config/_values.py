@@ -184,6 +184,3 @@ def _between(low: int, high: int, number: int) -> int:
     if not low <= number <= high:
         raise HclError(f"expected a number from {low} to {high}, but found {number}.")
     return number
-
-
-without_template = with_addresses

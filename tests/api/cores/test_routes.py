@@ -5,9 +5,10 @@ import sys
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from corelet.api import Exclusions, agent_routes, core_routes, page_routes
+from corelet.api import Exclusions, core_routes, page_routes
+from corelet.api.metrics import metrics_routes
 from corelet.cgroupslib import NO_CPUS, CpuSet, Split, Usage
-from corelet.runtime.operations import _sampler
+from corelet.runtime.operations import Telemetry, _sampler
 from tests.api.calling import open_api
 from tests.runtime.harness import alloc, task
 from tests.runtime.operations.node import open_node
@@ -30,13 +31,14 @@ async def node(tmp_path, monkeypatch):
 
 @pytest.fixture
 async def api(node):
-    routes = core_routes(node.operations, Exclusions()) + agent_routes(node.operations)
+    routes = core_routes(node.operations, Exclusions())
+    routes += metrics_routes(node.operations, Telemetry(), None)
     async with open_api(routes) as api:
         yield api
 
 
 async def metrics(api):
-    families = text_string_to_metric_families((await api.get("/v1/metrics")).text)
+    families = text_string_to_metric_families((await api.get("/v1/metrics?format=prometheus")).text)
     return {
         (one.name, one.labels.get("level") or one.labels.get("task")): one.value
         for family in families

@@ -170,7 +170,13 @@ class SandboxDriver(KeeperDriver[ConfigT, ExecPluginConfig]):
     interface_version = INTERFACE_VERSION
     plugin_config = ExecPluginConfig
     capabilities = Capabilities(
-        filesystem="chroot", signal=True, exec=True, network=True, resolv_conf=True, mounts=True
+        filesystem="chroot",
+        signal=True,
+        exec=True,
+        network=True,
+        resolv_conf=True,
+        mounts=True,
+        realtime=True,
     )
 
     @classmethod

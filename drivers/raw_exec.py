@@ -97,7 +97,9 @@ class RawExecDriver(KeeperDriver[RawExecConfig, RawExecPluginConfig]):
     interface_version = INTERFACE_VERSION
     task_config = RawExecConfig
     plugin_config = RawExecPluginConfig
-    capabilities = Capabilities(signal=True, exec=True, network=True, resolv_conf=True)
+    capabilities = Capabilities(
+        signal=True, exec=True, network=True, resolv_conf=True, realtime=True
+    )
 
     async def fingerprint(self) -> Fingerprint:
         if self.config.enabled:

@@ -47,6 +47,7 @@ from corelet.drivers.docker._netns_helper import NetnsHelpers
 from corelet.drivers.docker._orphans import reap_orphans
 from corelet.drivers.docker._output import ContainerOutput
 from corelet.drivers.docker._paths import HostPaths
+from corelet.drivers.docker._realtime import make_realtime
 from corelet.drivers.docker._request import NETNS_HELPER_SUFFIX, Json, build_request, container_name
 
 _RETRY_S = 5  # After an inspection failed, if no event comes first.
@@ -82,6 +83,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         resolv_conf=True,
         mounts=True,
         mount_propagation=True,
+        realtime=True,
     )
 
     def __init__(self, config: PluginConfig, host: Host) -> None:
@@ -180,6 +182,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             await retry(lambda: stack.enter_async_context(self._netns_helpers.running(run, create)))
             await retry(attempt)
         container = await retry(lambda: self._containers.find(run.id))
+        await make_realtime(run)
         return _started(run, container) if container else Started(None)
 
     async def wait(self, run: DockerRun) -> ExitResult:
@@ -235,6 +238,11 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
                 "of that, so the program may have begun. The task's restart policy applies."
             )
         self._images.hold(run)
+        if not run.handle:  # Its `start` may not have got that far.
+            try:
+                await make_realtime(run)
+            except DriverError as error:
+                run.emit(str(error))
         await self._netns_helpers.kill(run)
         connection = await self._events.connection()
         if await self.host.keeper.find(run):

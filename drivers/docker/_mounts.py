@@ -13,6 +13,7 @@ from corelet.drivers.docker._paths import HostPaths
 from corelet.drivers.docker._syntax import VolumeBind
 
 _PROPAGATION = {"host-to-task": "rslave", "bidirectional": "rshared"}
+_HUGE_PAGES = "/dev/hugepages"
 
 
 def mount_fields(run: DockerRun, plugin: PluginConfig, paths: HostPaths) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def mount_fields(run: DockerRun, plugin: PluginConfig, paths: HostPaths) -> dict
             volumes.append(guard)
     return {
         "Binds": [_bind(volume, plugin) for volume in volumes],
-        "Mounts": [*map(_mount, mounts), *_given_mounts(run)],
+        "Mounts": [*map(_mount, mounts), *_given_mounts(run), *_huge_pages(run, targets)],
     }
 
 
@@ -116,3 +117,19 @@ def _given_mounts(run: DockerRun) -> Iterator[dict[str, Any]]:
             # Blank is private, except where the engine's own folder is below the source.
             "BindOptions": {"Propagation": _PROPAGATION.get(mount.propagation, "")},
         }
+
+
+def _huge_pages(run: DockerRun, targets: set[str]) -> Iterator[dict[str, Any]]:
+    """Mount a hugetlbfs of the container's own, as a volume that is removed with it."""
+    for size, count in run.limits.huge_pages.items():
+        if count and _HUGE_PAGES not in targets:
+            options = f"mode=1777,pagesize={size.removesuffix('B')}"
+            local = {"type": "hugetlbfs", "device": "hugetlbfs", "o": options}
+            yield {
+                "Type": "volume",
+                "Target": _HUGE_PAGES,
+                "VolumeOptions": {
+                    "NoCopy": True,
+                    "DriverConfig": {"Name": "local", "Options": local},
+                },
+            }

@@ -138,6 +138,8 @@ def _resources(run: DockerRun, plugin: PluginConfig) -> Json:
     config, limits = run.config, run.limits
     hard_mb = max(limits.memory_max_mb, 0) if limits.memory_max_mb else limits.memory_mb
     ulimits = {name: parse_ulimit(text) for name, text in config.ulimit.items()}
+    if priority := limits.realtime_priority:  # So that a thread may go lower, and come back.
+        ulimits.setdefault("rtprio", (priority, priority))
     resources = {
         "Memory": hard_mb * _MIB,
         "MemorySwap": hard_mb * _MIB,  # Counts memory too, so this allows no swap.

@@ -226,6 +226,7 @@ def _describe(run: TaskRun[Any], program: Program, *, tty: bool) -> Message:
             "mounts": [(mount.target, str(mount.source), mount.read_only) for mount in run.mounts],
             "host_pid": program.sandbox.host_pid,
             "host_ipc": program.sandbox.host_ipc,
+            "huge_page_size": next((size for size, n in run.limits.huge_pages.items() if n), ""),
             "shm_bytes": program.sandbox.shm_bytes,
         }
     return {
@@ -239,6 +240,7 @@ def _describe(run: TaskRun[Any], program: Program, *, tty: bool) -> Message:
         "denied_gids": program.denied_gids,
         "oom_score_adj": program.oom_score_adj,
         "ulimits": dict(program.ulimits),
+        "realtime": (run.limits.realtime_policy, run.limits.realtime_priority),
         "join_files": run.cgroup.join_files,
         "cpus": None if run.cgroup.path else list(run.cpus),
         "netns": network and str(network.path.absolute()),

@@ -6,7 +6,7 @@ import pytest
 
 from integration.support.agent import open_agent, wait_until
 from integration.support.engine import IMAGE
-from integration.support.running import IDLE, LOOP, job
+from integration.support.running import IDLE, LOOP, cgroup_of, job, pids_of
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +119,19 @@ def test_a_batch_task_whose_child_ran_out_of_memory_fails(agent):
     events = agent.get(f"/v1/allocation/{alloc['ID']}")["TaskStates"]["t"]["Events"]
     [ended] = [event["Details"] for event in events if event["Type"] == "Terminated"]
     assert (ended["exit_code"], ended["oom_killed"]) == ("0", "true")
+
+
+def test_memory_hard_limit_is_the_limit_of_the_container_and_of_its_task(agent):
+    fill = "dd if=/dev/zero of=/dev/null bs=48M count=1 && echo filled"
+    body = "resources { memory = 16 }"
+    big = container("t", f"{fill}; {IDLE}", config="memory_hard_limit = 96", body=body)
+    alloc = agent.run(job("hard-limit", big))
+    wait_until(lambda: "filled" in agent.logs(alloc["ID"], "t"), "the task to use the memory")
+    agent.kill()
+    agent.start()
+    agent.wait_alloc("hard-limit")
+    own = cgroup_of(pids_of("hard-limit")[0], "memory")
+    for cgroup in (own, own.parent):
+        [limit] = [*cgroup.glob("memory.limit_in_bytes"), *cgroup.glob("memory.max")]
+        assert int(limit.read_text()) == 96 << 20
+    agent.purge()

@@ -193,6 +193,9 @@ def _run(
         _set_stdio(os.open("/dev/null", os.O_RDONLY), 1, 2)
 
     limits.raise_hard_limits(program["ulimits"])
+    policy, priority = program["realtime"]
+    if policy and not spec.is_session:
+        limits.become_realtime(policy, priority)
     if box:
         identity.confine(user, box["capabilities"])
     else:

@@ -1,5 +1,7 @@
-"""A task's ulimits, which a forked child sets on itself."""
+"""A task's ulimits and priority, which a forked child sets on itself."""
 
+import contextlib
+import os
 import resource
 from collections.abc import Mapping, Sequence
 
@@ -28,3 +30,15 @@ def set_limits(ulimits: Ulimits) -> None:
     for name, (soft, hard) in ulimits.items():
         with attempting(f"set the ulimit {name}"):
             resource.setrlimit(_number(name), (soft, hard))
+
+
+def become_realtime(policy: str, priority: int) -> None:
+    """Take a priority that threads and children inherit. Each may go lower, and come back."""
+    fix = (
+        "The agent needs the capability sys_nice, and a kernel with no real-time budgets by cgroup"
+    )
+    with attempting("give the task real-time priority", fix):
+        number = os.SCHED_FIFO if policy == "fifo" else os.SCHED_RR
+        os.sched_setscheduler(0, number, os.sched_param(priority))
+    with contextlib.suppress(ValueError):  # Without sys_resource, a thread can only go lower.
+        resource.setrlimit(resource.RLIMIT_RTPRIO, (priority, priority))

@@ -187,4 +187,6 @@ def _mount_devices(sandbox: Message) -> None:
         mounts.attach(mounts.clone("/dev/shm", INERT), "dev/shm")
     else:
         mounts.mount("tmpfs", "dev/shm", INERT, f"mode=1777,size={sandbox['shm_bytes'] or '64m'}")
+    if size := sandbox["huge_page_size"].removesuffix("B"):
+        mounts.mount("hugetlbfs", "dev/hugepages", INERT, f"mode=1777,pagesize={size}")
     mounts.mount("mqueue", "dev/mqueue", INERT)

@@ -242,3 +242,9 @@ def test_on_a_smaller_virtual_machine_only_a_shared_task_makes_do():
         confine(TaskCgroup(name="t", reserved=CpuSet.of([2, 3])), **machine)
     with pytest.raises(DriverError, match="only 0-1"):
         confine(NONE, **machine | {"NCPU": 2})
+
+
+@pytest.mark.parametrize(("own", "expected"), [(0, 300), (700, 700)])
+def test_the_plugins_oom_score_is_for_a_task_that_sets_none(tmp_path, own, expected):
+    request = request_for(make_run(tmp_path, {"oom_score_adj": own}), oom_score_adj=300)
+    assert request["HostConfig"]["OomScoreAdj"] == expected

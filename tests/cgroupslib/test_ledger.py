@@ -4,7 +4,17 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from corelet.cgroupslib import CpuAssignment, CpuRequest, CpuSet, Ledger, Shortage
+from corelet.cgroupslib import (
+    CpuAssignment,
+    CpuRequest,
+    CpuSet,
+    Ledger,
+    ResizeRequest,
+    Shortage,
+    begin_resize,
+    with_transit_taken,
+    without_transit,
+)
 
 cpu_sets = st.sets(st.integers(0, 11), max_size=12).map(CpuSet.of)
 
@@ -24,7 +34,9 @@ class LedgerMachine(RuleBasedStateMachine):
 
     @initialize(usable=cpu_sets.filter(bool))
     def begin(self, usable):
-        self.ledger = Ledger(usable)
+        pairs = tuple(CpuSet.of([cpu, cpu + 1]) & usable for cpu in range(0, 12, 2))
+        self.ledger = Ledger(usable, physical_cores=pairs)
+        self.lenders, self.moving = set(), {}  # The second has each cpu in transit, and its step.
         self.owners, self.sharers, self.stopping, self.live = {}, set(), set(), []
         self.count = 0
 
@@ -77,6 +89,8 @@ class LedgerMachine(RuleBasedStateMachine):
         self.ledger = self.ledger.without(id)
         self.owners = {cpu: owner for cpu, owner in self.owners.items() if owner[0] != id}
         self.sharers.discard(id)
+        self.lenders = {lender for lender in self.lenders if lender[0] != id}
+        self.moving = {cpu: step for cpu, step in self.moving.items() if cpu in self.owners}
         self.live = [other for other in self.live if other != id]
 
     @precondition(lambda self: self.owners)
@@ -87,6 +101,68 @@ class LedgerMachine(RuleBasedStateMachine):
         with pytest.raises(ValueError, match="they have an owner"):
             self.ledger.with_assignment(thief)
 
+    @precondition(lambda self: self.owners)
+    @rule(data=st.data())
+    def begin_or_end_lending(self, data):
+        self.lenders ^= {data.draw(st.sampled_from(sorted(self.owners.values())))}
+        self.ledger = attrs.evolve(self.ledger, lenders=frozenset(self.lenders))
+
+    @precondition(lambda self: self.owners)
+    @rule(data=st.data())
+    def begin_to_resize(self, data):
+        id, _ = data.draw(st.sampled_from(sorted(self.owners.values())))
+        old = self.ledger.assignments[id]
+        if old.in_transit:
+            return
+        cores = {task: data.draw(st.integers(1, 5)) for task in old.cpus}
+
+        def choose(old, others):
+            kept = {task: lowest(cpus, cores[task]) for task, cpus in old.cpus.items()}
+            free = self.ledger.usable - CpuSet.union(
+                [*kept.values(), *(o.all_cpus for o in others)]
+            )
+            for task in kept:
+                kept[task] |= lowest(free, cores[task] - len(kept[task]))
+                free -= kept[task]
+            return attrs.evolve(old, cpus=kept)
+
+        new = begin_resize(self.ledger, ResizeRequest(alloc_id=id, cores=cores, choose=choose))
+        more = sum(cores.values()) - len(old.all_cpus)
+        assert isinstance(new, CpuAssignment) == (more <= 0 or self.has_room(more, False))
+        if isinstance(new, Shortage):
+            return
+        self.ledger = self.ledger.with_assignment(new)
+        for task, moving in new.in_transit.items():
+            assert len(moving) == abs(cores[task] - len(old.cpus[task]))
+            for cpu in moving:
+                is_lost = cores[task] < len(old.cpus[task])
+                assert self.owners.get(cpu) == ((id, task) if is_lost else None)
+                self.owners[cpu] = id, task
+                self.moving[cpu] = without_transit if is_lost else with_transit_taken
+
+    @precondition(lambda self: self.moving)
+    @rule(data=st.data(), after_a_crash=st.booleans())
+    def finish_resizing(self, data, after_a_crash):
+        cpu = data.draw(st.sampled_from(sorted(self.moving)))
+        id, step = self.owners[cpu][0], without_transit if after_a_crash else self.moving[cpu]
+        self.ledger = self.ledger.with_assignment(step(self.ledger.assignments[id]))
+        for cpu in [cpu for cpu in self.moving if self.owners[cpu][0] == id]:
+            del self.moving[cpu]
+            if step is without_transit:
+                del self.owners[cpu]
+
+    @invariant()
+    def a_cpu_is_lent_only_if_every_owner_on_its_core_lends(self):
+        def is_offered(cpu):
+            return self.owners[cpu] in self.lenders and cpu not in self.moving
+
+        lent = {
+            cpu
+            for cpu in self.owners
+            if is_offered(cpu) and (cpu ^ 1 not in self.owners or is_offered(cpu ^ 1))
+        }
+        assert set(self.ledger.split.lent) == lent
+
     @invariant()
     def reserve_is_the_union_and_share_the_rest(self):
         split = self.ledger.split
@@ -96,7 +172,9 @@ class LedgerMachine(RuleBasedStateMachine):
     @invariant()
     def every_cpu_stays_with_its_owner(self):
         for cpu, (id, task) in self.owners.items():
-            assert cpu in self.ledger.assignments[id].cpus[task]
+            held = self.ledger.assignments[id]
+            assert cpu in (held.in_transit if cpu in self.moving else held.cpus)[task]
+            assert (cpu in held.cpus[task]) == (cpu not in self.moving)
 
     @invariant()
     def share_keeps_a_cpu_for_shared_tasks(self):

@@ -21,6 +21,7 @@ from corelet.hooks._interface import (
 from corelet.hooks._job_checks import HookChecks, unmet_by_driver
 from corelet.hooks._prestop import Prestop
 from corelet.hooks._shutdown_delay import GroupShutdownDelay
+from corelet.hooks._tuning import Tuning
 from corelet.hooks._vault_checks import NoVault
 from corelet.hooks.artifacts._hook import Artifacts, ArtifactStore
 from corelet.hooks.artifacts._settings import ArtifactSettings
@@ -31,8 +32,9 @@ from corelet.hooks.environment._secret_blocks import Provider, SecretBlocks, Var
 from corelet.hooks.environment._unresolved import UnresolvedInUpdates
 from corelet.hooks.identity._hook import Identities
 from corelet.hooks.identity._task_api import TaskApi
+from corelet.hooks.network._cni_config import fingerprint_cni
 from corelet.hooks.network._hook import Networks, why_no_namespaces
-from corelet.hooks.network._settings import BridgeSettings
+from corelet.hooks.network._settings import BridgeSettings, CniSettings
 from corelet.hooks.services._check_results import CheckResult, CheckResults, DeclaredCheck
 from corelet.hooks.services._checks import Checks
 from corelet.hooks.services._health import DeploymentHealth

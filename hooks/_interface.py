@@ -45,8 +45,8 @@ class AllocSetup:
 
     @property
     def bridge_address(self) -> str:
-        """The allocation's address on the bridge, or "" if it is not on the bridge."""
-        if self.network and network_of(self.alloc.group).mode == "bridge":
+        """The allocation's address on the bridge or on its CNI network, or else ""."""
+        if self.network and network_of(self.alloc.group).mode != "none":
             return self.network.address
         return ""
 

@@ -17,11 +17,13 @@ from corelet.hooks.templates._renderer import delimiters_of
 from corelet.model import (
     HOOK_KEYS,
     PRESTOP_KEY,
+    REALTIME_KEY,
     Job,
     Problem,
     Task,
     TaskGroup,
     Template,
+    check_tuning,
     network_of,
     quote,
     redacted,
@@ -57,6 +59,7 @@ class HookChecks:
     def _of_task(self, task: Task, group: TaskGroup) -> Iterator[Problem]:
         yield from check_ready(task, group)
         yield from check_prestop(task)
+        yield from check_tuning(task)
         yield from check_secrets(task)
         if not (task.templates or task.vault or PRESTOP_KEY in task.meta):
             return
@@ -87,6 +90,8 @@ def unmet_by_driver(group: TaskGroup, number: int, able: Capabilities) -> Iterat
         yield problem(f"mode = {quote(network.mode)}", "Networks", 0, "Mode")
     if network.dns and not able.resolv_conf:
         yield problem("dns", "Networks", 0, "DNS")
+    if REALTIME_KEY in task.meta and not able.realtime:
+        yield problem(REALTIME_KEY, "Tasks", number, "Meta", REALTIME_KEY)
     for index, mount in enumerate(task.volume_mounts):
         path = ("Tasks", number, "VolumeMounts", index)
         if not able.mounts:

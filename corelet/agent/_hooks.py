@@ -37,7 +37,7 @@ def list_hooks(
         hooks.CpuPartitions(cores, node),
         hooks.AllocDirectories(secrets_in_memory=resources.has_tmpfs, allocs_dir=data.allocs),
         resources.disk_guard,
-        hooks.Networks(config.bridge, data.networks, node),
+        hooks.Networks(config.bridge, data.networks, node, config.node.cni),
         resources.artifact_store,
         *resources.templates.alloc_hooks,
         services,
@@ -49,6 +49,7 @@ def list_hooks(
     task_hooks = (
         hooks.AnnounceTaskDirectory(),
         hooks.Logs(),
+        hooks.Tuning(),
         *(cluster.task_hooks if cluster else ()),
         resources.identities,
         *([resources.task_api] if resources.task_api else []),

@@ -61,6 +61,8 @@ from corelet.store import StoreError
 if TYPE_CHECKING:
     from corelet.agent._joining import Joining
 
+# Each runs its program to learn the version, unless an earlier agent has.
+_SLOW_DRIVERS = ("java", "qemu")
 _FIRST_FINGERPRINT_S = 1.0  # A driver that is slower than this joins the node later.
 # What a finished allocation leaves is old and in cycles, so full collections must be common.
 _GC_THRESHOLDS = (5000, 1, 1)
@@ -166,7 +168,7 @@ class _Agent:
             ):
                 _log_isolation(runtime)
                 with trio.move_on_after(_FIRST_FINGERPRINT_S):
-                    await fingerprint_drivers(runtime, installed_drivers())
+                    await fingerprint_drivers(runtime, _first_drivers(data))
                 plane: ControlPlane
                 if cluster := runtime.resources.cluster:
                     scheduler, plane = None, cluster.plane
@@ -340,6 +342,12 @@ def _make_scheduler(config: AgentConfig, data: DataDir, runtime: Runtime) -> Sch
         variables=runtime.resources.variables,
         clock=runtime.context.clock,
     )
+
+
+def _first_drivers(data: DataDir) -> list[str]:
+    """Name the drivers that the start waits for. An allocation on disk may need any of them."""
+    has_allocs = any(data.allocs.glob("*"))
+    return [name for name in installed_drivers() if has_allocs or name not in _SLOW_DRIVERS]
 
 
 def _log_isolation(runtime: Runtime) -> None:

@@ -16,8 +16,8 @@ import ifaddr
 import structlog
 
 from corelet.addresses import host_and_port
-from corelet.cgroupslib import CpuSet, Topology, read_mounts
-from corelet.hooks import why_no_namespaces
+from corelet.cgroupslib import CpuSet, Topology, read_huge_pages, read_mounts
+from corelet.hooks import CniSettings, fingerprint_cni, why_no_namespaces
 from corelet.model import Alignment, DriverInfo, HostVolume, Nic, Node
 from corelet.runtime.node._declared_devices import DeclaredDevice, find_device
 from corelet.runtime.node._host_networks import DeclaredNetwork, find_addresses, find_network
@@ -60,6 +60,9 @@ class NodeSettings:
     devices: tuple[DeclaredDevice, ...] = ()
     host_networks: Mapping[str, DeclaredNetwork] = attrs.field(factory=dict)
     host_volumes: Mapping[str, HostVolume] = attrs.field(factory=dict)
+    cni: CniSettings = CniSettings()
+    max_realtime_priority: int = 0
+    counts_huge_pages: bool = False
 
 
 class Isolation(Protocol):
@@ -95,10 +98,16 @@ def fingerprint_host(
     addresses = _addresses(interface)
     total_mhz = settings.cpu_total_compute or int(mhz * len(topology.cpus))
     usable_mhz = total_mhz * len(usable) // len(topology.cpus)
+    missing_modes = why_no_namespaces()
+    cni = fingerprint_cni(settings.cni, missing_modes.get("none", ""))
+    huge_pages = read_huge_pages() if settings.counts_huge_pages else {}
     attributes = {
         "corelet.version": importlib.metadata.version("corelet"),
         "corelet.isolation": partitions.level,
         "corelet.backend": partitions.backend,
+        "corelet.max_realtime_priority": settings.max_realtime_priority or "",
+        **{f"corelet.huge_pages.{size}": count for size, count in huge_pages.items()},
+        **cni.attributes,
         "nomad.version": NOMAD_VERSION,
         "kernel.name": "linux",
         "kernel.version": host.release,
@@ -151,7 +160,10 @@ def fingerprint_host(
         alignment=settings.alignment,
         host_networks={name: find_network(net) for name, net in settings.host_networks.items()},
         host_volumes=settings.host_volumes,
-        missing_network_modes=why_no_namespaces(),
+        missing_network_modes={**missing_modes, **cni.missing_modes},
+        cni_modes=cni.modes,
+        huge_pages=huge_pages,
+        max_realtime_priority=settings.max_realtime_priority,
         min_dynamic_port=settings.min_dynamic_port,
         max_dynamic_port=settings.max_dynamic_port,
     )

@@ -10,7 +10,7 @@ from corelet.agent.config import _schema as schema
 from corelet.agent.config._client import ClientConfig
 from corelet.agent.config._cluster import ClusterConfig, cluster_config
 from corelet.agent.config._files import config_files
-from corelet.agent.config._host import artifact_settings, bridge_settings
+from corelet.agent.config._host import artifact_settings, bridge_settings, cni_settings
 from corelet.agent.config._placement import alignment, preempting_types
 from corelet.agent.config._settings import Settings
 from corelet.agent.config._telemetry import TOKEN_FOR_METRICS, telemetry_settings
@@ -169,6 +169,7 @@ def _node(settings: Settings) -> NodeSettings:
         host_networks=values.get("client.host_network", {}),
         host_volumes=values.get("client.host_volume", {}),
         devices=tuple(settings.devices.values()),
+        cni=cni_settings(values),
         **settings.fields(schema.NODE),
     )
     if node.min_dynamic_port > node.max_dynamic_port:

@@ -3,11 +3,12 @@
 import ipaddress
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from corelet.agent.config import _values as read
 from corelet.agent.config._files import Fields, Readers, convert, members
-from corelet.hooks import ArtifactSettings, BridgeSettings
+from corelet.hooks import ArtifactSettings, BridgeSettings, CniSettings
 from corelet.jobspec import hcl
 from corelet.jobspec.hcl import HclError, Located, Value, quote
 from corelet.model import HostVolume
@@ -28,6 +29,10 @@ def _cidr(value: Value) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
         return ipaddress.ip_network(text, strict=False) if text else None
     except ValueError:
         raise hcl.mismatch('a network such as "10.0.0.0/24"', value) from None
+
+
+def _cni_path(value: Value) -> tuple[Path, ...]:
+    return tuple(Path(folder).absolute() for folder in hcl.to_string(value).split(":") if folder)
 
 
 def _bridge_subnet(value: Value) -> object:
@@ -60,6 +65,8 @@ _ARTIFACT: Fields = {
     "variables": ("client.artifact.set_environment_variables", read.names),
 }
 HOST_SETTINGS: Readers = {
+    "client.cni_path": _cni_path,
+    "client.cni_config_dir": read.path,
     "client.bridge_network_name": _bridge_name,
     "client.bridge_network_subnet": _bridge_subnet,
     "client.bridge_network_hairpin_mode": hcl.to_bool,
@@ -95,6 +102,14 @@ def bridge_settings(values: Mapping[str, Any]) -> BridgeSettings:
         hairpin=values.get("client.bridge_network_hairpin_mode", False),
         maps_every_address=values.get("client.bind_wildcard_default_host_network", True),
         api_port=values.get("ports.http") or default.api_port,
+    )
+
+
+def cni_settings(values: Mapping[str, Any]) -> CniSettings:
+    default = CniSettings()
+    return CniSettings(
+        path=values.get("client.cni_path") or default.path,
+        config_dir=values.get("client.cni_config_dir") or default.config_dir,
     )
 
 

@@ -69,6 +69,8 @@ NODE: Fields = {
     "reserved_memory_mb": ("client.reserved.memory", read.count),
     "reserved_disk_mb": ("client.reserved.disk", read.count),
     "reserved_ports": ("client.reserved.reserved_ports", read.ports),
+    "max_realtime_priority": ("corelet.max_realtime_priority", read.realtime_priority),
+    "counts_huge_pages": ("corelet.count_huge_pages", to_bool),
     "min_dynamic_port": ("client.min_dynamic_port", read.port),
     "max_dynamic_port": ("client.max_dynamic_port", read.port),
 }
@@ -190,7 +192,7 @@ _WITHOUT_EFFECT = {
     """,
     "client": """
         alloc_mounts_dir bridge_network_subnet_ipv6 client_max_port
-        client_min_port cni_config_dir cni_path common_plugin_dir cpu_disable_dmidecode
+        client_min_port common_plugin_dir cpu_disable_dmidecode
         disk_free_mb fingerprint gc_parallel_destroys gc_volumes_on_node_gc
         host_volume_plugin_dir host_volumes_dir log_file
         no_host_uuid nomad_service_discovery preferred_address_family

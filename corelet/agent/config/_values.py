@@ -24,6 +24,10 @@ def pids(value: Value) -> int:
     return _between(0, _MOST_PIDS, hcl.to_int(value))
 
 
+def realtime_priority(value: Value) -> int:
+    return _between(0, 99, count(value))
+
+
 def port(value: Value) -> int:
     return _between(0, _LAST_PORT, hcl.to_int(value))
 

@@ -58,7 +58,7 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
     Check: {"expose": "expose"},
     Consul: {"namespace": "namespace", "cluster": "cluster", "partition": "partition"},
     Template: {"vault_grace_ns": "vault_grace"},
-    Network: {"device": "device", "cidr": "cidr", "ip": "ip", "cni": "cni"},
+    Network: {"device": "device", "cidr": "cidr", "ip": "ip"},
     Port: {"ignore_collision": "ignore_collision"},
 }
 # The fields above that a feature allows.

@@ -138,7 +138,7 @@ def _bridge_variables(setup: AllocSetup) -> Iterator[tuple[str, str]]:
         for port in setup.alloc.ports:
             yield f"NOMAD_ALLOC_INTERFACE_{port.label}", BRIDGE_INTERFACE
             yield f"NOMAD_ALLOC_IP_{port.label}", address
-            yield f"NOMAD_ALLOC_ADDR_{port.label}", f"{address}:{port.inside}"
+            yield f"NOMAD_ALLOC_ADDR_{port.label}", host_and_port(address, port.inside)
 
 
 def _port_variables(port: AllocatedPort, task: str) -> Iterator[tuple[str, str]]:

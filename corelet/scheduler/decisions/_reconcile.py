@@ -2,7 +2,8 @@
 
 A group of count N has N slots. Allocations follow one another in a slot, and the next is placed
 only when the last is over, so that its cores and ports are really free. Until they are promoted,
-canaries have slots of their own beside those.
+canaries have slots of their own beside those. A system job runs once on a node, so its canary
+takes the slot of the allocation that it replaces.
 
 A group's update is *held* while its deployment is paused, has failed or awaits promotion. Then
 nothing more moves to the new version, and a slot that empties is filled with the one that it had.
@@ -14,7 +15,7 @@ from typing import Literal
 
 import attrs
 
-from corelet.model import TaskGroup
+from corelet.model import Job, TaskGroup
 from corelet.scheduler.decisions._rescheduling import reschedule_delay_ns
 from corelet.scheduler.decisions._updates import needs_replacing
 from corelet.scheduler.state._records import AllocRecord, Deployment, JobVersion
@@ -45,6 +46,10 @@ class Step:
     is_canary: bool = False
 
 
+def has_canary_slots(job: Job) -> bool:
+    return job.type != "system"
+
+
 def reconcile(
     current: JobVersion,
     versions: Mapping[int, JobVersion],
@@ -59,10 +64,10 @@ def reconcile(
     job = current.job
     groups = {} if job.stop or job.is_parent else {group.name: group for group in job.task_groups}
     slots = {(name, False): group.count for name, group in groups.items()}
-    if deployment and deployment.is_active:
-        for name, group in deployment.groups.items():
-            if group.awaits_promotion:
-                slots[name, True] = group.canaries
+    progress = deployment.groups if deployment and deployment.is_active else {}
+    canaries = {name: group.canaries for name, group in progress.items() if group.awaits_promotion}
+    if are_extra := has_canary_slots(job):
+        slots |= {(name, True): count for name, count in canaries.items()}
     last: dict[tuple[str, bool, int], AllocRecord] = {}
     # A sticky group's canaries stop at promotion, and a replacement may need the room they have.
     canaries_stopping: set[str] = set()
@@ -70,9 +75,10 @@ def reconcile(
         is_member = deployment is not None and alloc.deployment_id == deployment.id
         if is_member and alloc.is_canary and alloc.is_live and not alloc.holds_slot:
             canaries_stopping.add(alloc.group)
-        if alloc.index < slots.get((alloc.group, alloc.is_canary), 0):
+        is_extra = alloc.is_canary and are_extra
+        if alloc.index < slots.get((alloc.group, is_extra), 0):
             if not alloc.next_id:
-                last[alloc.group, alloc.is_canary, alloc.index] = alloc
+                last[alloc.group, is_extra, alloc.index] = alloc
         elif alloc.holds_slot and (alloc.is_live or not job.stop):
             yield Step("stop" if alloc.is_live else "retire", alloc.group, alloc.index, alloc)
 
@@ -105,15 +111,17 @@ def reconcile(
         due_at_ns = alloc.ended_at_ns + delay_ns
         return "reschedule" if due_at_ns <= now_ns else "reschedule-later", due_at_ns
 
-    for (name, is_canary), count in slots.items():
+    for (name, is_extra), count in slots.items():
+        is_canary = is_extra if are_extra else name in canaries
         is_held = deployment is not None and deployment.holds(name, is_canary=is_canary)
         steps = []
         for index in range(count):
-            holder = last.get((name, is_canary, index))
+            holder = last.get((name, is_extra, index))
             action, due_at_ns = choose(name, holder, is_held)
             version = holder.version if holder and is_held else current.number
-            steps.append(Step(action, name, index, holder, due_at_ns, version, is_canary))
-        if deployment and name in deployment.groups and not is_canary:
+            is_trial = is_canary and (are_extra or version == current.number)
+            steps.append(Step(action, name, index, holder, due_at_ns, version, is_trial))
+        if deployment and name in deployment.groups and not is_extra:
             yield from _paced(steps, deployment.id, deployment.groups[name].policy.max_parallel)
         else:
             yield from steps

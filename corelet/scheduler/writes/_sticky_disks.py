@@ -1,9 +1,11 @@
 """Finds the allocations that hold a slot's sticky disk, for its successor and for collection.
 
-A slot has one disk. It passes from each allocation to the next, and a canary never has it. One
-that is over before it has taken the disk leaves it where it was, so its successor looks there too.
+A slot has one disk. It passes from each allocation to the next, and a canary's slot has none.
+One that is over before it has taken the disk leaves it where it was, so its successor looks there
+too.
 """
 
+from corelet.scheduler.decisions._reconcile import has_canary_slots
 from corelet.scheduler.decisions._updates import counts_of
 from corelet.scheduler.state._records import AllocRecord
 from corelet.scheduler.state._transaction import Transaction
@@ -26,9 +28,11 @@ def needed_disks(txn: Transaction, uid: str) -> set[str]:
     # An update that drops `sticky` may yet be reverted, so an allocation's own version counts too.
     groups = ((old.number, group) for old in txn.versions.of(uid) for group in old.job.task_groups)
     sticky = {(number, group.name) for number, group in groups if group.is_sticky}
-    counts, needed = counts_of(txn.current_version(uid).job), set[str]()
+    job = txn.current_version(uid).job
+    counts, needed = counts_of(job), set[str]()
     for alloc in txn.allocs.of(uid) if sticky else ():
-        has_slot = not alloc.is_canary and alloc.index < counts.get(alloc.group, 0)
+        is_extra = alloc.is_canary and has_canary_slots(job)
+        has_slot = not is_extra and alloc.index < counts.get(alloc.group, 0)
         versions = {(alloc.version, alloc.group), (record.version, alloc.group)}
         if has_slot and not alloc.next_id and versions & sticky:
             needed.update(disk_holders(txn, alloc))

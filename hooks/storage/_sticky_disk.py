@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import attrs
@@ -11,7 +12,11 @@ import trio
 
 from corelet.hooks._interface import AllocHook, AllocSetup, HookError
 from corelet.hooks.storage._beneath import Beneath, why_refused
+from corelet.hooks.storage._trees import remove_tree
 from corelet.model import Allocation, EventType, TaskGroup
+
+# Copies the previous allocation's disk from another node into a new folder, or says why it cannot.
+FetchDisk = Callable[[AllocSetup, Path], Awaitable[str | None]]
 
 
 @attrs.frozen
@@ -20,6 +25,7 @@ class StickyDisk(AllocHook):
 
     comes_before = (AllocHook,)  # So an allocation that never starts still passes the files on.
 
+    _fetch: FetchDisk | None = None  # None on a lone host.
     # By unfinished allocation.
     _over: dict[str, trio.Event] = attrs.field(factory=dict, init=False)
 
@@ -39,17 +45,51 @@ class StickyDisk(AllocHook):
         try:
             with trio.CancelScope(shield=True):
                 has_data = await trio.to_thread.run_sync(_take_over_all, setup)
+            why = None if has_data else _why_empty(alloc)
+            if self._fetch and not has_data and await _should_migrate(setup):
+                why = await _migrate(setup, self._fetch)
         except OSError as error:
             raise HookError(
                 f"cannot take over the previous allocation's files: {why_refused(error)}"
             ) from error
-        if not has_data and (why := _why_empty(alloc)):
+        if why:
             setup.emit(EventType.SETUP, f"Starting with an empty disk: {why}")
         return attrs.evolve(setup, has_disk=True)
 
     async def postrun(self, setup: AllocSetup) -> None:
         if (is_over := self._over.pop(setup.alloc.id, None)) is not None:
             is_over.set()
+
+
+async def _should_migrate(setup: AllocSetup) -> bool:
+    alloc = setup.alloc
+    if alloc.is_canary or not (alloc.previous_id and alloc.group.ephemeral_disk.migrate):
+        return False
+    return not await trio.Path(setup.directory, "alloc/logs").exists()  # Its tasks may have run.
+
+
+async def _migrate(setup: AllocSetup, fetch: FetchDisk) -> str | None:
+    """Take over a whole copy of the disk, or say why there is none. A crash starts it afresh."""
+    incoming = setup.directory / "alloc/incoming"
+
+    def prepare() -> None:
+        remove_tree(incoming)
+        setup.directory.mkdir(mode=0o700, exist_ok=True)
+        incoming.mkdir(mode=0o700, parents=True)
+
+    try:
+        await trio.to_thread.run_sync(prepare)
+        if (why := await fetch(setup, incoming)) is None:
+            await trio.to_thread.run_sync(_take_over, incoming, setup.directory, setup.alloc.group)
+        return why
+    finally:
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(remove_tree, incoming)
+
+
+def disk_folders(group: TaskGroup) -> list[tuple[str, str]]:
+    """List the folders of a disk, as parent and name. The last one marks it as taken over."""
+    return [*((task.name, "local") for task in group.tasks), ("alloc", "data")]
 
 
 def _why_empty(alloc: Allocation) -> str | None:
@@ -73,7 +113,7 @@ def _take_over_all(setup: AllocSetup) -> bool:
 def _take_over(previous: Path, own: Path, group: TaskGroup) -> None:
     """Move each folder in one rename, so that a crash leaves it whole on one side or the other."""
     own.mkdir(mode=0o700, exist_ok=True)
-    for parent, name in (("alloc", "data"), *((task.name, "local") for task in group.tasks)):
+    for parent, name in disk_folders(group):
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
             source = stack.enter_context(Beneath(previous).find(parent))
             if stat.S_ISDIR(os.lstat(name, dir_fd=source).st_mode):

@@ -164,6 +164,10 @@ class ClusterControlPlane:
     def live(self) -> list[Allocation]:
         return [entry.alloc for entry in self._entries.values() if entry.alloc and entry.is_live]
 
+    def has_migrating_disks(self) -> bool:
+        allocs = (entry.alloc for entry in self._entries.values() if entry.alloc)
+        return any(alloc.group.ephemeral_disk.migrate for alloc in allocs)
+
     async def wait_until(self, condition: Callable[[], object]) -> None:
         """Wait for a condition, which is tested when an allocation ends or a list is applied."""
         await self._changes.wait_until(condition)

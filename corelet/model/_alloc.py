@@ -101,6 +101,12 @@ class Allocation(AllocatedResources):
             return self.disk_from
         return (self.previous_id,) if self.previous_id and self.is_sticky else ()
 
+    def action(self, task_name: str, name: str) -> tuple[str, ...] | None:
+        """Gives the command and arguments of a task's action, if it has one of that name."""
+        actions = (task.actions for task in self.group.tasks if task.name == task_name)
+        found = (action for action in next(actions, ()) if action.name == name)
+        return next(((action.command, *action.args) for action in found), None)
+
     @functools.cached_property
     def usage(self) -> AllocUsage:
         """What it holds of the node. This is cached, since each placement adds up all of them."""

@@ -73,11 +73,10 @@ async def _exec(operations: Operations, request: CallArguments, stream: MessageS
 
 
 def _action(alloc: Allocation, request: CallArguments) -> Sequence[str]:
-    if request.job_id in ("", alloc.job.id):
-        for task in alloc.group.tasks:
-            for action in task.actions:
-                if (task.name, action.name) == (request.task, request.action):
-                    return (action.command, *action.args)
+    if request.job_id in ("", alloc.job.id) and (
+        argv := alloc.action(request.task, request.action)
+    ):
+        return argv
     raise OperationError(
         "missing",
         f"cannot find action {quote(request.action)} in task {quote(request.task)} of job "

@@ -1,15 +1,14 @@
 """The calls that have one reply."""
 
 import mimetypes
-import re
 import stat
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
 from corelet.cluster.calls._arguments import CallArguments
-from corelet.cluster.node._meta import DynamicMeta
 from corelet.cluster.rpc import time_to_wire
-from corelet.model import quote
+from corelet.errors import ConflictError
+from corelet.registry import DynamicMeta
 from corelet.runtime.operations import (
     FileInfo,
     OperationError,
@@ -23,7 +22,6 @@ from corelet.store import StoreError
 
 Reply = dict[str, Any]
 
-_META_KEY = re.compile(r"[^\W\d][\w-]*(\.[^\W\d][\w-]*)*")  # As a job can name it.
 _SAMPLE_BYTES = 512
 
 
@@ -110,28 +108,16 @@ class UnaryCalls:
         return kind if kind.startswith("image/") else "application/octet-stream"
 
     async def _apply_meta(self, request: CallArguments) -> Reply:
-        if not request.meta:
-            raise OperationError("invalid", "cannot change the node's meta: give at least one key")
-        for key in request.meta:
-            if not _META_KEY.fullmatch(key):
-                raise OperationError(
-                    "invalid",
-                    f"cannot set the meta key {quote(key)}: write names joined by dots, each of "
-                    "letters, digits, - and _, and starting with a letter or _",
-                )
         try:
-            await self._node.meta.apply(request.meta)
+            await self._node.meta.apply(request.meta or {})
+        except ConflictError as error:
+            raise OperationError("invalid", str(error)) from None
         except StoreError as error:
             raise OperationError("unavailable", f"cannot change the node's meta: {error}") from None
         return await self._read_meta(request)
 
     async def _read_meta(self, request: CallArguments) -> Reply:
-        meta = self._node.meta
-        return {
-            "Meta": dict(meta.effective),
-            "Dynamic": dict(meta.dynamic),
-            "Static": dict(meta.static),
-        }
+        return self._node.meta.to_wire()
 
 
 def _file(info: FileInfo) -> Reply:

@@ -55,10 +55,10 @@ def unstage(store: Store, txn: Transaction) -> None:
 async def restore(store: Store, state: State) -> None:
     """Fill an empty state. A damaged record is rebuilt from the others where possible."""
     tables: list[Table[Any]] = [state.namespaces, state.versions, state.jobs]
-    tables += [state.allocs, state.evals, state.deployments]
+    tables += [state.allocs, state.evals, state.deployments, state.node_pools, state.maintenance]
     saved = [await store.load(table.kind) for table in tables]
     repaired = [dict(rows) for rows in saved]
-    namespaces, versions, jobs, allocs, evals, deployments = repaired
+    namespaces, versions, jobs, allocs, evals, deployments, _, maintenance = repaired
 
     if any(version_key(alloc.uid, alloc.version) not in versions for alloc in allocs.values()):
         _recover_versions(versions, allocs, await store.load(ALLOCS))
@@ -82,6 +82,8 @@ async def restore(store: Store, state: State) -> None:
     if max(indexes, default=0) > state.index:
         state.index = max(indexes) + _INDEXES_SKIPPED_AT_RESTART
         state.node = attrs.evolve(state.node, modify_index=state.index)
+    for row in maintenance.values():
+        state.node = attrs.evolve(state.node, maintenance=row)
     for table, before, rows in zip(tables, saved, repaired, strict=True):
         table.index = state.index
         for row in sorted(rows.values(), key=lambda row: row.create_index):

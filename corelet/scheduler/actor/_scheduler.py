@@ -26,7 +26,7 @@ from corelet.model import (
     Problem,
     unsupported,
 )
-from corelet.registry import Catalogue, Variables
+from corelet.registry import Catalogue, DynamicMeta, Variables
 from corelet.runtime import Clock, watch_disk
 from corelet.scheduler._settings import SchedulerSettings
 from corelet.scheduler.actor import _saving
@@ -35,9 +35,17 @@ from corelet.scheduler.actor._job_backoff import JobBackoff
 from corelet.scheduler.state._records import Preemption, ScalingEvent, Submission
 from corelet.scheduler.state._state import State
 from corelet.scheduler.state._transaction import Transaction
-from corelet.scheduler.writes import _collection, _deployments, _parents, _requests
+from corelet.scheduler.writes import (
+    _collection,
+    _deployments,
+    _maintenance,
+    _node_pools,
+    _parents,
+    _requests,
+)
 from corelet.scheduler.writes._commands import OperatorCommand
 from corelet.scheduler.writes._evaluate import by_priority, evaluate_jobs
+from corelet.scheduler.writes._node_changes import NodeChange
 from corelet.scheduler.writes._requests import CommandResult
 from corelet.scheduler.writes._statuses import take_statuses
 from corelet.store import Kind, Store, StoreError
@@ -70,10 +78,12 @@ class Scheduler:
         clock: Clock | None = None,
         catalogue: Catalogue | None = None,
         variables: Variables | None = None,
+        set_meta: Callable[[Mapping[str, str]], None] = lambda _meta: None,  # For the runtime.
     ) -> None:
         self.catalogue = catalogue or Catalogue(store)
         self.variables = variables or Variables(store)
-        self.settings = settings
+        self.node_meta = DynamicMeta(store, node.meta, self._apply_meta)
+        self.settings, self._set_meta = settings, set_meta
         self._clock = clock or Clock()
         self.state = State(node, self._clock.now().wall_ns)
         self._committer = Committer(store, self.state, self._clock, self._after_commit)
@@ -81,6 +91,7 @@ class Scheduler:
         self._store, self._check_job = store, check_job
         self._calls = CallQueue()
         self._handed_index = -1
+        self._drain_checked_at_ns = 0
         # What the runtime has reported, and the state does not show yet.
         self._node = node
         self._statuses: dict[str, AllocStatus] = {}
@@ -96,7 +107,13 @@ class Scheduler:
         state.preemption = (await self._store.load(_PREEMPTION)).get(_PREEMPTION.name, default)
         self._to_evaluate = state.jobs.keys() - state.dead.keys()
         self._to_collect = set(state.jobs)
+        await self.node_meta.restore()
+        self._apply_meta()
         txn = self._committer.begin()
+        txn.update_node(self._node)
+        if not txn.maintenance.events:
+            txn.add_node_event("Cluster", "Node registered")
+        _node_pools.add_implied_pools(txn)
         for alloc_id in state.live:
             if state.jobs[state.allocs[alloc_id].uid].is_purged:
                 txn.allocs.update(alloc_id, desired_status="stop")
@@ -110,6 +127,7 @@ class Scheduler:
             nursery.start_soon(self._calls.serve)
             nursery.start_soon(keep_running, "the scheduler", self._work_in_background)
             nursery.start_soon(keep_running, "the watch on the disk", self._watch_disk)
+            nursery.start_soon(keep_running, "the expiry of locks", self.variables.expire_locks)
             task_status.started()
 
     async def next_desired(self) -> Sequence[Allocation]:
@@ -120,6 +138,10 @@ class Scheduler:
     def update_node(self, node: Node) -> None:
         self._node = node
         self._wakeup.set()
+
+    def _apply_meta(self) -> None:
+        self._set_meta(self.node_meta.effective)
+        self.update_node(attrs.evolve(self._node, meta=self.node_meta.effective))
 
     def update_status(self, status: AllocStatus) -> None:
         self._statuses[status.alloc_id] = status
@@ -204,6 +226,12 @@ class Scheduler:
             raise ConflictError("cannot delete a namespace that has variables: purge them first")
         await self._request(partial(_requests.delete_namespace, name=name), self._committer.commit)
 
+    async def change_node(self, change: NodeChange) -> int:
+        """Change the node's drain, its eligibility or a pool. Gives the state's index after it."""
+        commit = self._committer.commit_regardless if change.is_stop else self._committer.commit
+        await self._request(change.write, commit)
+        return self.state.index
+
     async def set_preemption(self, types: frozenset[JobType], *, if_index: int | None) -> bool:
         """Override the configured job types, unless `if_index` is stale. Gives whether it did."""
 
@@ -249,6 +277,9 @@ class Scheduler:
         return decision()
 
     def _after_commit(self, txn: Transaction) -> None:
+        if txn.changes_maintenance:  # Deployments have deadlines only while the node is eligible.
+            self._to_evaluate |= self.state.jobs.keys() - self.state.dead.keys()
+            self._wakeup.set()
         rows = (*txn.jobs.changes.values(), *txn.evals.changes.values())
         if uids := {row.uid for row in rows if row}:
             self._to_collect |= uids
@@ -272,7 +303,10 @@ class Scheduler:
     def _next_deadline(self) -> float:
         """Give the next time with work. A job in back-off waits for nothing but its retry."""
         backoff = self._backoff.due_at_ns
-        wake_times = (self.state.wake_times | backoff).values()
+        wake_times = list((self.state.wake_times | backoff).values())
+        drain, now_ns = self.state.node.maintenance.drain, self._drain_checked_at_ns
+        if drain and drain.due_at_ns is not None and drain.due_at_ns > now_ns:
+            wake_times.append(drain.due_at_ns)
         wake_s = min((*wake_times, *self._collection_backoff.due_at_ns.values(), math.inf)) / 1e9
         deadline = wake_s - self._clock.offset_s + _TIMER_SLACK_S
         if launches := [at for uid, at in self.state.launches.items() if uid not in backoff]:
@@ -284,6 +318,11 @@ class Scheduler:
     async def _catch_up(self) -> bool:
         """Do all the work that is due. Gives False if placements could not be saved."""
         self._take_reports()
+        if self.state.node.maintenance.drain:
+            txn = self._committer.begin()
+            self._to_evaluate |= _maintenance.advance_drain(txn)
+            self._committer.commit_nowait(txn)
+            self._drain_checked_at_ns = txn.now_ns
         txn, backoff = self._committer.begin(), self._backoff
         wake_times = self.state.wake_times | backoff.due_at_ns
         self._to_evaluate |= {uid for uid, at in wake_times.items() if at <= txn.now_ns}
@@ -349,7 +388,7 @@ class Scheduler:
     def _take_statuses(self, statuses: Sequence[AllocStatus]) -> None:
         txn = self._committer.begin()
         changed = take_statuses(txn, statuses)
-        txn.update_node(self._node)
+        _maintenance.update_node(txn, self._node)
         if changed.ended or txn.changes_node:
             self._to_evaluate |= self.state.waiting
         self._to_evaluate |= changed.ended | changed.judged

@@ -129,6 +129,15 @@ def version_key(uid: str, number: int) -> str:
 
 
 @attrs.frozen(kw_only=True)
+class VersionTag:
+    """A name for a version, which also keeps it from being collected."""
+
+    name: str
+    description: str
+    tag_time_ns: int
+
+
+@attrs.frozen(kw_only=True)
 class JobVersion(Row):
     number: int
     # The last version that changed more than counts. Work finished since then stays finished.
@@ -136,6 +145,7 @@ class JobVersion(Row):
     job: Job
     submission: Submission | None = None
     is_stable: bool = False  # Its deployment succeeded.
+    tag: VersionTag | None = None
 
     @property
     def key(self) -> str:
@@ -174,6 +184,7 @@ class AllocRecord(_RowWithId):
     reschedules: tuple[Reschedule, ...] = ()
     ended_at_ns: int = 0
     is_retired: bool = False  # It was stopped because its slot went.
+    is_drained: bool = False
     deployment_id: str = ""
     is_canary: bool = False
     declared_health: AllocHealth | None = None  # An operator's verdict, which wins over the node's.

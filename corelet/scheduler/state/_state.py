@@ -8,6 +8,7 @@ import attrs
 
 from corelet.errors import NotFoundError
 from corelet.model import PREEMPT_BY_DEFAULT, Allocation, AllocStatus, ClientStatus, Node, quote
+from corelet.scheduler.state._node_records import Maintenance, NodePool
 from corelet.scheduler.state._records import (
     AllocRecord,
     Deployment,
@@ -79,6 +80,7 @@ class NodeView:
     node: Node
     modify_index: int
     modify_time_ns: int
+    maintenance: Maintenance = Maintenance()
 
 
 JOBS = Kind("job", JobRecord)
@@ -87,6 +89,8 @@ PLACEMENTS = Kind("placement", AllocRecord)
 EVALUATIONS = Kind("evaluation", Evaluation)
 DEPLOYMENTS = Kind("deployment", Deployment)
 NAMESPACES = Kind("namespace", Namespace)
+NODE_POOLS = Kind("node-pool", NodePool)
+MAINTENANCE = Kind("node-maintenance", Maintenance)
 
 
 class State:
@@ -97,6 +101,8 @@ class State:
         self.node = NodeView(node, self.index, time_ns)
         self.preemption = Preemption(types=PREEMPT_BY_DEFAULT)
         self.namespaces = Table(NAMESPACES)
+        self.node_pools = Table(NODE_POOLS)
+        self.maintenance = Table(MAINTENANCE)
         self.jobs = Table(JOBS)
         self.versions = Table(VERSIONS)
         self.allocs = Table(PLACEMENTS)
@@ -145,6 +151,12 @@ class State:
             raise NotFoundError(f"version {number} not found: the job {quote(job.id)} has {kept}")
         return found
 
+    def tagged(self, job: JobRecord, name: str) -> JobVersion:
+        for version in self.versions.of(job.uid):
+            if version.tag and version.tag.name == name:
+                return version
+        raise NotFoundError(f"tag {quote(name)} not found on the job {quote(job.id)}")
+
     def deployment(self, deployment_id: str) -> Deployment:
         if (found := self.deployments.get(deployment_id)) is None:
             raise NotFoundError(f"deployment not found: there is none of ID {quote(deployment_id)}")
@@ -154,6 +166,11 @@ class State:
         if name not in self.namespaces:
             raise NotFoundError(f"namespace not found: there is none named {quote(name)}")
         return self.namespaces[name]
+
+    def node_pool(self, name: str) -> NodePool:
+        if name not in self.node_pools:
+            raise NotFoundError(f"node pool not found: there is none named {quote(name)}")
+        return self.node_pools[name]
 
     def alloc(self, alloc_id: str) -> AllocView:
         if (found := self.find_alloc(alloc_id)) is None:

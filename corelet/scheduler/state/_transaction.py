@@ -3,15 +3,18 @@
 import contextlib
 import random
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Generic
 
 import attrs
 import structlog
 
 from corelet.model import Allocation, Node
+from corelet.scheduler.state._node_records import Maintenance, NodeEvent, Subsystem
 from corelet.scheduler.state._records import AllocRecord, JobVersion, version_key
 from corelet.scheduler.state._state import NodeView, R, State, Table
+
+_NODE_EVENTS_KEPT = 10  # As in Nomad.
 
 log = structlog.get_logger()
 
@@ -91,8 +94,11 @@ class Transaction:
         self.allocs = TableTransaction(state.allocs, self.index, time_ns)
         self.evals = TableTransaction(state.evals, self.index, time_ns)
         self.deployments = TableTransaction(state.deployments, self.index, time_ns)
+        self.node_pools = TableTransaction(state.node_pools, self.index, time_ns)
+        self._maintenance = TableTransaction(state.maintenance, self.index, time_ns)
         self._tables: list[TableTransaction[Any]] = [self.namespaces, self.versions, self.jobs]
         self._tables += [self.allocs, self.evals, self.deployments]
+        self._tables += [self.node_pools, self._maintenance]
         self.placed: list[Allocation] = []
         self.faulted: set[str] = set()  # The jobs whose changes were undone.
 
@@ -128,7 +134,34 @@ class Transaction:
 
     def update_node(self, node: Node) -> None:
         if node is not self.node and node != self.node:
-            self.node_view = NodeView(node, self.index, self.time_ns)
+            self.node_view = NodeView(node, self.index, self.time_ns, self.maintenance)
+
+    @property
+    def maintenance(self) -> Maintenance:
+        return self.node_view.maintenance
+
+    def update_maintenance(self, **changes: object) -> None:
+        """Call it outside `isolating`, which does not undo it."""
+        if self._maintenance.get(key := self.maintenance.key) is None:
+            self._maintenance.add(self.maintenance)
+        row = self._maintenance.update(key, **changes)
+        self.node_view = NodeView(self.node, self.index, self.time_ns, row)
+
+    @property
+    def changes_maintenance(self) -> bool:
+        return bool(self._maintenance.changes)
+
+    def add_node_event(
+        self, subsystem: Subsystem, message: str, details: Mapping[str, str] = {}
+    ) -> None:
+        event = NodeEvent(
+            subsystem=subsystem,
+            message=message,
+            details=details,
+            index=self.index,
+            time_ns=self.time_ns,
+        )
+        self.update_maintenance(events=(*self.maintenance.events, event)[-_NODE_EVENTS_KEPT:])
 
     @property
     def changes_node(self) -> bool:

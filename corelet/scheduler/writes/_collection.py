@@ -80,11 +80,14 @@ def _trim_history(txn: Transaction, settings: SchedulerSettings) -> set[str]:
 
 
 def _is_done(txn: Transaction, uid: str) -> bool:
-    """Whether a dead job may go. A service stays until it is stopped, even if it has failed."""
+    """Whether a dead job may go. A service stays until it is stopped, even if it has failed.
+
+    A job with a tagged version stays until it is purged.
+    """
     if txn.jobs[uid].is_purged:
         return True
     job = txn.current_version(uid).job
-    return job.stop or job.is_batch
+    return (job.stop or job.is_batch) and not any(old.tag for old in txn.versions.of(uid))
 
 
 def _forget_job(txn: Transaction, uid: str) -> None:
@@ -104,7 +107,7 @@ def _trim_job(txn: Transaction, job: JobRecord, settings: SchedulerSettings) -> 
         if not job.is_purged and (stable := last_stable(versions)):
             in_use.add(stable.number)
         for version in versions if job.is_purged else versions[: -settings.max_versions]:
-            if version.number not in in_use:
+            if version.number not in in_use and (job.is_purged or not version.tag):
                 txn.versions.delete(version.key)
     for deployment in txn.deployments.of(job.uid)[: -settings.max_versions]:
         txn.deployments.delete(deployment.id)

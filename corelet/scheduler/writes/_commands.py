@@ -8,13 +8,15 @@ import attrs
 
 from corelet.errors import ConflictError
 from corelet.model import AllocHealth, InvalidError, Job, quote, validate
-from corelet.scheduler.state._records import Deployment
+from corelet.scheduler.state._records import Deployment, VersionTag
 from corelet.scheduler.state._transaction import Transaction
 from corelet.scheduler.writes import _children, _deployments
 from corelet.scheduler.writes._evaluate import Outcome, evaluate
 from corelet.scheduler.writes._requests import CommandResult, result_of
 
 MAX_PAYLOAD_BYTES = 16 << 10  # As in Nomad.
+MAX_TAGS = 100  # Of one job.
+MAX_TAG_NAME_CHARACTERS, MAX_TAG_DESCRIPTION_CHARACTERS = 128, 1000
 
 
 class OperatorCommand(Protocol):
@@ -104,6 +106,54 @@ class SetStable:
         version = txn.state.version(job.record, self.version)
         txn.versions.update(version.key, is_stable=self.is_stable)
         return result_of(txn, version.uid, Outcome(), job)
+
+
+@attrs.frozen
+class Tag:
+    """Name a version of a job. The name takes the place of any that the version has."""
+
+    namespace: str
+    job_id: str
+    name: str
+    description: str = ""
+    version: int | None = None  # None for the current one.
+
+    def write(self, txn: Transaction) -> CommandResult:
+        job = txn.state.job(self.namespace, self.job_id)
+        version = (
+            job.version if self.version is None else txn.state.version(job.record, self.version)
+        )
+        others = (old for old in txn.versions.of(version.uid) if old.key != version.key)
+        taken = {old.tag.name: old.number for old in others if old.tag}
+        for applies, why in (
+            (self.name in taken, f"version {taken.get(self.name)} has it. Unset that first"),
+            (len(taken) >= MAX_TAGS, f"the job has {MAX_TAGS} tags already. Unset some"),
+            (
+                not (self.name.isprintable() and 0 < len(self.name) <= MAX_TAG_NAME_CHARACTERS),
+                f"write up to {MAX_TAG_NAME_CHARACTERS} printable characters",
+            ),
+            (
+                len(self.description) > MAX_TAG_DESCRIPTION_CHARACTERS,
+                f"keep its description to {MAX_TAG_DESCRIPTION_CHARACTERS} characters",
+            ),
+        ):
+            if applies:
+                raise ConflictError(f"cannot use the tag {quote(self.name)}: {why}.")
+        tag = VersionTag(name=self.name, description=self.description, tag_time_ns=txn.time_ns)
+        txn.versions.update(version.key, tag=tag)
+        return result_of(txn, version.uid, Outcome(), job)
+
+
+@attrs.frozen
+class Untag:
+    namespace: str
+    job_id: str
+    name: str
+
+    def write(self, txn: Transaction) -> CommandResult:
+        job = txn.state.job(self.namespace, self.job_id)
+        txn.versions.update(txn.state.tagged(job.record, self.name).key, tag=None)
+        return result_of(txn, job.record.uid, Outcome(), job)
 
 
 @attrs.frozen

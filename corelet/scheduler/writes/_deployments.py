@@ -10,6 +10,7 @@ import attrs
 
 from corelet.errors import ConflictError
 from corelet.model import Job, quote
+from corelet.scheduler.decisions._reconcile import has_canary_slots
 from corelet.scheduler.decisions._rescheduling import reschedule_delay_ns
 from corelet.scheduler.decisions._updates import needs_replacing
 from corelet.scheduler.state._records import AllocRecord, Deployment, GroupProgress, JobVersion
@@ -45,8 +46,9 @@ def advance(txn: Transaction, uid: str) -> Deployment | None:
 def _open(txn: Transaction, version: JobVersion) -> Deployment | None:
     job, groups = version.job, {}
     # An earlier version's canaries have no slot to be replaced in: they only stop.
-    allocs = txn.allocs.of(version.uid)
-    serving = {(old.group, old.version): old for old in allocs if old.serves and not old.is_canary}
+    are_extra = has_canary_slots(job)
+    allocs = (old for old in txn.allocs.of(version.uid) if not (old.is_canary and are_extra))
+    serving = {(old.group, old.version): old for old in allocs if old.serves}
     # An automatic revert has no canaries: the version is proven, and nobody is there to promote.
     is_revert = any(
         earlier.reverted_to is not None and earlier.version == version.number - 1
@@ -60,6 +62,8 @@ def _open(txn: Transaction, version: JobVersion) -> Deployment | None:
                 if alloc.group == group.name
             )
             canaries = policy.canary if replaces and not is_revert else 0
+            if not are_extra:  # `canary` is then a percentage of the nodes, rounded up.
+                canaries = min(canaries, 1)
             groups[group.name] = GroupProgress(policy=policy, total=group.count, canaries=canaries)
     if not groups:
         return None
@@ -88,8 +92,9 @@ def _members(txn: Transaction, deployment: Deployment) -> dict[str, list[AllocRe
 def recount(txn: Transaction, deployment: Deployment) -> Deployment:
     """Count an active deployment's allocations, and set each group's progress deadline."""
     members = _members(txn, deployment)
+    is_paused = deployment.status == "paused" or not txn.maintenance.is_eligible
     groups = {
-        name: _progress_of(progress, members[name], txn.now_ns, deployment.status == "paused")
+        name: _progress_of(progress, members[name], txn.now_ns, is_paused)
         for name, progress in deployment.groups.items()
     }
     return txn.deployments.update(deployment.id, groups=groups)
@@ -197,7 +202,7 @@ def promote(txn: Transaction, deployment: Deployment, names: Collection[str]) ->
             )
         groups[name] = attrs.evolve(groups[name], is_promoted=True)
     job = txn.current_version(deployment.uid).job
-    sticky = {group.name for group in job.task_groups if group.is_sticky}
+    sticky = {group.name for group in job.task_groups if group.is_sticky and has_canary_slots(job)}
     canaries = {}
     for alloc in (member for name in names for member in members[name]):
         if not (alloc.is_canary and alloc.serves):

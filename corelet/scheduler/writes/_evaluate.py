@@ -13,7 +13,7 @@ import attrs
 
 from corelet.model import Allocation, AllocStatus, Job, TaskGroup
 from corelet.placement import Refusal
-from corelet.scheduler.decisions._reconcile import Step, reconcile
+from corelet.scheduler.decisions._reconcile import Step, has_canary_slots, reconcile
 from corelet.scheduler.decisions._rescheduling import next_history
 from corelet.scheduler.state._records import (
     AllocRecord,
@@ -124,7 +124,7 @@ class _Evaluator:
 
     def take(self, step: Step) -> None:
         allocs = self._txn.allocs
-        if step.action == "replace" and not step.is_canary and not self._has_room_for(step):
+        if step.action == "replace" and not self._is_extra(step) and not self._has_room_for(step):
             return
         if step.action in ("replace", "await"):
             self.queued[step.group] += 1
@@ -145,6 +145,7 @@ class _Evaluator:
                 version=self.current.number,
                 eval_id=self.request_id or step.alloc.eval_id,
                 deployment_id=self._deployment_of(step.group),
+                is_canary=step.is_canary,
             )
         elif step.action == "reschedule-later":
             eval_id = step.alloc.followup_eval_id
@@ -181,6 +182,9 @@ class _Evaluator:
             status = "running"
         txn.jobs.update(self._uid, status=status, queued=queued, wake_at_ns=min(due, default=None))
 
+    def _is_extra(self, step: Step) -> bool:
+        return step.is_canary and has_canary_slots(self.job)
+
     def _source(self, step: Step) -> tuple[Job, TaskGroup]:
         job = self._txn.versions[version_key(self._uid, step.version)].job
         return job, next(group for group in job.task_groups if group.name == step.group)
@@ -194,7 +198,8 @@ class _Evaluator:
         refusal = self._refusals.get((step.group, step.version))
         refusal = refusal or self.placer.dry_run_replacement(step.alloc, *self._source(step))
         # A constraint is how a system job is taken off a node.
-        if refusal is None or (refusal.kind == "constraint" and self.job.type == "system"):
+        may_leave = self.job.type == "system" and self._txn.maintenance.is_eligible
+        if refusal is None or (refusal.kind == "constraint" and may_leave):
             return True
         self._leave_unplaced(step, refusal)
         return False
@@ -208,7 +213,7 @@ class _Evaluator:
             self._leave_unplaced(step, result)
             return
         alloc, starts_after = result
-        takes_disk = group.is_sticky and not step.is_canary
+        takes_disk = group.is_sticky and not self._is_extra(step)
         record = AllocRecord(
             uid=self._uid,
             id=alloc.id,

@@ -10,6 +10,13 @@ from corelet.placement import Refusal, place
 from corelet.scheduler.state._records import AllocRecord
 from corelet.scheduler.state._transaction import Transaction
 
+_INELIGIBLE = Refusal(
+    kind="constraint",
+    label="node eligibility",
+    message="cannot place it: the node is ineligible, by request or for a drain. Open it with "
+    "`node drain -self -disable`.",
+)
+
 
 def suits_node(txn: Transaction, job: Job, group: TaskGroup) -> bool:
     """Whether the group's constraints hold. A driver that is down for now does not count."""
@@ -36,6 +43,8 @@ class Placer:
         self, job: Job, group: TaskGroup, index: int
     ) -> tuple[Allocation, Sequence[str]] | Refusal:
         """Give a new allocation, and the ids of those that must be over before it starts."""
+        if not self._txn.maintenance.is_eligible:
+            return _INELIGIBLE
         txn, alloc_id = self._txn, self._txn.new_id()
         attempt = partial(place, job, group, index, txn.node, alloc_id=alloc_id, rng=txn.rng)
         plain = attempt(txn.live_allocs())
@@ -66,6 +75,8 @@ class Placer:
 
     def dry_run_replacement(self, old: AllocRecord, job: Job, group: TaskGroup) -> Refusal | None:
         """Say why a replacement would not fit once `old` is over, and write nothing."""
+        if not self._txn.maintenance.is_eligible:
+            return _INELIGIBLE
         while self._expected:
             self._dry_run(*self._expected.pop())
         return self._dry_run(old, job, group)

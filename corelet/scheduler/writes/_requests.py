@@ -13,6 +13,7 @@ from corelet.scheduler.state._state import JobView
 from corelet.scheduler.state._transaction import Transaction
 from corelet.scheduler.writes._deployments import current_deployment
 from corelet.scheduler.writes._evaluate import Outcome, evaluate
+from corelet.scheduler.writes._node_pools import check_pool
 from corelet.scheduler.writes._parents import check_parent
 from corelet.scheduler.writes._versions import add_job, add_version
 
@@ -54,6 +55,7 @@ def register(
     before = txn.state.find_job(job.namespace, job.id)
     _check_index(before, enforce_index)
     check_parent(txn.state, job)
+    check_pool(txn.state, job)
     if before is None:
         uid = add_job(txn, job, submission)
     else:

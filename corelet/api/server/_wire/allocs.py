@@ -80,7 +80,7 @@ def allocs_in_full(views: Iterable[AllocView], node: Node) -> list[Wire]:
 def _common(view: AllocView, node: Node, with_states: bool) -> Wire:
     record, job = view.record, view.version.job
     states = record.status.tasks if with_states else {}
-    transition = ("ForceReschedule", "Migrate", "MigrateDisablePlacement", "Reschedule")
+    transition = ("ForceReschedule", "MigrateDisablePlacement", "Reschedule")
     return indexes_and_times(record) | {
         "ID": record.id,
         "EvalID": record.eval_id,
@@ -93,7 +93,10 @@ def _common(view: AllocView, node: Node, with_states: bool) -> Wire:
         "DesiredStatus": record.desired_status,
         "DesiredDescription": record.desired_description,
         "DesiredTransition": dict.fromkeys(transition)
-        | {"NoShutdownDelay": record.skip_shutdown_delay or None},
+        | {
+            "NoShutdownDelay": record.skip_shutdown_delay or None,
+            "Migrate": record.is_drained or None,
+        },
         "ClientStatus": record.status.client_status,
         "ClientDescription": CLIENT_DESCRIPTIONS[record.status.client_status],
         "TaskStates": task_states_to_wire(states, timestamp),

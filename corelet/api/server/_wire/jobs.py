@@ -8,6 +8,7 @@ import attrs
 from corelet.api.server._wire.common import Wire, indexes, timestamp
 from corelet.api.server._wire.diffs import job_diff
 from corelet.api.server._wire.evals import failed_groups
+from corelet.api.server._wire.scaling import add_policy_records
 from corelet.model import ClientStatus, Node, job_to_wire
 from corelet.scheduler import (
     AllocRecord,
@@ -17,6 +18,7 @@ from corelet.scheduler import (
     Namespace,
     ScalingEvent,
     Submission,
+    VersionTag,
 )
 
 
@@ -47,13 +49,19 @@ _ANNOTATIONS = (
 
 
 def job_in_full(view: JobView) -> Wire:
-    return (job_to_wire(view.version.job) | _records(view)) | {
+    wire, tag = job_to_wire(view.version.job), view.version.tag
+    add_policy_records(wire, view)
+    return (wire | _records(view)) | {
         "Version": view.version.number,
         "Stable": view.version.is_stable,
-        "VersionTag": None,
+        "VersionTag": tag_to_wire(tag) if tag else None,
         "NomadTokenID": "",
         "DispatchIdempotencyToken": view.record.idempotency_token,
     }
+
+
+def tag_to_wire(tag: VersionTag) -> Wire:
+    return {"Name": tag.name, "Description": tag.description, "TaggedTime": tag.tag_time_ns}
 
 
 def _records(view: JobView) -> Wire:

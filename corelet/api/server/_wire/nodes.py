@@ -1,10 +1,11 @@
 """The node, with the fields that a Nomad server would add to it."""
 
-from corelet.api.server._wire.common import Wire, timestamp
+from corelet.api.server._wire.common import Wire, indexes, timestamp
 from corelet.model import node_to_wire
-from corelet.scheduler import NodeView, SchedulerSettings
+from corelet.scheduler import Drain, NodePool, NodeView, SchedulerSettings
 
 _NOT_IN_A_STUB = ("Attributes", "Meta", "HostNetworks")
+_NEVER = "0001-01-01T00:00:00Z"
 _RESOURCES = ("NodeResources", "ReservedResources")
 
 
@@ -27,9 +28,18 @@ def node(view: NodeView, settings: SchedulerSettings) -> Wire:
         "HTTPAddr": settings.http_address,
         "TLSEnabled": settings.tls_enabled,
         "Links": {},
-        "Events": [],
+        "Events": [
+            {
+                "Subsystem": event.subsystem,
+                "Message": event.message,
+                "Details": event.details or None,
+                "Timestamp": timestamp(event.time_ns),
+                "CreateIndex": event.index,
+            }
+            for event in view.maintenance.events
+        ],
         "StatusUpdatedAt": view.modify_time_ns // 10**9,
-        "DrainStrategy": None,
+        "DrainStrategy": _strategy(drain) if (drain := view.maintenance.drain) else None,
         "CSIControllerPlugins": {},
         "CSINodePlugins": {},
         "NodeMaxAllocs": 0,
@@ -46,12 +56,41 @@ def _common(view: NodeView) -> Wire:
     wire = node_to_wire(view.node, processors={"Cpu": cpu})
     for driver in wire["Drivers"].values():
         driver["UpdateTime"] = timestamp(view.modify_time_ns)
+    maintenance = view.maintenance
     return wire | {
-        "Drain": False,
-        "LastDrain": None,
-        "SchedulingEligibility": "eligible",
+        "Drain": maintenance.drain is not None,
+        "LastDrain": _last_drain(maintenance.last_drain) if maintenance.last_drain else None,
+        "SchedulingEligibility": "eligible" if maintenance.is_eligible else "ineligible",
         "Status": "ready",
         "StatusDescription": "",
         "CreateIndex": 1,
         "ModifyIndex": view.modify_index,
+    }
+
+
+def _strategy(drain: Drain) -> Wire:
+    return {
+        "Deadline": drain.deadline_ns,
+        "IgnoreSystemJobs": drain.ignores_system_jobs,
+        "ForceDeadline": timestamp(drain.due_time_ns) or _NEVER,
+        "StartedAt": timestamp(drain.start_time_ns),
+    }
+
+
+def _last_drain(drain: Drain) -> Wire:
+    return {
+        "Status": drain.status,
+        "StartedAt": timestamp(drain.start_time_ns),
+        "UpdatedAt": timestamp(drain.update_time_ns),
+        "AccessorID": "",
+        "Meta": drain.meta or None,
+    }
+
+
+def node_pool(pool: NodePool) -> Wire:
+    return indexes(pool) | {
+        "Name": pool.name,
+        "Description": pool.description,
+        "Meta": pool.meta or None,
+        "SchedulerConfiguration": None,
     }

@@ -8,6 +8,16 @@ import msgspec
 from starlette.responses import Response
 
 from corelet.api._http import ApiError, flag, json_response
+from corelet.api._rules import (
+    ANY_CALLER,
+    MANAGEMENT,
+    NODE_READ,
+    OPERATOR_READ,
+    OPERATOR_WRITE,
+    READ_JOB,
+    Rule,
+    in_namespace,
+)
 from corelet.api.server._listing import LISTING, page
 from corelet.api.server._routing import (
     DELETE,
@@ -22,12 +32,15 @@ from corelet.api.server._routing import (
     render,
 )
 from corelet.api.server._scheduler_configuration import read_configuration, write_configuration
+from corelet.api.server._variables import visible_variables
 from corelet.api.server._wire import nodes
 from corelet.api.server._wire.allocs import allocs_in_full
 from corelet.api.server._wire.jobs import namespace_to_wire
 from corelet.model import quote
 
 MAX_MATCHES = 20
+_SEE_NAMESPACE = Rule("a right in the namespace", lambda held, _, name: held.sees_namespace(name))
+_SEE_JOB = in_namespace("list-jobs", "read-job")
 _NOT_HERE = ("host_volumes", "plugins", "scaling_policy", "volumes")
 
 
@@ -76,14 +89,16 @@ async def _node_allocs(call: ApiCall) -> Response:
     _check_node(call)
     state = call.state
     index = await call.block(lambda: max(state.allocs.index, state.jobs.index))
-    found, node = state.list_allocs(), call.node
+    allocs, node = state.list_allocs(), call.node
+    found = [view for view in allocs if call.guard.allows(READ_JOB, view.job.namespace)]
     return await render(lambda: allocs_in_full(found, node), index)
 
 
 async def _namespaces(call: ApiCall) -> Response:
     table = call.state.namespaces
     index = await call.block(lambda: table.index)
-    found = [row for row in table.values() if row.name.startswith(call.text("prefix"))]
+    seen = (row for row in table.values() if call.permissions.sees_namespace(row.name))
+    found = [row for row in seen if row.name.startswith(call.text("prefix"))]
     return await page(call, found, lambda row: row.name, namespace_to_wire, index)
 
 
@@ -115,17 +130,24 @@ async def _delete_namespace(call: ApiCall) -> Response:
 
 async def _search(call: ApiCall) -> Response:
     body, state = await call.body(_Search), call.state
+    held, pool = call.permissions, call.node.node_pool
     names: dict[str, list[str]] = {
-        "jobs": [job.record.id for job in state.list_jobs() if call.sees(job.record.namespace)],
-        "allocs": [
-            alloc.record.id for alloc in state.list_allocs() if call.sees(alloc.job.namespace)
+        "jobs": [
+            job.record.id for job in state.list_jobs() if call.sees(job.record.namespace, _SEE_JOB)
         ],
-        "evals": [row.id for row in state.evals.values() if call.sees(row.namespace)],
-        "deployment": [row.id for row in state.deployments.values() if call.sees(row.namespace)],
-        "nodes": [call.node.id],
-        "node_pools": [call.node.node_pool],
-        "namespaces": list(state.namespaces),
-        "vars": [var.path for var in call.scheduler.variables if call.sees(var.namespace)],
+        "allocs": [
+            alloc.record.id
+            for alloc in state.list_allocs()
+            if call.sees(alloc.job.namespace, READ_JOB)
+        ],
+        "evals": [row.id for row in state.evals.values() if call.sees(row.namespace, READ_JOB)],
+        "deployment": [
+            row.id for row in state.deployments.values() if call.sees(row.namespace, READ_JOB)
+        ],
+        "nodes": [call.node.id] if held.allows_node("read") else [],
+        "node_pools": [pool] if held.allows_node_pool(pool, "read") else [],
+        "namespaces": [name for name in state.namespaces if held.sees_namespace(name)],
+        "vars": [var.path for var in visible_variables(call)],
     } | {context: [] for context in _NOT_HERE}
     if body.context != "all" and body.context not in names:
         raise ApiError(
@@ -160,19 +182,25 @@ def _address(call: ApiCall) -> str:
 
 
 ENDPOINTS = (
-    Endpoint("/nodes", READ, _nodes, (*LISTING, "resources", "os")),
-    Endpoint("/node/{id}", READ, _node),
-    Endpoint("/node/{id}/allocations", READ, _node_allocs),
-    Endpoint("/namespaces", READ, _namespaces, LISTING),
-    Endpoint("/namespace", WRITE, _put_namespace),
-    Endpoint("/namespace/{id}", READ, _namespace),
-    Endpoint("/namespace/{id}", WRITE, _put_namespace),
-    Endpoint("/namespace/{id}", DELETE, _delete_namespace),
-    Endpoint("/search", WRITE, _search),
-    Endpoint("/system/gc", WRITE, _collect_garbage),
-    Endpoint("/status/leader", READ, _unchanging(_address)),
-    Endpoint("/status/peers", READ, _unchanging(lambda call: [_address(call)])),
-    Endpoint("/regions", READ, _unchanging(lambda call: [call.node.region])),
-    Endpoint("/operator/scheduler/configuration", READ, read_configuration),
-    Endpoint("/operator/scheduler/configuration", WRITE, write_configuration, ("cas",)),
+    Endpoint("/nodes", READ, _nodes, (*LISTING, "resources", "os"), needs=NODE_READ),
+    Endpoint("/node/{id}", READ, _node, needs=NODE_READ),
+    Endpoint("/node/{id}/allocations", READ, _node_allocs, needs=NODE_READ),
+    Endpoint("/namespaces", READ, _namespaces, LISTING, needs=ANY_CALLER),
+    Endpoint("/namespace", WRITE, _put_namespace, needs=MANAGEMENT),
+    Endpoint("/namespace/{id}", READ, _namespace, needs=_SEE_NAMESPACE),
+    Endpoint("/namespace/{id}", WRITE, _put_namespace, needs=MANAGEMENT),
+    Endpoint("/namespace/{id}", DELETE, _delete_namespace, needs=MANAGEMENT),
+    Endpoint("/search", WRITE, _search, needs=ANY_CALLER),
+    Endpoint("/system/gc", WRITE, _collect_garbage, needs=MANAGEMENT),
+    Endpoint("/status/leader", READ, _unchanging(_address), needs=ANY_CALLER),
+    Endpoint("/status/peers", READ, _unchanging(lambda call: [_address(call)]), needs=ANY_CALLER),
+    Endpoint("/regions", READ, _unchanging(lambda call: [call.node.region]), needs=ANY_CALLER),
+    Endpoint("/operator/scheduler/configuration", READ, read_configuration, needs=OPERATOR_READ),
+    Endpoint(
+        "/operator/scheduler/configuration",
+        WRITE,
+        write_configuration,
+        ("cas",),
+        needs=OPERATOR_WRITE,
+    ),
 )

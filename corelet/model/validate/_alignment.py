@@ -19,7 +19,7 @@ from corelet.model.meta._alignment import (
     unknown_choices,
 )
 from corelet.model.meta._core_keys import CORE_KEYS, check_core_key, check_core_keys_of
-from corelet.model.meta._hook_keys import HOOK_KEYS
+from corelet.model.meta._hook_keys import HOOK_KEYS, REGISTER_KEY
 from corelet.model.meta._isolation import ISOLATION_KEY, LEVELS
 from corelet.model.validate._checking import Problems, check_each, in_range, under
 from corelet.model.validate._policies import DISTINCT_OPERANDS, check_affinity, check_constraint
@@ -40,10 +40,9 @@ def check_meta(meta: Mapping[str, str]) -> Problems:
                 yield Problem((key,), f"cannot use {key} = {quote(text)}: {fix}")
         elif key in CORE_KEYS:
             yield from check_core_key(key, text)
-        elif key.startswith("corelet_") and key not in HOOK_KEYS:
-            fix = (
-                f"corelet's keys are {', '.join([*CHOICES, ISOLATION_KEY, *CORE_KEYS, *HOOK_KEYS])}"
-            )
+        elif key.startswith("corelet_") and key not in (*HOOK_KEYS, REGISTER_KEY):
+            keys = [*CHOICES, ISOLATION_KEY, *CORE_KEYS, *HOOK_KEYS, REGISTER_KEY]
+            fix = f"corelet's keys are {', '.join(keys)}"
             yield Problem((key,), f"cannot use the meta key {quote(key)}: {fix}")
 
 

@@ -9,6 +9,7 @@ import attrs
 from corelet.cgroupslib import NO_CPUS, CpuSet
 from corelet.model._job import Job, TaskGroup
 from corelet.model._task import Task
+from corelet.model.meta._tuning import huge_pages_of, realtime_of
 
 DesiredStatus = Literal["run", "stop", "evict"]
 THROUGHOUT = "throughout"  # The phase of a task that runs beside all the others.
@@ -50,9 +51,11 @@ class AllocUsage:
     cpu_mhz: int  # What the cores stand for, and the peak of the shared tasks.
     memory_mb: int  # At the lifecycle's peak.
     disk_mb: int
-    has_shared_task: bool
+    has_shared_task: bool  # Or a real-time one: the agent then needs a shared cpu for itself.
     cpus: CpuSet
     devices: frozenset[str]
+    has_realtime_task: bool = False
+    huge_pages: Mapping[str, int] = attrs.field(factory=dict, hash=False)  # Of all tasks, by size.
 
 
 @attrs.frozen(kw_only=True)
@@ -117,13 +120,16 @@ def usage_of(group: TaskGroup, resources: Mapping[str, TaskResources]) -> AllocU
     tasks = [(phase_of(task), resources[task.name], task.resources) for task in group.tasks]
     shared_mhz = peak((phase, held.cpu_mhz) for phase, held, _ in tasks if not held.cores)
     pinned = [held for held in resources.values() if held.cores]
+    has_realtime_task = any(realtime_of(task).policy for task in group.tasks)
     return AllocUsage(
         cores=sum(held.cores for held in pinned),
         # A reserved core is of no use to others even while its task is not running.
         cpu_mhz=sum(held.cpu_mhz for held in pinned) + shared_mhz,
         memory_mb=peak((phase, held.memory_mb + asked.secrets_mb) for phase, held, asked in tasks),
         disk_mb=group.ephemeral_disk.size_mb,
-        has_shared_task=len(pinned) < len(resources),
+        has_shared_task=len(pinned) < len(resources) or has_realtime_task,
+        has_realtime_task=has_realtime_task,
+        huge_pages=huge_pages_of(group.tasks),
         cpus=CpuSet.union(held.cpus for held in pinned),
         devices=frozenset(device for held in resources.values() for device in held.devices),
     )

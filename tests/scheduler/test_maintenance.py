@@ -96,7 +96,7 @@ async def test_a_forced_drain_stops_everything_at_once(autojump_clock):
 async def test_a_sticky_disk_outlasts_a_drain_and_a_collection(autojump_clock):
     async with Site().running() as site:
         await site.run(in_group={"EphemeralDisk": {"Sticky": True}})
-        await site.report("running", *site.allocs(), took_over_disk=True)
+        await site.report("running", *site.allocs(), has_disk=True)
         await change(site, StartDrain())
         await site.end()
         await site.scheduler.collect_garbage()

@@ -16,7 +16,7 @@ def deployment(site):
 
 async def become_healthy(site):
     health = AllocHealth(deployment(site).id, True, 1)
-    await site.report("running", site.allocs()[-1], health=health, took_over_disk=True)
+    await site.report("running", site.allocs()[-1], health=health, has_disk=True)
 
 
 async def reach_canary(site, **options):

@@ -14,6 +14,7 @@ from corelet.cluster.calls import CallHandler
 from corelet.cluster.calls._streaming import STREAMING_METHODS
 from corelet.cluster.calls._unary import UnaryCalls
 from corelet.cluster.rpc import time_from_wire
+from corelet.registry import DynamicMeta
 from corelet.runtime.operations import OperationError, Operations
 from corelet.store import StoreError
 from tests.cluster.rpc.pretend import WINDOW, Network
@@ -39,12 +40,11 @@ class PretendAcl:
 
 class PretendControls:
     def __init__(self):
-        self.meta = SimpleNamespace(static={}, dynamic={}, effective={}, apply=self._apply)
+        self.meta = DynamicMeta(SimpleNamespace(stage=lambda *_: None, flush=self._flush), {}, list)
 
-    async def _apply(self, changes):
-        if "full" in changes:
+    async def _flush(self):
+        if "full" in self.meta.dynamic:
             raise StoreError("the disk is full")
-        self.meta.dynamic |= changes
 
     async def collect(self, alloc_id):
         return False

@@ -208,6 +208,18 @@ class Containers:
             if container and (container.is_running or not container.has_started):
                 raise
 
+    async def resize(self, run_id: str, fields: Mapping[str, Any]) -> None:
+        with ignoring("gone"):
+            await self._call("resize the container", "update_container", run_id, **fields)
+
+    async def memory_in_use(self, run_id: str) -> int:
+        """The bytes that the kernel cannot take back, in the words of either cgroup version."""
+        reply = await self._call("measure the container", "stats", run_id, stream=False)
+        memory = reply.get("memory_stats") or {}
+        counters = memory.get("stats") or {}
+        cache = sum(counters.get(name, 0) for name in ("active_file", "inactive_file"))
+        return int(memory.get("usage", 0) - cache)
+
     async def remove(self, run_id: str, *, force: bool = True) -> None:
         """Remove a container. With `force`, also one that runs, and its anonymous volumes."""
         with ignoring("gone", "conflict"):  # It runs, or a removal is already under way.

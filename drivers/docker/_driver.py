@@ -48,7 +48,13 @@ from corelet.drivers.docker._orphans import reap_orphans
 from corelet.drivers.docker._output import ContainerOutput
 from corelet.drivers.docker._paths import HostPaths
 from corelet.drivers.docker._realtime import make_realtime
-from corelet.drivers.docker._request import NETNS_HELPER_SUFFIX, Json, build_request, container_name
+from corelet.drivers.docker._request import (
+    NETNS_HELPER_SUFFIX,
+    Json,
+    build_request,
+    container_name,
+    resized_fields,
+)
 
 _RETRY_S = 5  # After an inspection failed, if no event comes first.
 _EXIT_NOTICE_S = 1  # How long after its output has ended the engine may take to report an exit.
@@ -265,6 +271,17 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
             state.pinned = cpus
         if run.network:
             await self._containers.pin(run.id + NETNS_HELPER_SUFFIX, cpus)
+
+    async def resize(self, run: DockerRun) -> None:
+        fields = resized_fields(run, self.config)
+        # The agent has checked the use of a container that is in its cgroups.
+        used = 0 if run.cgroup.path else await self._containers.memory_in_use(run.id)
+        if used >= fields["mem_limit"]:
+            raise DriverError(
+                f"cannot limit the container to {fields['mem_limit'] >> 20} MB of memory while "
+                f"it uses {used >> 20} MB. Have it free some, or restart it"
+            )
+        await self._containers.resize(run.id, fields)
 
     async def reap(self, live_run_ids: Callable[[], frozenset[str]]) -> None:
         await self._images.collect_unused()

@@ -158,6 +158,19 @@ def _resources(run: DockerRun, plugin: PluginConfig) -> Json:
     return resources
 
 
+def resized_fields(run: DockerRun, plugin: PluginConfig) -> Json:
+    """Give the options of the SDK's `update_container`. To an update, 0 means "as it is"."""
+    fields = _resources(run, plugin)
+    hard = fields["Memory"] or 1 << 62
+    return {
+        "mem_limit": hard,
+        "memswap_limit": hard,
+        "mem_reservation": run.limits.memory_mb * _MIB,  # An earlier one may be above `hard`.
+        "cpu_shares": fields["CpuShares"],
+        "cpu_quota": fields.get("CpuQuota"),
+    }
+
+
 def _pids_limit(run: DockerRun, plugin: PluginConfig) -> int:
     asked, most = run.config.pids_limit, run.limits.pids
     if 0 < most < asked:  # The task's cgroup would silently hold it to less.

@@ -6,6 +6,7 @@ either, so both are taken wherever a map or a nested class is wanted.
 
 import difflib
 import functools
+import keyword
 import re
 import types
 import typing
@@ -27,11 +28,15 @@ _DECIMAL = re.compile(r"-?[0-9]{1,20}(\.[0-9]{1,20})?")
 
 def decode_config(cls: type[T], data: Mapping[str, Any]) -> T:
     """Read `data` into `cls`. `InvalidError` has every mistake, each with its path in `data`."""
+    if read_config := getattr(cls, "read_config", None):  # Its options are known only at run time.
+        return typing.cast(T, read_config(data, preview=False))
     return _Reader(allow_references=False).read_block(cls, data)
 
 
 def preview_config(cls: type[T], data: Mapping[str, Any]) -> T | None:
     """Read `data` before `${...}` is filled in. Give None if a required value is not known yet."""
+    if read_config := getattr(cls, "read_config", None):
+        return typing.cast(T, read_config(data, preview=True))
     config = _Reader(allow_references=True).read_block(cls, data)
     return None if config is _NO_VALUE else config
 
@@ -95,7 +100,7 @@ class _Reader:
         if entries is None:
             return self._reject(path, "a block, in { }", value)
         problems_before = len(self.problems)
-        fields = {field.alias: field for field in attrs.fields(cls) if field.init}
+        fields = {_option_name(field.alias): field for field in attrs.fields(cls) if field.init}
         values = {}
         for key, (item, where) in entries.items():
             if key not in fields:
@@ -111,7 +116,7 @@ class _Reader:
         if len(self.problems) > problems_before or not known.keys() >= set(required):
             return _NO_VALUE
         try:
-            return cls(**known)
+            return cls(**{fields[key].alias: item for key, item in known.items()})
         except ValueError as error:
             # Checks that span fields, or need the instance, can only blame the whole block.
             self.problems.append(Problem(path, _message_of(error, path)))
@@ -137,6 +142,11 @@ class _Reader:
             found = repr(value)[:60]
         self.problems.append(Problem(path, f"{_name(path)} must be {wanted}, not {found}"))
         return _NO_VALUE
+
+
+def _option_name(alias: str) -> str:
+    """A field named `class_` is the option `class`, which Python would not take as a name."""
+    return alias[:-1] if alias.endswith("_") and keyword.iskeyword(alias[:-1]) else alias
 
 
 @functools.cache

@@ -69,6 +69,9 @@ class Capabilities:
     mounts: bool = False
     mount_propagation: bool = False  # Other than "private".
     realtime: bool = False  # `limits.realtime`.
+    # "given": a task is born in `run.cgroup`. "own": it is born on `run.cpus` in a cgroup that its
+    # engine makes, which the agent finds by `Started.pid` and adopts. "unknown": a start will show.
+    cgroup: Literal["given", "own", "unknown"] = "given"
 
     @property
     def optional_calls(self) -> tuple[str, ...]:
@@ -154,7 +157,7 @@ class TaskRun(Generic[TaskConfigT]):
     node_cpu_count: int
     # The task must be born inside it. It exists from `start` on, not during `prepare`.
     cgroup: TaskCgroup
-    cpus: CpuSet  # What to pin the task to at `start`, where `cgroup.path` is empty.
+    cpus: CpuSet  # What to pin the task to at `start`, unless it is born in `cgroup.path`.
     # An engine that puts the task in a child of `cgroup` has that child made through this first.
     create_child_cgroup: Callable[[str], Awaitable[None]]
     emit: Callable[[str], None]  # Adds a `Driver` event to the task.
@@ -257,6 +260,14 @@ class Keeper(Protocol):
         The caller still closes `stream_fd`.
         """
 
+    async def capture_fifo(
+        self, run: TaskRun[Any], fifo_fd: int, holds: Literal["stdout", "stderr", "cri"]
+    ) -> None:
+        """Log a FIFO until `forget`. With "cri" it holds both streams, in the CRI's log format.
+
+        Open it for reading and writing, and close it afterwards. It is safe to repeat.
+        """
+
     def open_logs(self, run: TaskRun[Any]) -> AbstractAsyncContextManager[tuple[int, int]]:
         """Give sockets for the stdout and stderr of a process that is started in the block.
 
@@ -296,6 +307,11 @@ class Host:
     keeper: Keeper
     chroot_env: Mapping[str, str] | None = None  # Host path to path in a task's root, if set.
     state_dir: Path | None = None  # A private folder for the driver, which outlives the agent.
+    mhz_per_cpu: int = 1000
+    # These are for a driver that runs a process of its own, beside its tasks.
+    tasks_outlive_agent: bool = False  # If so, the process may too. Not under `corelet run`.
+    launcher: tuple[str, ...] = ()  # A command to start it through, so that systemd spares it.
+    helper_pids: set[int] = attrs.field(factory=set, eq=False)  # These are kept off reserved cpus.
 
 
 class Driver(abc.ABC, Generic[TaskConfigT, PluginConfigT]):

@@ -21,9 +21,11 @@ from corelet.drivers import (
 )
 from corelet.model import Problem
 from corelet.runtime.plugins._calls import call_driver
+from corelet.runtime.plugins._levels import DriverLevels
 from corelet.runtime.plugins._spec import AnyDriver, DriverSpec
 
 _START_S = 300.0
+_ENGINE_START_S = 1800.0  # Nomad's plugins download a task's image as part of its start.
 _CALL_S = 120.0
 _QUESTION_S = 20.0
 _STATISTICS_S = 2.0
@@ -40,6 +42,11 @@ class LoadedDriver:
 
     spec: DriverSpec
     _instance: AnyDriver
+    levels: DriverLevels = attrs.field(init=False)
+
+    @levels.default
+    def _no_start_yet(self) -> DriverLevels:
+        return DriverLevels(self.spec.capabilities)
 
     @classmethod
     def of(cls, name: str, instance: AnyDriver) -> "LoadedDriver":
@@ -74,7 +81,8 @@ class LoadedDriver:
         await self._call(math.inf, self._instance.prepare, run)
 
     async def start(self, run: TaskRun[Any]) -> Started:
-        return await self._call(_START_S, self._instance.start, run, returns=Started)
+        deadline_s = _START_S if self.capabilities.cgroup == "given" else _ENGINE_START_S
+        return await self._call(deadline_s, self._instance.start, run, returns=Started)
 
     async def recover(self, run: TaskRun[Any]) -> Started | None:
         return await self._call(_CALL_S, self._instance.recover, run, returns=Started | None)

@@ -8,13 +8,14 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import attrs
 import structlog
 
 from corelet.drivers import DriverError, why_not_a_driver
+from corelet.runtime.plugins._binaries import DriverBinary
 from corelet.runtime.plugins._spec import DriverSpec
 
 ENTRY_POINT_GROUP = "corelet.drivers"
@@ -108,13 +109,25 @@ def driver_entry_points() -> tuple[DriverEntryPoint, ...]:
     return tuple(found)
 
 
-def installed_drivers() -> Mapping[str, DriverEntryPoint]:
-    return {point.name: point for point in reversed(driver_entry_points())}
+DriverSource = DriverEntryPoint | DriverBinary
 
 
-def load_driver_spec(name: str) -> DriverSpec:
+def driver_sources(binaries: Sequence[DriverBinary] = ()) -> tuple[DriverSource, ...]:
+    """List the entry points, and then the binaries, which get only names that nothing else has."""
+    sources = (*driver_entry_points(), *binaries)
+    for binary in binaries:
+        if others := [one.package for one in sources if one.name == binary.name and one != binary]:
+            binary.refusal = f"the name is also claimed by {', '.join(others)}. Keep only one"
+    return sources
+
+
+def installed_drivers(binaries: Sequence[DriverBinary] = ()) -> Mapping[str, DriverSource]:
+    return {source.name: source for source in reversed(driver_sources(binaries))}
+
+
+def load_driver_spec(name: str, binaries: Sequence[DriverBinary] = ()) -> DriverSpec:
     """Describe the driver of that name. This blocks while it imports."""
-    installed = installed_drivers()
+    installed = installed_drivers(binaries)
     if name not in installed:
         close = difflib.get_close_matches(name, installed, n=1)
         fix = f'Did you mean "{close[0]}"?' if close else f"Use {', '.join(sorted(installed))}."

@@ -1,6 +1,7 @@
 """Makes the agent's driver instances, runs their background work, and asks for their health."""
 
 import math
+from collections.abc import Sequence
 from urllib.parse import quote
 
 import attrs
@@ -10,6 +11,7 @@ import trio
 from corelet.concurrency import Backoff
 from corelet.drivers import DriverError, Host
 from corelet.model import DriverInfo
+from corelet.runtime.plugins._binaries import DriverBinary
 from corelet.runtime.plugins._discovery import load_driver_spec
 from corelet.runtime.plugins._loaded import LoadedDriver
 from corelet.runtime.plugins._spec import PluginSettings
@@ -37,13 +39,16 @@ class Plugins:
 
     _host: Host
     _settings: PluginSettings
+    _binaries: Sequence[DriverBinary] = ()
     _nursery: trio.Nursery
     _drivers: dict[str, LoadedDriver] = attrs.Factory(dict)
     _serve_failures: dict[str, tuple[float, str]] = attrs.Factory(dict)  # When, and how.
 
     async def load(self, name: str) -> LoadedDriver:
         if name not in self._drivers:
-            spec = await trio.to_thread.run_sync(load_driver_spec, name, abandon_on_cancel=True)
+            spec = await trio.to_thread.run_sync(
+                load_driver_spec, name, self._binaries, abandon_on_cancel=True
+            )
             host = await trio.to_thread.run_sync(_with_own_folder, self._host, name)
             if name not in self._drivers:
                 instance = spec.create(spec.plugin_config_in(self._settings), host)

@@ -1,12 +1,14 @@
 """Checks each task's `config` block against its driver, before anything runs."""
 
 import functools
+from collections.abc import Sequence
 
 import attrs
 
 from corelet.drivers import Capabilities, DriverError
 from corelet.hooks import unmet_by_driver
 from corelet.model import InvalidError, Job, Problem, Task
+from corelet.runtime.plugins._binaries import DriverBinary
 from corelet.runtime.plugins._discovery import DaemonCall, load_driver_spec
 from corelet.runtime.plugins._spec import DriverSpec, PluginSettings
 
@@ -21,7 +23,9 @@ class DriverFindings:
     refusals: tuple[Problem, ...] = ()  # Not allowed or not supported on this one.
 
 
-def check_driver_configs(job: Job, settings: PluginSettings) -> DriverFindings:
+def check_driver_configs(
+    job: Job, settings: PluginSettings, binaries: Sequence[DriverBinary] = ()
+) -> DriverFindings:
     """Check every task of a job. This blocks while it imports drivers."""
     mistakes: list[Problem] = []
     refusals: list[Problem] = []
@@ -29,27 +33,29 @@ def check_driver_configs(job: Job, settings: PluginSettings) -> DriverFindings:
     for group_index, group in enumerate(job.task_groups):
         for task_index, task in enumerate(group.tasks):
             place = ("TaskGroups", group_index, "Tasks", task_index)
-            found = _check_in_time(task, settings, hung)
+            found = _check_in_time(task, settings, binaries, hung)
             mistakes += [problem.under(*place) for problem in found.mistakes]
             refusals += [problem.under(*place) for problem in found.refusals]
             if not found.mistakes:
-                capabilities = load_driver_spec(task.driver).capabilities
+                capabilities = load_driver_spec(task.driver, binaries).capabilities
                 unmet = unmet_by_driver(group, task_index, capabilities)
                 refusals += [problem.under(*place[:2]) for problem in unmet]
     return DriverFindings(tuple(mistakes), tuple(refusals))
 
 
-def capabilities_of(driver: str) -> Capabilities | None:
+def capabilities_of(driver: str, binaries: Sequence[DriverBinary] = ()) -> Capabilities | None:
     """Give a driver's capabilities, or None if it cannot be loaded. This blocks to import it."""
     try:
-        return load_driver_spec(driver).capabilities
+        return load_driver_spec(driver, binaries).capabilities
     except DriverError:
         return None
 
 
-def _check_in_time(task: Task, settings: PluginSettings, hung: set[str]) -> DriverFindings:
+def _check_in_time(
+    task: Task, settings: PluginSettings, binaries: Sequence[DriverBinary], hung: set[str]
+) -> DriverFindings:
     try:
-        spec = load_driver_spec(task.driver)
+        spec = load_driver_spec(task.driver, binaries)
         if task.driver not in hung:
             check = DaemonCall(functools.partial(_check, task, spec, settings), CHECK_DEADLINE_S)
             if check.wait_done():

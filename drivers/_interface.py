@@ -392,5 +392,11 @@ class Driver(abc.ABC, Generic[TaskConfigT, PluginConfigT]):
     async def pin(self, run: TaskRun[TaskConfigT], cpus: CpuSet) -> None:
         """Move a task that has no cgroup of ours, if the agent cannot set its affinity itself."""
 
+    async def resize(self, run: TaskRun[TaskConfigT]) -> None:
+        """Follow a change of `run.limits`, if the driver has set limits of its own.
+
+        The agent has changed the task's cgroup already. It may ask again with the same limits.
+        """
+
     async def reap(self, live_run_ids: Callable[[], frozenset[str]]) -> None:
         """Remove what this agent made for any run that is not live."""

@@ -111,6 +111,9 @@ class LoadedDriver:
     async def pin(self, run: TaskRun[Any], cpus: CpuSet) -> None:
         await self._call(_CALL_S, self._instance.pin, run, cpus)
 
+    async def resize(self, run: TaskRun[Any]) -> None:
+        await self._call(_CALL_S, self._instance.resize, run)
+
     async def reap(self, live_run_ids: Callable[[], frozenset[str]]) -> None:
         await self._call(_CALL_S, self._instance.reap, live_run_ids)
 

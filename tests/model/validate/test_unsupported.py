@@ -85,7 +85,7 @@ def test_a_supported_job_passes(name):
         (with_group(Scaling={"Max": 2, "Policy": {"a": 1}}), (*G, "Scaling", "Policy"), "policy"),
         (job(Stop=True), ("Stop",), "Stop"),
         (with_group(Update={"Canary": 1}) | {"Type": "system"}, (*G, "Update", "Canary"), "canary"),
-        (with_group(Networks=[{"Mode": "cni/x"}]), (*G, "Networks", 0, "Mode"), "'cni/x'"),
+        (with_group(Networks=[{"Mode": "x"}]), (*G, "Networks", 0, "Mode"), "'x'"),
         (with_task(Services=[{"Connect": {}}]), (*T, "Services", 0, "Connect"), "connect"),
         (with_task(Resources={"DiskMB": 1}), (*T, "Resources", "DiskMB"), "disk"),
         (with_task(Vault={}), (*T, "Vault"), "vault"),

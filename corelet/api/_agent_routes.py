@@ -1,18 +1,16 @@
-"""What the agent says of itself: /v1/agent/ and /v1/metrics."""
+"""What the agent says of itself: /v1/agent/."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
-import trio
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
 from corelet.api._guard import ApiRoute
-from corelet.api._http import ApiError, json_response
-from corelet.api._rules import AGENT_READ, METRICS, NODE_READ, PUBLIC
-from corelet.model import Node, quote
+from corelet.api._http import json_response
+from corelet.api._rules import AGENT_READ, NODE_READ, PUBLIC
+from corelet.model import Node
 from corelet.runtime.operations import Operations
 
 
@@ -21,7 +19,6 @@ def agent_routes(
     *,
     why_unhealthy: Callable[[], object] = lambda: None,
     is_server: bool = True,
-    has_public_metrics: bool = False,
 ) -> list[BaseRoute]:
     """Make the routes. `why_unhealthy` gives the reason while the agent cannot take work."""
 
@@ -54,18 +51,10 @@ def agent_routes(
         response.status_code = 500 if why else 200
         return response
 
-    async def metrics(request: Request) -> Response:
-        if (format_ := request.query_params.get("format") or "prometheus") != "prometheus":
-            raise ApiError(400, f"cannot give metrics as {quote(format_)}: ask for prometheus")
-        module = await trio.to_thread.run_sync(importlib.import_module, "corelet.api._metrics")
-        response: Response = await module.render_metrics(operations)
-        return response
-
     return [
         ApiRoute("/v1/agent/self", self_, needs=AGENT_READ),
         *([ApiRoute("/v1/agent/members", members, needs=NODE_READ)] if is_server else []),
         ApiRoute("/v1/agent/health", health, needs=PUBLIC),  # As in Nomad, for load balancers.
-        ApiRoute("/v1/metrics", metrics, needs=PUBLIC if has_public_metrics else METRICS),
     ]
 
 

@@ -47,7 +47,7 @@ class BlockType:
 _NAME = re.compile(r"[a-zA-Z0-9*-]{1,128}")
 _LEVELS: Mapping[str, tuple[str, ...]] = {"read": (), "write": ()}
 _POOLS, _MOUNTS = ("delete", "read", "write"), ("mount-readonly", "mount-readwrite")
-_OPERATOR = ("snapshot-save", "license-read")
+_OPERATOR = _names("license-read keyring-read keyring-rotate keyring-delete snapshot-save")
 
 BLOCK_TYPES: Mapping[str, BlockType] = {
     "namespace": BlockType(
@@ -67,7 +67,7 @@ BLOCK_TYPES: Mapping[str, BlockType] = {
     ),
     "agent": BlockType("Agent", _LEVELS),
     "node": BlockType("Node", _LEVELS),
-    "operator": BlockType("Operator", {"read": _OPERATOR[1:], "write": _OPERATOR}, _OPERATOR),
+    "operator": BlockType("Operator", {"read": _OPERATOR[:2], "write": _OPERATOR}, _OPERATOR),
     "quota": BlockType("Quota", _LEVELS),
     "plugin": BlockType("Plugin", {"list": (), **_LEVELS}),
     "metrics": BlockType("Metrics", {"read": ()}),  # corelet's own: Nomad guards no metrics.

@@ -108,6 +108,9 @@ class Permissions:
             return True
         return self._has(_closest(self.variables, key), capability)
 
+    def allows_some_variable(self, capability: str) -> bool:
+        return self._has_any(self.variables.values(), capability)
+
     def lists_variables(self, namespace: str) -> bool:
         """Whether there may be a variable in the namespace, or for "*" in any, that it can list."""
         if self.workload and namespace in ("*", self.workload.namespace):

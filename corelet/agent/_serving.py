@@ -31,6 +31,7 @@ def api_settings(http: HttpConfig, data: DataDir) -> ApiSettings:
     advertised = urlsplit(f"//{http.advertise}").hostname
     return ApiSettings(
         address=http.address,
+        other_addresses=http.other_addresses,
         port=http.port,
         socket_path=http.socket or _usual_socket(data),
         group=None if http.group_id is None else str(http.group_id),
@@ -84,6 +85,7 @@ def _tls(files: TlsFiles) -> TlsSettings:
         key_file=files.key,
         ca_file=files.client_ca,
         verify_https_client=files.client_ca is not None,
+        only_tls13=files.only_tls13,
     )
 
 

@@ -9,16 +9,16 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse
-from starlette.routing import BaseRoute, Route, Router
+from starlette.routing import BaseRoute, Router
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
 from corelet.acl import Permissions
 from corelet.api._access import Access, given_token, needs_a_token
 from corelet.api._connection import Connection
-from corelet.api._guard import Credentials
+from corelet.api._guard import ApiRoute, Credentials
 from corelet.api._http import ApiError, body_too_large, denied, unwrap_single_error
-from corelet.api._rules import PUBLIC
+from corelet.api._rules import PUBLIC, Rule
 from corelet.api.ui import PAGE_PATHS
 from corelet.descriptors import why_out_of_descriptors
 
@@ -32,13 +32,12 @@ class Gate:
     """The ASGI application, which checks each request before a route sees it."""
 
     def __init__(self, routes: Sequence[BaseRoute], access: Access) -> None:
+        for route in routes:
+            if not isinstance(getattr(route, "needs", None), Rule):
+                raise TypeError(f"{route} has no rule: make it an ApiRoute, with `needs`")
         self._router = Router(routes, redirect_slashes=False, default=no_such_route)
-        public = (route for route in routes if getattr(route, "needs", None) is PUBLIC)
-        self._public = [
-            one.path_regex
-            for one in public
-            if isinstance(one, Route) and one.path not in PAGE_PATHS
-        ]
+        public = (one for one in routes if isinstance(one, ApiRoute) and one.needs is PUBLIC)
+        self._public = [route.path_regex for route in public if route.path not in PAGE_PATHS]
         self._access = access
         self._limits = access.settings.limits
 

@@ -40,7 +40,7 @@ def in_namespace(*capabilities: str, of: Subject = "query") -> Rule:
 def on_variable(capability: str, of: Subject = "query") -> Rule:
     def allows(held: Permissions, namespace: str, path: str) -> bool:
         if of == "body" and namespace == "*":
-            return held.is_unlimited or bool(held.variables)
+            return held.allows_some_variable(capability)
         return held.allows_variable(namespace, path, capability)
 
     return Rule(f"{capability} on the variable's path", allows, of)

@@ -65,11 +65,6 @@ class ApiSettings:
     allowed_hosts: frozenset[str] = frozenset()
     own_names: frozenset[str] = frozenset()  # Allowed as Host to callers with a valid token.
     limits: ApiLimits = ApiLimits()
-    is_known: Tokens | None = None
-
-    def __attrs_post_init__(self) -> None:
-        if self.is_known:
-            object.__setattr__(self, "tokens", self.is_known)
 
     @property
     def is_mutual_tls(self) -> bool:

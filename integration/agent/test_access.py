@@ -244,11 +244,18 @@ def test_with_acls_every_tcp_caller_needs_the_token():
         assert token not in agent.log
 
 
-def test_another_address_is_refused_without_a_token_or_mutual_tls():
-    with open_agent(start=False, config='bind_addr = "0.0.0.0"') as agent:
-        done = subprocess.run(agent.command(), env=agent.env, capture_output=True, timeout=60)
-    assert done.returncode != 0
-    assert b"acl { enabled = true }" in done.stderr
+def test_an_open_address_demands_a_token_of_strangers():
+    """Both ends are in a network namespace of the test's own, which has only loopback."""
+    config = 'bind_addr = "0.0.0.0"\ncorelet { public_metrics = true }'
+    with open_agent(start=False, config=config) as agent:
+        isolated = ["unshare", "--net", "sh", "-c", 'busybox ip link set lo up && exec "$@"', "-"]
+        agent.start(through=isolated)
+        inside = ["nsenter", "--net", f"--target={agent.process.pid}"]
+        stranger = [*inside, f"--setuid={STRANGER}", f"--setgid={STRANGER}"]
+        assert (curl(agent, through=inside), curl(agent, through=stranger)) == (200, 403)
+        assert curl(agent, *with_token(agent), through=stranger) == 200
+        for path in "/v1/agent/health", "/v1/metrics":
+            assert curl(agent, "--request-target", path, through=stranger) == 200
 
 
 def make_certificates(directory):
@@ -268,9 +275,10 @@ def make_certificates(directory):
 
 
 @contextlib.contextmanager
-def tls_agent(directory, *, verify):
+def tls_agent(directory, *, verify, oldest="tls12"):
     config = f"""tls {{
         http = true
+        tls_min_version = "{oldest}"
         ca_file = "{directory}/ca.pem"
         cert_file = "{directory}/server.pem"
         key_file = "{directory}/server.key"
@@ -285,7 +293,7 @@ def test_mutual_tls_demands_a_certificate_from_the_authority_and_reloads(tmp_pat
     trust, ours = make_certificates(tmp_path / "ours")
     old_trust, foreign = make_certificates(tmp_path / "other")
     with tls_agent(tmp_path / "ours", verify=True) as agent:
-        assert curl(agent, *trust, *ours) == 200
+        assert curl(agent, *trust, *ours, "--tls-max", "1.2") == 200
         assert curl(agent, *trust) == curl(agent, *trust, *foreign) == 0
 
         shutil.copy(tmp_path / "ours/ca.pem", tmp_path / "other/ca.pem")
@@ -302,7 +310,8 @@ def test_mutual_tls_demands_a_certificate_from_the_authority_and_reloads(tmp_pat
 
 def test_tls_alone_lets_no_stranger_in(tmp_path):
     make_certificates(tmp_path)
-    with tls_agent(tmp_path, verify=False) as agent:
+    with tls_agent(tmp_path, verify=False, oldest="tls13") as agent:
+        assert curl(agent, "-k", "--tls-max", "1.2") == 0
         assert (curl(agent, "-k"), curl(agent, "-k", **user(STRANGER))) == (200, 403)
 
 

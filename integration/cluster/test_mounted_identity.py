@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from corelet.hooks import AllocSetup, TaskSetup
+from corelet.hooks import AllocSetup, Identities, TaskSetup
 from tests.cluster.conftest import site  # noqa: F401 - A fixture.
 from tests.cluster.scripted import wire_alloc
 from tests.support import require
@@ -16,7 +16,7 @@ async def test_a_mount_of_the_token_shows_the_new_one(site, autojump_clock, tmp_
         parent = AllocSetup(alloc=site.alloc("a"), directory=tmp_path, emit=print)
         rest = {"node": site.node, "capabilities": None, "is_first_run": True, "emit": print}
         setup = TaskSetup(parent=parent, task=parent.alloc.group.tasks[0], **rest)
-        await site.cluster.task_hooks[-1].prestart(setup)
+        await Identities(site.cluster.signer, site.store).prestart(setup)
 
     (secrets := tmp_path / "t/secrets").mkdir(parents=True)
     (mounted := tmp_path / "mounted").touch()

@@ -60,7 +60,7 @@ def test_a_crowd_of_callers_leaves_the_agent_enough_to_work_with(scene):
     with scene.bounded(), leaving(agent.process.pid, 100), contextlib.ExitStack() as stack:
         for _ in range(101):
             caller = stack.enter_context(contextlib.closing(Caller(agent)))
-            status, text = caller.ask("GET", "/v1/agent/health")
+            status, text = caller.ask("GET", "/v1/regions")
             if status != 200:
                 break
         assert status == 503 and "LimitNOFILE" in text
@@ -110,7 +110,7 @@ def test_an_agent_with_none_left_loses_no_task_and_says_why_it_starts_none(scene
             alloc, go = agent.wait_alloc(ending), scene.folder(ending) / "go"
             hcl = scene.describe("true", driver="exec", body=RETRYING)
             job = agent.call("POST", "/v1/jobs/parse", {"JobHCL": hcl})
-            assert caller.ask("GET", "/v1/agent/health")[0] == 200
+            assert caller.ask("GET", "/v1/regions")[0] == 200
             with (
                 leaving(agent.process.pid, count),
                 socket.create_connection(("127.0.0.1", agent.port)),

@@ -1,6 +1,7 @@
 """A small HTTP and websocket client on trio, for a real listener on loopback."""
 
 import contextlib
+import functools
 import json
 
 import attrs
@@ -10,6 +11,12 @@ import wsproto
 from wsproto import events
 
 from corelet.api import ApiSettings, serve_api
+from corelet.api._guard import ApiRoute, ApiWebSocketRoute
+from corelet.api._rules import ANY_CALLER
+
+# For the tests of what comes before a route's own rule.
+Route = functools.partial(ApiRoute, needs=ANY_CALLER)
+WebSocketRoute = functools.partial(ApiWebSocketRoute, needs=ANY_CALLER)
 
 
 @attrs.frozen

@@ -3,22 +3,25 @@ import socket
 import ssl
 import stat
 
+import attrs
 import h11
 import pytest
 import structlog
 import trio
 from starlette.responses import StreamingResponse
-from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocketDisconnect
 
-from corelet.api import ApiLimits, ApiSettings, ApiStartError, TlsSettings, serve_api
+from corelet.acl import EVERYTHING
+from corelet.api import ApiLimits, ApiSettings, ApiStartError, TlsSettings, page_routes, serve_api
 from corelet.api._access import Access
 from corelet.api._callers import Caller, UnknownCallerError, tcp_owner
 from corelet.api._gate import Gate
+from corelet.api._guard import Credentials
 from corelet.api._http import ApiError, flag, json_response, read_json, until_disconnect
 from corelet.api._processes import names_a_task
+from corelet.api._rules import PUBLIC
 from corelet.runtime.runners._run_records import new_run_id
-from tests.api.calling import open_api, read_reply
+from tests.api.calling import Route, WebSocketRoute, open_api, read_reply
 
 
 class App:
@@ -351,7 +354,59 @@ async def test_a_caller_whose_leaving_both_cancels_a_route_and_fails_its_read_is
                 raise WebSocketDisconnect
 
     gate = Gate([WebSocketRoute("/", converse)], Access(ApiSettings(), None))
-    scope = {"type": "websocket", "path": "/", "headers": []}
+    scope = {"type": "websocket", "path": "/", "headers": [], "query_string": b""}
+    scope["credentials"] = Credentials.fixed(EVERYTHING)
     with structlog.testing.capture_logs() as logs, trio.CancelScope() as connection:
         await gate._route(scope, None, None)
     assert connection.cancelled_caught and logs == []
+
+
+async def test_the_nodes_own_name_is_for_callers_with_a_valid_token(app):
+    async with open_api(app.routes, operator_token="right", own_names={"Box"}) as api:
+        for host, token, status in [
+            ("box:4646", "right", 200),
+            ("box.example.test", "right", 200),
+            ("box", "", 403),
+            ("box", "wrong", 403),
+            ("boxer", "right", 403),
+        ]:
+            assert (await api.get("/echo", {"Host": host, "X-Nomad-Token": token})).status == status
+
+
+async def test_a_link_from_another_site_opens_the_page_and_no_data(app):
+    link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}
+    async with open_api([*page_routes(), *app.routes]) as api:
+        assert (await api.get("/ui", link)).status == 200
+        assert (await api.get("/ui/main.js", link | {"Sec-Fetch-Mode": "no-cors"})).status == 403
+        assert (await api.get("/echo", link)).status == 403
+
+
+async def test_a_public_route_takes_any_name_but_only_reads(app):
+    routes = [Route("/open", app.echo, needs=PUBLIC, methods=["GET", "PUT"])]
+    async with open_api(routes, token="right") as api:
+        assert (await api.get("/open", {"Host": "balancer.test"})).status == 200
+        assert (await api.call("PUT", "/open")).status == 403
+
+
+async def test_every_address_is_served(app):
+    async with open_api(app.routes, other_addresses=("127.0.0.2", "127.0.0.1")) as api:
+        for api.handle.host in "127.0.0.1", "127.0.0.2":
+            assert (await api.get("/echo")).status == 200
+    wide = ApiSettings(address="127.0.0.1", other_addresses=("0.0.0.0", "::1"))
+    assert wide.addresses == ["0.0.0.0", "::1"]
+
+
+async def test_a_tasks_socket_takes_only_tokens_and_only_so_many_callers(app, tmp_path, nursery):
+    limits = ApiLimits(task_connections=2)
+    async with open_api(app.routes, operator_token="right", limits=limits) as api:
+        listener = socket.create_server(str(tmp_path / "t"), family=socket.AF_UNIX)
+        nursery.start_soon(api.handle.serve_task_api, listener)
+        own = attrs.evolve(api, socket_path=tmp_path / "t")
+        for token, status in ("", 403), ("wrong", 403), ("right", 200):
+            headers = {"X-Nomad-Token": token, "Host": "any.test"}
+            assert (await own.get("/echo", headers, unix=True)).status == status
+            await trio.testing.wait_all_tasks_blocked()
+        async with await own.connect(unix=True), await own.connect(unix=True):
+            await trio.testing.wait_all_tasks_blocked()
+            assert (await own.get("/echo", headers, unix=True)).status == 429
+            assert (await api.get("/echo")).status == 200

@@ -7,12 +7,11 @@ from types import SimpleNamespace
 import trio
 import trio.testing
 from starlette.responses import JSONResponse, StreamingResponse
-from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
 from corelet.api.joined import Proxy, joined_routes
 from corelet.api.joined._websocket import carry_messages
-from tests.api.calling import open_api
+from tests.api.calling import Route, WebSocketRoute, open_api
 
 OPERATOR = "the operator's"
 

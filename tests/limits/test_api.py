@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import pytest
 import trio
-from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocketDisconnect
 from wsproto import events
 
@@ -18,7 +17,7 @@ from corelet.api._http import json_response, read_json
 from corelet.runtime.operations import OperationError
 from corelet.runtime.operations._files import AllocFiles
 from tests.agent.test_log import lines_of
-from tests.api.calling import open_api, read_reply
+from tests.api.calling import Route, WebSocketRoute, open_api, read_reply
 from tests.api.server.calls import Api
 from tests.limits.capped import case_id, check_limit, slow
 from tests.scheduler.harness import Site, wire_job

@@ -2,4 +2,4 @@
 
 from corelet.api.joined._proxy import Proxy
 from corelet.api.joined._routes import joined_routes
-from corelet.api.joined._tokens import ClusterTokens, Tokens
+from corelet.api.joined._tokens import ClusterTokens

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any
 from urllib.parse import urlencode
 
 import attrs
@@ -34,9 +33,11 @@ _ABOUT_A_NODE = (
 _TOKEN_HEADERS = (b"x-nomad-token", b"authorization")
 
 
-def joined_routes(own: Sequence[BaseRoute], operations: Operations, *rest: Any) -> list[BaseRoute]:
+def joined_routes(
+    own: Sequence[BaseRoute], operations: Operations, proxy: Proxy
+) -> list[BaseRoute]:
     """Serve the node's `own` routes, and forward the rest. It takes every path, so put it last."""
-    node = _JoinedRoutes(operations, rest[-1])
+    node = _JoinedRoutes(operations, proxy)
     routes = [*own, ApiRoute("/v1/corelet/allocations", node.list_allocations, needs=NODE_READ)]
     for route in routes:
         assert isinstance(route, Route | WebSocketRoute)

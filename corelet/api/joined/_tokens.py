@@ -1,5 +1,7 @@
 """From a request's token to what its sender may do on a joined node."""
 
+import contextlib
+
 import attrs
 
 from corelet.acl import AclUnavailableError, Permissions
@@ -18,6 +20,9 @@ class ClusterTokens:
     takes_logins = True  # Logging in, and bootstrapping, are the servers' to allow.
 
     async def resolve(self, token: str) -> Permissions | None:
+        if "." in token:  # Their answer about a JWT does not show whether they have ACLs.
+            with contextlib.suppress(AclUnavailableError):
+                await self._acl.resolve("")
         permissions = await self._acl.resolve(token)
         if not self._acl.are_off:
             return permissions if token or permissions.has_policies else None
@@ -30,12 +35,3 @@ class ClusterTokens:
 
     async def of_trusted(self, token: str) -> Permissions:
         return await self._acl.resolve(token)
-
-
-class Tokens:
-    """Until the agent's wiring names `ClusterTokens`."""
-
-    def __init__(self, acl: Acl, _operator_token: str) -> None:
-        async def verify(token: str) -> None: ...
-
-        self.is_known = ClusterTokens(acl, Workloads(verify, lambda _: None))

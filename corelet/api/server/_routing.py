@@ -14,7 +14,7 @@ from starlette.responses import Response
 from corelet.acl import Permissions
 from corelet.api._guard import ApiRoute, Guard
 from corelet.api._http import ApiError, json_response, read_json, until_disconnect
-from corelet.api._rules import MANAGEMENT, Rule, Subject
+from corelet.api._rules import Rule, Subject
 from corelet.durations import parse_duration
 from corelet.errors import ConflictError, NotFoundError
 from corelet.model import InvalidError, Node, Problem, quote
@@ -131,7 +131,7 @@ class Endpoint:
     methods: tuple[str, ...]
     handler: Handler
     parameters: tuple[str, ...] = ()  # Besides those that every route takes.
-    needs: Rule = attrs.field(kw_only=True, default=MANAGEMENT)
+    needs: Rule = attrs.field(kw_only=True)
 
     def bind(self, scheduler: Scheduler) -> ApiRoute:
         known = {*_ALWAYS, *self.parameters, *(("index", "wait") if self.methods == READ else ())}

@@ -38,7 +38,7 @@ SUPPORTED = {
     model.Device: "name count constraints affinities",
     model.Numa: "affinity devices",
     model.EphemeralDisk: "size_mb sticky migrate",
-    model.Network: "mode hostname dns reserved_ports dynamic_ports mbits",
+    model.Network: "mode hostname dns reserved_ports dynamic_ports mbits cni",
     model.Dns: "servers searches options",
     model.Port: "label value to host_network",
     model.Volume: "name type source read_only sticky access_mode attachment_mode per_alloc",

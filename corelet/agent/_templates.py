@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from corelet import hooks
+from corelet.acl import HostAcl
 from corelet.concurrency import keep_running
 from corelet.hooks.templates import TemplateSettings
 from corelet.registry import Catalogue, Variables
@@ -34,10 +35,11 @@ class TemplateResources:
         variables: Variables | None,
         *,
         cluster: "Cluster | None",
+        acl: HostAcl | None = None,
         consul: "tuple[ConsulClient, Callable[[str, str], str]] | None" = None,
         vault: "Sessions | None" = None,
     ) -> None:
-        self.sources = dict(hooks.host_data_sources(catalogue, variables))
+        self.sources = dict(hooks.host_data_sources(catalogue, variables, acl))
         if cluster:
             give = functools.partial(cluster.lookups.data_source_of, retry=settings.nomad_retry)
             self.sources = dict.fromkeys(("services", "variables"), give)

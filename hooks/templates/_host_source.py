@@ -1,12 +1,11 @@
 """The data sources of a lone host: its own services and variables, as one task may read them."""
 
-import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 import attrs
 
+from corelet.acl import HostAcl, Permissions, TaskScope
 from corelet.gotemplate import (
     Answer,
     Query,
@@ -15,10 +14,12 @@ from corelet.gotemplate import (
     TemplateDataSource,
     VariableSource,
 )
-from corelet.model import Allocation, Job, Registration, Variable, tags_by_service
+from corelet.model import Allocation, Registration, Variable, tags_by_service
 
 # By each data source's name, what gives that source to an allocation's task.
 DataSources = Mapping[str, Callable[[Allocation, str], TemplateDataSource]]
+
+_BY_POLICY = "unless an ACL policy for its job allows more"
 
 
 class _Catalogue(Protocol):
@@ -32,17 +33,21 @@ class _Catalogue(Protocol):
 
 
 class _Variables(Protocol):
+    def __iter__(self) -> Iterator[Variable]: ...
+
     def get(self, namespace: str, path: str) -> Variable | None: ...
 
     async def wait_until(self, condition: Callable[[], object]) -> None: ...
 
 
-def host_data_sources(catalogue: _Catalogue, variables: _Variables | None) -> DataSources:
+def host_data_sources(
+    catalogue: _Catalogue, variables: _Variables | None, acl: HostAcl | None = None
+) -> DataSources:
     """Give a lone host's table. `variables` is None where nobody could ever save one."""
     caches = _Caches(catalogue)
     return {
         "services": lambda alloc, _task: _HostServices(catalogue, alloc.job.namespace, caches),
-        "variables": functools.partial(_HostVariables, variables),
+        "variables": lambda alloc, task: _HostVariables(variables, acl, TaskScope.of(alloc, task)),
     }
 
 
@@ -83,38 +88,42 @@ class _HostServices(ServiceSource):
 @attrs.frozen
 class _HostVariables(VariableSource):
     _variables: _Variables | None
-    _alloc: Allocation
-    _task_name: str
+    _acl: HostAcl | None
+    _scope: TaskScope
 
     @property
     def has_variables(self) -> bool:
         return self._variables is not None
 
     def variable(self, namespace: str, path: str) -> Variable | None:
-        if namespace != self._alloc.job.namespace:
-            raise RenderError("a task may read no variable of another namespace")
-        if path not in (readable := self._readable_paths()):
-            raise RenderError(f"this task may read only the variables {', '.join(readable)}")
-        return self._variables.get(namespace, path) if self._variables else None
+        if self._permissions().allows_variable(namespace, path, "read"):
+            return self._variables.get(namespace, path) if self._variables else None
+        if namespace != self._scope.namespace:
+            raise RenderError(f"a task may read no variable of another namespace, {_BY_POLICY}")
+        own = ", ".join(self._scope.own_paths)
+        raise RenderError(f"this task may read only the variables {own}, {_BY_POLICY}")
 
     def variables(self, namespace: str, prefix: str) -> list[Variable]:
-        found = (self.variable(namespace, path) for path in self._readable_paths())
-        return [variable for variable in found if variable and variable.path.startswith(prefix)]
+        held = self._permissions()
+        if not held.lists_variables(namespace):
+            raise RenderError(f"a task may read no variable of another namespace, {_BY_POLICY}")
+        if self._variables is None:
+            return []
+        own = (self._variables.get(namespace, path) for path in self._scope.own_paths)
+        found = [
+            variable
+            for variable in (self._variables if held.variables else filter(None, own))
+            if variable.namespace == namespace
+            and variable.path.startswith(prefix)
+            and held.allows_variable(namespace, variable.path, "list")
+        ]
+        return sorted(found, key=lambda variable: variable.path)
 
     async def watch(self, on_change: Callable[[], None]) -> None:
         if self._variables is not None:
             await self._variables.wait_until(on_change)
 
-    def _readable_paths(self) -> list[str]:
-        names = (_submitted_job_id(self._alloc.job), self._alloc.group_name, self._task_name)
-        # With a slash in it, a name would spell the path of some other group or task.
-        plain = itertools.takewhile(lambda name: name and "/" not in name, names)
-        return list(itertools.accumulate(plain, "{}/{}".format, initial="nomad/jobs"))
-
-
-def _submitted_job_id(job: Job) -> str:
-    """Give the ID of the submitted job that this one is, or was launched or dispatched from."""
-    if job.id.startswith(f"{job.parent_id}/periodic-") and job.parent_id:
-        # If it was dispatched too, then its parent is what the dispatch made.
-        return job.parent_id.rpartition("/dispatch-")[0] if job.dispatched else job.parent_id
-    return job.parent_id if job.dispatched else job.id
+    def _permissions(self) -> Permissions:
+        return (
+            self._acl.of_workload(self._scope) if self._acl else Permissions(workload=self._scope)
+        )

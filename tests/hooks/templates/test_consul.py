@@ -73,7 +73,7 @@ def consul():
 
 
 @pytest.fixture
-def agent(offline, consul, autojump_clock):
+def agent(offline, consul):
     @contextlib.asynccontextmanager
     async def agent(**settings):
         sources = ConsulSources(consul, lambda *_: consul.token, TemplateSettings(**settings))
@@ -88,7 +88,9 @@ def agent(offline, consul, autojump_clock):
     return agent
 
 
-async def test_a_task_waits_for_its_key_and_keeps_it_when_it_is_deleted(agent, consul):
+async def test_a_task_waits_for_its_key_and_keeps_it_when_it_is_deleted(
+    agent, consul, autojump_clock
+):
     async with agent() as site:
         await site.run(alloc(templated('{{ key "a" }} {{ keyOrDefault "b" "-" }}')), seconds=1000)
         assert (site.messages("t").count("Missing: kv.block(a)"), site.calls("start")) == (1, [])
@@ -100,7 +102,7 @@ async def test_a_task_waits_for_its_key_and_keeps_it_when_it_is_deleted(agent, c
         assert (out(site).read_text(), len(site.calls("start"))) == ("one two", 2)
 
 
-async def test_200_tasks_share_one_read_which_ends_with_the_last(agent, consul):
+async def test_200_tasks_share_one_read_which_ends_with_the_last(agent, consul, autojump_clock):
     async with agent() as site:
         sources = site.more_alloc_hooks[0]
         tasks = [sources.data_source_of(alloc(id=str(n)), "t") for n in range(200)]
@@ -117,7 +119,9 @@ async def test_200_tasks_share_one_read_which_ends_with_the_last(agent, consul):
         assert consul.open == 0
 
 
-async def test_a_task_with_another_token_gets_nothing_from_a_shared_read(agent, consul):
+async def test_a_task_with_another_token_gets_nothing_from_a_shared_read(
+    agent, consul, autojump_clock
+):
     consul.keys, consul.token, consul.denied = {"a": "hunter2"}, "good", {"bad"}
     async with agent() as site:
         source = site.more_alloc_hooks[0].data_source_of(alloc(id="other"), "t")
@@ -133,7 +137,9 @@ async def test_a_task_with_another_token_gets_nothing_from_a_shared_read(agent, 
         assert "403: ACL not found. It was refused 13 times." in site.messages("t")
 
 
-async def test_many_services_take_three_renderings_and_few_connections(agent, consul):
+async def test_many_services_take_three_renderings_and_few_connections(
+    agent, consul, autojump_clock
+):
     consul.ports = {f"s{number:03}": [number] for number in range(200)}
     every = "{{ range services }}{{ range service .Name }}{{ .Port }} {{ end }}{{ end }}"
     async with agent() as site:
@@ -147,7 +153,7 @@ async def test_many_services_take_three_renderings_and_few_connections(agent, co
         assert consul.open == 0
 
 
-async def test_an_outage_fails_no_task_and_is_told_once(agent, consul):
+async def test_an_outage_fails_no_task_and_is_told_once(agent, consul, autojump_clock):
     consul.ports, consul.error = {"web": [1]}, AWAY
     async with agent() as site:
         await site.run(alloc(templated(WEB)), seconds=3000)
@@ -163,7 +169,7 @@ async def test_an_outage_fails_no_task_and_is_told_once(agent, consul):
 @pytest.mark.parametrize("is_restarted", [False, True])
 @pytest.mark.parametrize("returns", [False, True])
 async def test_what_a_new_consul_lacks_is_believed_only_after_a_minute(
-    agent, consul, is_restarted, returns
+    agent, consul, is_restarted, returns, autojump_clock
 ):
     consul.ports = {"web": [1, 2]}
     async with contextlib.AsyncExitStack() as stack:
@@ -187,7 +193,9 @@ async def test_what_a_new_consul_lacks_is_believed_only_after_a_minute(
         assert len(site.calls("SIGHUP")) == (not returns)
 
 
-async def test_a_new_agent_restarts_nothing_and_follows_a_service_that_shrinks(agent, consul):
+async def test_a_new_agent_restarts_nothing_and_follows_a_service_that_shrinks(
+    agent, consul, autojump_clock
+):
     consul.ports = {"web": [1, 2]}
     async with agent() as site:
         await site.run(alloc(templated(WEB)), seconds=1)
@@ -200,7 +208,9 @@ async def test_a_new_agent_restarts_nothing_and_follows_a_service_that_shrinks(a
         assert out(site).read_text() == "2 "
 
 
-async def test_a_new_token_is_taken_up_and_a_running_task_outlasts_refusals(agent, consul):
+async def test_a_new_token_is_taken_up_and_a_running_task_outlasts_refusals(
+    agent, consul, autojump_clock
+):
     consul.keys, consul.token = {"a": "one"}, "old"
     async with agent() as site:
         await site.run(alloc(templated('{{ key "a" }}', **SIGNAL)), seconds=1)
@@ -212,7 +222,9 @@ async def test_a_new_token_is_taken_up_and_a_running_task_outlasts_refusals(agen
         assert (out(site).read_text(), consul.open) == ("two", 1)
 
 
-async def test_an_update_in_place_renders_nothing_and_goes_on_following(agent, consul):
+async def test_an_update_in_place_renders_nothing_and_goes_on_following(
+    agent, consul, autojump_clock
+):
     consul.keys = {"a": "one"}
     async with agent() as site:
         await site.run(first := alloc(templated('{{ key "a" }}', **SIGNAL)), seconds=1)
@@ -222,7 +234,7 @@ async def test_an_update_in_place_renders_nothing_and_goes_on_following(agent, c
         assert (out(site).read_text(), site.renders, len(site.calls("start"))) == ("two", 3, 1)
 
 
-async def test_a_safe_list_waits_and_is_never_emptied(agent, consul):
+async def test_a_safe_list_waits_and_is_never_emptied(agent, consul, autojump_clock):
     async with agent() as site:
         await site.run(alloc(templated('{{ range safeLs "d/" }}{{ .Key }}{{ end }}')), seconds=9)
         assert "Missing: kv.list(d/)" in site.messages("t")
@@ -232,7 +244,7 @@ async def test_a_safe_list_waits_and_is_never_emptied(agent, consul):
             assert (out(site).read_text(), len(site.calls("start"))) == ("a", 1)
 
 
-async def test_an_event_shows_no_name_that_is_made_from_a_key(agent, consul):
+async def test_an_event_shows_no_name_that_is_made_from_a_key(agent, consul, autojump_clock):
     consul.keys = {"a": "hunter2"}
     async with agent() as site:
         await site.run(alloc(templated('{{ key (key "a") }}')), seconds=9)
@@ -251,7 +263,7 @@ async def test_an_event_shows_no_name_that_is_made_from_a_key(agent, consul):
         ),
     ],
 )
-async def test_the_agents_settings_reach_the_reads(agent, consul, settings, last):
+async def test_the_agents_settings_reach_the_reads(agent, consul, settings, last, autojump_clock):
     async with agent(**settings) as site:
         await site.run(alloc(templated('{{ keyExists "a" }}')), seconds=100)
         assert consul.reads[-1] == ("/v1/kv/a", *last)
@@ -268,7 +280,9 @@ async def test_the_agents_settings_reach_the_reads(agent, consul, settings, last
         ("datacenters true", "write datacenters alone"),
     ],
 )
-async def test_a_bad_query_fails_the_task_and_is_not_sent(agent, consul, call, words):
+async def test_a_bad_query_fails_the_task_and_is_not_sent(
+    agent, consul, call, words, autojump_clock
+):
     async with agent() as site:
         await site.run(alloc(templated(f"{{{{ {call} }}}}")), seconds=1)
         assert (site.status(), consul.reads) == ("failed", [])

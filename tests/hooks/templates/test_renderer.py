@@ -5,7 +5,7 @@ import pytest
 import structlog.testing
 import trio
 
-from corelet.gotemplate import Answer
+from corelet.gotemplate import Answer, FunctionPolicy
 from corelet.hooks import Renderer
 from corelet.hooks.templates import _renderer
 from corelet.hooks.templates._env_file import parse_env_file
@@ -56,6 +56,41 @@ async def test_a_fault_fails_one_rendering_and_shows_no_secret(nursery):
     for _ in range(2):
         assert await renderer.render(Template(), loop, unset) == "x" * 100
     assert asked == [("env", "A")] * 3  # The first rendering asks once, and is checked once.
+
+
+async def test_a_result_is_reused_only_for_the_same_answers(nursery, monkeypatch):
+    renderer, converse, renderings = Renderer(), _renderer._converse, []
+    nursery.start_soon(renderer.serve)
+
+    async def counted(process, request):
+        renderings.append(request)
+        return await converse(process, request)
+
+    async def render(source, known=(), **values):
+        asked, before = set(), len(renderings)
+
+        def look_up(query):
+            asked.add(query[1])
+            return Answer.of(values[query[1]])
+
+        answers = {("env", name): Answer.of(values[name]) for name in known}
+        text = await renderer.render(Template(), source, look_up, known=answers)
+        return text, "".join(sorted(asked)), len(renderings) - before
+
+    monkeypatch.setattr(_renderer, "_converse", counted)
+    either = '{{ if env "A" }}{{ env "B" }}{{ else }}{{ env "C" }}{{ end }}'
+    assert await render(either, A="y", B="b") == ("b", "AB", 1)
+    assert await render(either, A="y", B="b") == ("b", "AB", 0)
+    assert await render(either, known="ABC", A="", B="b", C="c") == ("c", "AC", 1)
+    assert await render("{{ sprig_uuidv4 }}") != await render("{{ sprig_uuidv4 }}")
+
+
+async def test_a_denied_function_is_refused_in_the_process_too(nursery):
+    renderer = Renderer(FunctionPolicy(denied=("sprig_u*",)))
+    nursery.start_soon(renderer.serve)
+    assert await renderer.render(Template(), '{{ sprig_lower "A" }}', print) == "a"
+    with pytest.raises(RenderError, match=r"'sprig_upper' is in .*function_denylist"):
+        await renderer.render(Template(), '{{ sprig_upper "a" }}', print)
 
 
 @pytest.fixture

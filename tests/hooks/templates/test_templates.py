@@ -1,6 +1,7 @@
 import attrs
 import pytest
 
+from corelet.hooks.templates import TemplateSettings, Wait
 from corelet.model import RestartPolicy, Template, TemplateWait
 from tests.hooks.site import service, with_port
 from tests.runtime.harness import SECOND, alloc, task
@@ -247,3 +248,24 @@ async def test_with_no_variables_it_says_so_and_does_not_wait(offline, data, aut
         await site.run(alloc(templated(data)), seconds=1)
         assert site.status() == "failed"
         assert "`corelet run` has no variables" in site.messages("t")
+
+
+@pytest.mark.parametrize(("allowed", "status"), [(True, "running"), (False, "failed")])
+async def test_a_source_is_the_hosts_only_if_the_agent_allows_it(
+    offline, tmp_path_factory, allowed, status, autojump_clock
+):
+    (source := tmp_path_factory.mktemp("host") / "file").write_text("{{ add 1 2 }}")
+    offline.template_settings = TemplateSettings(reads_host_files=allowed)
+    async with offline.agent() as site:
+        await site.run(alloc(templated("", source_path=str(source))), seconds=1)
+        assert site.status() == status
+        assert not allowed or out(site).read_text() == "3"
+
+
+async def test_the_agents_wait_is_for_a_template_with_none(offline, autojump_clock):
+    offline.template_settings = TemplateSettings(wait=Wait(30, 60))
+    async with offline.agent() as site:
+        await site.put(word="one")
+        await site.run(alloc(templated(wait=None, **SIGNAL)), seconds=1)
+        await site.put(100, word="two")
+        assert site.calls("SIGHUP") == [(31, "t")]

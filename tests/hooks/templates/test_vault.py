@@ -10,10 +10,10 @@ from corelet.gotemplate import FunctionPolicy
 from corelet.hooks.templates import TemplateSettings
 from corelet.hooks.templates.vault import VaultSources, _leases, _source
 from corelet.hooks.templates.vault._held import ISSUED
-from corelet.model import Vault
+from corelet.model import RestartPolicy, Vault
 from corelet.vault import Auth, NoSecretError, RefusedError, Secret, Sessions, UnavailableError
 from tests.hooks.templates.test_templates import SIGNAL, WORD, out, templated
-from tests.runtime.harness import alloc
+from tests.runtime.harness import SECOND, alloc
 
 CREDS = '{{ with secret "db/creds" }}{{ .Data.password }}{{ end }}'
 KV = '{{ with secret "kv/app" }}{{ .Data.word }}{{ end }}'
@@ -75,6 +75,11 @@ class FakeSession:
         return Secret(lease_id=secret.lease_id, lease_duration=granted_s, renewable=True)
 
 
+async def saved(site):
+    site.store.commit()
+    return await site.store.load(ISSUED)
+
+
 def reading(data, **fields):
     return attrs.evolve(templated(data, **fields), vault=Vault())
 
@@ -85,7 +90,7 @@ def vault():
 
 
 @pytest.fixture
-def agent(offline, vault, autojump_clock):
+def agent(offline, vault):
     @contextlib.asynccontextmanager
     async def agent():
         offline.store.commit()
@@ -103,7 +108,7 @@ def agent(offline, vault, autojump_clock):
     return agent
 
 
-async def test_a_lease_is_renewed_and_replaced_before_its_maximum(agent, vault):
+async def test_a_lease_is_renewed_and_replaced_before_its_maximum(agent, vault, autojump_clock):
     async with agent() as site:
         await site.run(alloc(reading(CREDS)), seconds=1)
         for _ in range(300):
@@ -113,7 +118,7 @@ async def test_a_lease_is_renewed_and_replaced_before_its_maximum(agent, vault):
         assert site.calls("start")[1][0] > MAX_S - 20
 
 
-async def test_new_agents_renew_the_same_lease_and_restart_nothing(agent, vault):
+async def test_new_agents_renew_the_same_lease_and_restart_nothing(agent, vault, autojump_clock):
     async with agent() as site:
         await site.run(alloc(reading(CREDS + CERT + KV + "{{ sprig_uuidv4 }}")), seconds=1)
     for _ in range(4):
@@ -122,10 +127,10 @@ async def test_new_agents_renew_the_same_lease_and_restart_nothing(agent, vault)
             await site.pass_time(100)
     assert (len(vault.issued), vault.count("write"), len(site.calls("start"))) == (1, 1, 1)
     assert vault.is_valid(*vault.issued)
-    assert len(await site.store.load(ISSUED)) == 2  # A plain read is not saved.
+    assert len(await saved(site)) == 2  # A plain read is not saved.
 
 
-async def test_a_lease_is_saved_though_its_template_is_not_finished(agent, vault):
+async def test_a_lease_is_saved_though_its_template_is_not_finished(agent, vault, autojump_clock):
     async with agent() as site:
         await site.run(alloc(reading(CREDS + WORD)), seconds=1)
     async with agent() as site:
@@ -133,7 +138,9 @@ async def test_a_lease_is_saved_though_its_template_is_not_finished(agent, vault
         assert (out(site).read_text(), len(vault.issued)) == ("hunter1!", 1)
 
 
-async def test_a_template_that_is_held_up_keeps_the_lease_that_its_file_has(agent, vault):
+async def test_a_template_that_is_held_up_keeps_the_lease_that_its_file_has(
+    agent, vault, autojump_clock
+):
     async with agent() as site:
         await site.put(word="!")
         await site.run(alloc(reading(WORD + CREDS)), seconds=1)
@@ -143,7 +150,9 @@ async def test_a_template_that_is_held_up_keeps_the_lease_that_its_file_has(agen
 
 
 @pytest.mark.parametrize("is_revoked", [False, True])
-async def test_a_lease_that_ended_while_no_agent_ran_is_replaced_once(agent, vault, is_revoked):
+async def test_a_lease_that_ended_while_no_agent_ran_is_replaced_once(
+    agent, vault, is_revoked, autojump_clock
+):
     async with agent() as site:
         await site.run(alloc(reading(CREDS)), seconds=1)
     vault.issued.clear()
@@ -155,7 +164,9 @@ async def test_a_lease_that_ended_while_no_agent_ran_is_replaced_once(agent, vau
 
 
 @pytest.mark.parametrize(("sealed_s", "reads"), [(80, 1), (3000, 2)])
-async def test_a_sealed_vault_leaves_the_task_and_its_file(agent, vault, sealed_s, reads):
+async def test_a_sealed_vault_leaves_the_task_and_its_file(
+    agent, vault, sealed_s, reads, autojump_clock
+):
     async with agent() as site:
         await site.run(alloc(reading(CREDS, **SIGNAL)), seconds=1)
         vault.error = SEALED
@@ -168,7 +179,9 @@ async def test_a_sealed_vault_leaves_the_task_and_its_file(agent, vault, sealed_
         assert "hunter" not in repr(site.state("t"))
 
 
-async def test_a_task_waits_for_a_sealed_vault_but_not_for_an_absent_secret(agent, vault):
+async def test_a_task_waits_for_a_sealed_vault_but_not_for_an_absent_secret(
+    agent, vault, autojump_clock
+):
     vault.error = SEALED
     async with agent() as site:
         await site.run(alloc(reading('{{ secret "kv/none" }}')), seconds=3000)
@@ -181,7 +194,7 @@ async def test_a_task_waits_for_a_sealed_vault_but_not_for_an_absent_secret(agen
         assert "no secret exists there. It was refused 13 times." in site.messages("t")
 
 
-async def test_a_new_token_replaces_leases_and_not_certificates(agent, vault):
+async def test_a_new_token_replaces_leases_and_not_certificates(agent, vault, autojump_clock):
     async with agent() as site:
         await site.run(alloc(reading(CERT + CREDS, **SIGNAL)), seconds=1)
         vault.sessions.set("a", "t", None)
@@ -191,20 +204,19 @@ async def test_a_new_token_replaces_leases_and_not_certificates(agent, vault):
         assert (out(site).read_text(), len(site.calls("SIGHUP"))) == ("hunter1\nhunter3", 1)
 
 
-async def test_a_start_waits_for_the_replacement_of_a_dead_lease(agent, vault):
-    short = attrs.evolve(templated(CREDS, script={"run_for": 10}), vault=Vault())
+async def test_a_start_waits_for_the_replacement_of_a_dead_lease(agent, vault, autojump_clock):
+    policy = RestartPolicy(attempts=1, delay_ns=4 * SECOND)
     async with agent() as site:
-        await site.run(alloc(short), seconds=1)
-        policy = short.restart_policy
-        assert policy.attempts
-        await site.pass_time(9.5)
+        await site.run(alloc(reading(CREDS, script={"run_for": 10, "restart": policy})), seconds=11)
         vault.log_in("second")
-        await site.pass_time(policy.delay_ns / 1e9 * 1.25 + 2)
+        await site.pass_time(11)
         assert (out(site).read_text(), len(site.calls("start"))) == ("hunter2", 2)
         assert "re-rendered" not in site.messages("t")
 
 
-async def test_a_plain_secret_is_read_again_and_only_a_change_is_rendered(agent, vault):
+async def test_a_plain_secret_is_read_again_and_only_a_change_is_rendered(
+    agent, vault, autojump_clock
+):
     async with agent() as site:
         await site.run(alloc(reading(KV)), seconds=600)
         assert (vault.count("read"), site.renders) == (3, 2)
@@ -213,7 +225,9 @@ async def test_a_plain_secret_is_read_again_and_only_a_change_is_rendered(agent,
         assert (out(site).read_text(), len(site.calls("start"))) == ("two", 2)
 
 
-async def test_two_templates_share_a_certificate_which_is_replaced_in_time(agent, vault):
+async def test_two_templates_share_a_certificate_which_is_replaced_in_time(
+    agent, vault, autojump_clock
+):
     one = reading(CERT, **SIGNAL)
     reordered = CERT.replace('"ttl=1h" "cn=a"', '"cn=a" "ttl=1h"')
     [other] = templated(reordered, dest_path="local/other", **SIGNAL).templates
@@ -224,7 +238,9 @@ async def test_two_templates_share_a_certificate_which_is_replaced_in_time(agent
         assert out(site).read_text() == out(site).with_name("other").read_text() == "hunter2\n"
 
 
-async def test_with_once_the_lease_is_renewed_but_nothing_more_is_issued(agent, vault):
+async def test_with_once_the_lease_is_renewed_but_nothing_more_is_issued(
+    agent, vault, autojump_clock
+):
     async with agent() as site:
         await site.run(alloc(reading(CREDS + CERT, once=True)), seconds=1)
     async with agent() as site:
@@ -234,19 +250,23 @@ async def test_with_once_the_lease_is_renewed_but_nothing_more_is_issued(agent, 
         assert (vault.count("read"), vault.count("write")) == (1, 1)
 
 
-async def test_a_secret_is_forgotten_when_no_template_or_allocation_needs_it(agent, vault):
+async def test_a_secret_is_forgotten_when_no_template_or_allocation_needs_it(
+    agent, vault, autojump_clock
+):
     either = (
         f'{{{{ if nomadVarExists "nomad/jobs/job-a" }}}}{CERT}{{{{ else }}}}{CREDS}{{{{ end }}}}'
     )
     async with agent() as site:
         await site.run(alloc(reading(either, **SIGNAL)), seconds=1)
         await site.put(200, word="x")
-        assert (vault.count("renew"), len(await site.store.load(ISSUED))) == (0, 1)
+        assert (vault.count("renew"), len(await saved(site))) == (0, 1)
         await site.stop(seconds=3000)
-        assert (len(vault.calls), await site.store.load(ISSUED)) == (2, {})
+        assert (len(vault.calls), await saved(site)) == (2, {})
 
 
-async def test_an_event_shows_no_argument_and_no_path_that_is_made_from_a_secret(agent, vault):
+async def test_an_event_shows_no_argument_and_no_path_that_is_made_from_a_secret(
+    agent, vault, autojump_clock
+):
     vault.word = "hunter2"
     async with agent() as site:
         await site.run(alloc(reading('{{ secret (secret "kv/app").Data.word }}')), seconds=999)
@@ -254,14 +274,14 @@ async def test_an_event_shows_no_argument_and_no_path_that_is_made_from_a_secret
         assert "hunter2" not in repr(site.state("t"))
 
 
-async def test_a_task_with_no_vault_block_is_told_to_add_one(agent, vault):
+async def test_a_task_with_no_vault_block_is_told_to_add_one(agent, vault, autojump_clock):
     async with agent() as site:
         await site.run(alloc(templated(KV)), seconds=1)
         assert (site.status(), "add a vault block" in site.messages("t")) == ("failed", True)
 
 
 @pytest.mark.parametrize(("most", "status"), [(2, "running"), (1, "failed")])
-async def test_the_number_of_secrets_is_limited(agent, monkeypatch, most, status):
+async def test_the_number_of_secrets_is_limited(agent, monkeypatch, most, status, autojump_clock):
     monkeypatch.setattr(_source, "MAX_SECRETS", most)
     async with agent() as site:
         await site.run(alloc(reading(KV + CERT)), seconds=1)

@@ -15,6 +15,7 @@ from corelet.cgroupslib._cpuset import MAX_ID, CpuSet
 from corelet.cgroupslib._findings import Drift
 from corelet.cgroupslib._partitions import (
     CgroupError,
+    Limits,
     Partitions,
     Split,
     TaskCgroup,
@@ -75,6 +76,14 @@ class _WithForeignTasks(CompositePartitions):
 
     def widen(self, task: TaskCgroup) -> None:
         self._main.widen(_where_it_runs(task))
+
+    def set_limits(self, task: TaskCgroup, limits: Limits) -> None:
+        self._main.set_limits(task, limits)
+        if _is_adopted(task) and (cgroups := files.subtree(_cpuset(task))):
+            self._main.set_limits(_where_it_runs(task), limits)
+            for child in cgroups[1:]:  # crun repeats the limit on the one child that it makes.
+                if child.name == "container" and child.parent == cgroups[0]:
+                    files.write_if_present(child / "memory.max", "max")
 
     def remove(self, task: TaskCgroup) -> None:
         """An adopted cgroup is its driver's to remove, but the task's cpus are held till then."""

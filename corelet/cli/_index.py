@@ -7,6 +7,10 @@ from corelet.cli._flags import Command
 
 GROUPS = {
     "": "Run Nomad jobs on cores that are really reserved.",
+    "acl": "Say who may do what through the API.",
+    "acl policy": "Keep the policies that grant rights.",
+    "acl role": "Keep lists of policies that tokens share.",
+    "acl token": "Make and delete tokens.",
     "alloc": "Look at and into a job's allocations.",
     "config": "Check an agent's configuration.",
     "deployment": "Follow, promote and fail the updates of jobs.",
@@ -18,6 +22,23 @@ GROUPS = {
 }
 # Each command's module, and its name there.
 COMMANDS = {
+    "acl bootstrap": ("_acl", "bootstrap"),
+    "acl policy apply": ("_acl", "apply_policy"),
+    "acl policy delete": ("_acl", "delete_policy"),
+    "acl policy info": ("_acl", "policy_info"),
+    "acl policy list": ("_acl", "list_policies"),
+    "acl policy self": ("_acl", "own_policies"),
+    "acl role create": ("_acl", "create_role"),
+    "acl role delete": ("_acl", "delete_role"),
+    "acl role info": ("_acl", "role_info"),
+    "acl role list": ("_acl", "list_roles"),
+    "acl role update": ("_acl", "update_role"),
+    "acl token create": ("_acl", "create_token"),
+    "acl token delete": ("_acl", "delete_token"),
+    "acl token info": ("_acl", "token_info"),
+    "acl token list": ("_acl", "list_tokens"),
+    "acl token self": ("_acl", "own_token"),
+    "acl token update": ("_acl", "update_token"),
     "agent": ("_host", "agent"),
     "alloc checks": ("_services", "checks"),
     "alloc exec": ("_alloc_control", "execute"),

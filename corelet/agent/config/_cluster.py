@@ -82,4 +82,5 @@ def _tls(settings: Settings, switch: str) -> "RpcTls | None":
             raise settings.mistake(message, switch)
         files[name] = path
     verifies = settings.values.get("tls.verify_server_hostname", False)
-    return RpcTls(verify_server_hostname=verifies, **files)
+    only_tls13 = settings.values.get("tls.tls_min_version") == "tls13"
+    return RpcTls(verify_server_hostname=verifies, only_tls13=only_tls13, **files)

@@ -7,8 +7,7 @@ import attrs
 from corelet.drivers import Capabilities
 from corelet.hooks._interface import HookError, TaskHook, TaskSetup
 from corelet.jobspec import references_in
-from corelet.model import Problem, Task, block_to_wire, quote, under
-from corelet.model._task import Secret
+from corelet.model import Problem, Secret, Task, block_to_wire, quote, under
 
 _NO_VAULT = (
     "cannot give the task a Vault token: the agent has no Vault. Add "

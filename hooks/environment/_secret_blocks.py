@@ -8,14 +8,12 @@ import attrs
 import trio
 
 from corelet.concurrency import Wakeup
-from corelet.gotemplate import NoAnswerYetError, RenderError, TemplateDataSource
-from corelet.gotemplate._sources import VariableSource
+from corelet.gotemplate import NoAnswerYetError, RenderError, TemplateDataSource, VariableSource
 from corelet.hooks._interface import HookError, TaskHook, TaskSetup
 from corelet.hooks.environment._hook import Environment
 from corelet.hooks.environment._variables import filler_for
 from corelet.jobspec import references_in
-from corelet.model import Allocation, EventType, Variable, block_to_wire, quote
-from corelet.model._task import Secret
+from corelet.model import Allocation, EventType, Secret, Variable, block_to_wire, quote
 
 MAX_SECRET_CHARS = 2 << 20  # In all the blocks of a task. Linux gives a process no more.
 

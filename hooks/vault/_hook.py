@@ -33,7 +33,7 @@ from corelet.hooks.vault._revocations import Revocations
 from corelet.hooks.vault._token import TOKENS, SavedToken, Shared, TaskToken
 from corelet.identity import IdentitySource
 from corelet.model import Allocation, EventType, Task
-from corelet.model._services import Vault as VaultBlock
+from corelet.model import Vault as VaultBlock
 from corelet.store import Store
 from corelet.vault import Session, Sessions, Vault, VaultError
 

@@ -5,8 +5,7 @@ import attrs
 from corelet.hooks._interface import HookError
 from corelet.hooks.environment._interpolation import Interpolator
 from corelet.identity import VAULT_DEFAULT, IdentitySource
-from corelet.model import Allocation, Node, Task
-from corelet.model._services import Vault
+from corelet.model import Allocation, Node, Task, Vault
 from corelet.vault import VaultSettings, claim_variables
 
 IDENTITY_NAME = "vault_default"

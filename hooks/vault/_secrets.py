@@ -9,7 +9,7 @@ import trio
 from corelet.concurrency import Backoff
 from corelet.hooks._interface import TaskSetup
 from corelet.hooks.environment._secret_blocks import SecretError
-from corelet.model._task import Secret
+from corelet.model import Secret
 from corelet.vault import RefusedError, Sessions, UnavailableError
 
 GIVE_UP_S = 300.0  # On a secret that is absent or forbidden, as Nomad does. An outage has no limit.

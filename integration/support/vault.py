@@ -20,7 +20,7 @@ ROLE = "nomad-workloads"
 class Vault(Api):
     """Its calls are made with the root token. `secret/` is KV v2, and `kv/` is KV v1."""
 
-    def __init__(self, home, tls):
+    def __init__(self, home, tls=None):
         super().__init__()
         self.home, self._tls = home, tls
         self.process = self.root_token = self._unseal_key = None
@@ -77,6 +77,11 @@ class Vault(Api):
         self.write("sys/mounts/secret", type="kv", options={"version": "2"})
         self.write("sys/mounts/kv", type="kv")
         wait_until(lambda: self._answers("/v1/secret/config"), "the KV engine")
+
+    def close(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
 
     def _answers(self, path):
         with contextlib.suppress(OSError, ApiError):
@@ -187,11 +192,6 @@ def _as(token):
 @contextlib.contextmanager
 def vault_server(home, *, tls=None):
     """`tls` has `ca_file`, `cert_file` and `key_file`. Clients then need a certificate too."""
-    vault = Vault(home, tls)
-    try:
+    with contextlib.closing(Vault(home, tls)) as vault:
         vault.start()
         yield vault
-    finally:
-        if vault.process:
-            vault.process.kill()
-            vault.process.wait()

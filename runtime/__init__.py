@@ -18,10 +18,13 @@ from corelet.runtime.node._local_node import Fingerprint, LocalNode
 from corelet.runtime.node._machine import MachineMonitor, watch_machine
 from corelet.runtime.operations._log_files import LogCursor
 from corelet.runtime.operations._watcher import Watcher, open_watcher
+from corelet.runtime.plugins._binaries import DriverBinary
 from corelet.runtime.plugins._calls import run_event_loop
 from corelet.runtime.plugins._discovery import (
     DriverEntryPoint,
+    DriverSource,
     driver_entry_points,
+    driver_sources,
     installed_drivers,
 )
 from corelet.runtime.plugins._loaded import LoadedDriver

@@ -168,7 +168,7 @@ class _Agent:
             ):
                 _log_isolation(runtime)
                 with trio.move_on_after(_FIRST_FINGERPRINT_S):
-                    await fingerprint_drivers(runtime, _first_drivers(data))
+                    await fingerprint_drivers(runtime, _first_drivers(runtime, data))
                 plane: ControlPlane
                 if cluster := runtime.resources.cluster:
                     scheduler, plane = None, cluster.plane
@@ -344,10 +344,11 @@ def _make_scheduler(config: AgentConfig, data: DataDir, runtime: Runtime) -> Sch
     )
 
 
-def _first_drivers(data: DataDir) -> list[str]:
+def _first_drivers(runtime: Runtime, data: DataDir) -> list[str]:
     """Name the drivers that the start waits for. An allocation on disk may need any of them."""
     has_allocs = any(data.allocs.glob("*"))
-    return [name for name in installed_drivers() if has_allocs or name not in _SLOW_DRIVERS]
+    installed = installed_drivers(runtime.config.driver_binaries)
+    return [name for name in installed if has_allocs or name not in _SLOW_DRIVERS]
 
 
 def _log_isolation(runtime: Runtime) -> None:

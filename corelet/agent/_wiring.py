@@ -107,6 +107,7 @@ async def open_runtime(
             config, data, store, cluster, has_variables=has_variables, has_tmpfs=has_tmpfs
         )
         await resources.start(nursery)
+        drivers_pids: set[int] = set()
         async with open_cpu_manager(
             config,
             topology,
@@ -116,7 +117,7 @@ async def open_runtime(
             claim=claim,
             inside=inside,
             on_change=on_cpu_change,
-            helper_pids=lambda: (*keeper.pids, *resources.pids()),
+            helper_pids=lambda: (*keeper.pids, *resources.pids(), *drivers_pids),
         ) as (cores, machine):
             node = await trio.to_thread.run_sync(
                 LocalNode, node_id, config.node, machine, cores.partitions, data.allocs
@@ -128,8 +129,14 @@ async def open_runtime(
                 keeper=keeper,
                 chroot_env=config.chroot_env,
                 state_dir=data.drivers,
+                mhz_per_cpu=node.get().cpu_mhz // len(node.get().cpus),
+                tasks_outlive_agent=outlive,
+                launcher=launcher,
+                helper_pids=drivers_pids,
             )
-            plugins = Plugins(host=host, settings=config.plugins, nursery=nursery)
+            plugins = Plugins(
+                host=host, settings=config.plugins, binaries=config.driver_binaries, nursery=nursery
+            )
             orphans = Orphans()
             alloc_hooks, task_hooks = list_hooks(
                 resources, cores, orphans, node.get, inside or config.cgroup_parent

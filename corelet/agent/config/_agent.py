@@ -33,6 +33,7 @@ _FLAGS = {
     "node": "name",
     "node_class": "client.node_class",
     "node_pool": "client.node_pool",
+    "plugin_dir": "plugin_dir",
     "region": "region",
     "servers": "client.servers",
 }
@@ -142,6 +143,7 @@ def _client(settings: Settings) -> ClientConfig:
     return ClientConfig(
         node=_node(settings),
         plugins=settings.plugins,
+        driver_binaries=tuple(settings.binaries),
         bridge=bridge_settings(values),
         artifacts=artifact_settings(values),
         templates=template_settings(values, settings.mistake),

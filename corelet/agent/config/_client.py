@@ -16,6 +16,7 @@ from corelet.hooks import (
 from corelet.hooks.templates import TemplateSettings
 from corelet.model import Job, Problem
 from corelet.runtime import (
+    DriverBinary,
     DriverFindings,
     NodeSettings,
     capabilities_of,
@@ -53,12 +54,14 @@ class ClientConfig:
     disable_remote_exec: bool = False
     # Each `plugin` block's `config`, as Nomad's JSON would hold it.
     plugins: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
+    # Nomad's own plugins. They are found once, so a reload does not compare them.
+    driver_binaries: tuple[DriverBinary, ...] = attrs.field(default=(), eq=False)
 
     def check_job(self, job: Job) -> DriverFindings:
         """Find the problems that the drivers and the hooks have with a job. Blocks."""
-        findings = check_driver_configs(job, self.plugins)
+        findings = check_driver_configs(job, self.plugins, self.driver_binaries)
         hooks = HookChecks(
-            capabilities_of=capabilities_of,
+            capabilities_of=lambda driver: capabilities_of(driver, self.driver_binaries),
             registers_consul_services=self.registers_consul_services,
             has_consul=self.consul is not None,
             has_vault=self.vault is not None,

@@ -110,6 +110,7 @@ HONOURED: Readers = {
     **dict(row for table in (AGENT, HTTP, CLIENT, NODE, SCHEDULER) for row in table.values()),
     **dict(LOG_FILE.values()),
     "bind_addr": read.ip_address,
+    "plugin_dir": read.absolute_path,
     "addresses.http": read.ip_addresses,
     "tls.http": to_bool,
     "tls.ca_file": read.path,
@@ -149,7 +150,7 @@ _WITHOUT_EFFECT = {
     "": """
         autopilot disable_anonymous_signature disable_update_check enable_debug
         enable_syslog eventlog http_api_response_headers keyring
-        log_include_location plugin_dir reporting rpc sentinel syslog_facility ui
+        log_include_location reporting rpc sentinel syslog_facility ui
     """,
     "acl": "replication_token token_max_expiration_ttl token_min_expiration_ttl",
     "telemetry": """

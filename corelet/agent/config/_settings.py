@@ -1,7 +1,6 @@
 """Checks configuration files against the schema, and merges them as Nomad does."""
 
 import contextlib
-import difflib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +13,11 @@ from corelet.agent.config._files import Fields, convert, locate, members, plain,
 from corelet.agent.config._host import NAMED_BLOCKS, read_named_blocks
 from corelet.agent.config._old_options import OLD_OPTIONS, as_plugin_config, driver_of
 from corelet.agent.config._placement import add_devices
+from corelet.agent.config._plugin_dir import programs_in, read_plugin_blocks, refuse_misspelt
 from corelet.drivers import DriverError
 from corelet.jobspec.hcl import HclError, Located, Location, quote, to_string
 from corelet.model import InvalidError
-from corelet.runtime import DeclaredDevice, installed_drivers
+from corelet.runtime import DeclaredDevice, DriverBinary, installed_drivers
 
 if TYPE_CHECKING:  # An agent that has no Consul never imports it.
     from corelet.consul import ConsulSettings
@@ -39,12 +39,14 @@ class Settings:
     places: dict[str, Location] = attrs.Factory(dict)
     plugins: dict[str, dict[str, Any]] = attrs.Factory(dict)
     devices: dict[str, DeclaredDevice] = attrs.Factory(dict)
+    binaries: list[DriverBinary] = attrs.Factory(list)
     blocks: set[str] = attrs.Factory(set)  # Those that are written, even if empty.
     without_effect: set[str] = attrs.Factory(set)
     mistakes: list[HclError] = attrs.Factory(list)
     _unread: set[str] = attrs.Factory(set)  # The settings whose values were mistakes.
     _old_options: dict[str, dict[str, Located]] = attrs.Factory(dict)  # By driver and name.
     _refused_of_server: dict[str, HclError] = attrs.Factory(dict)
+    _other_plugins: dict[str, list[Located]] = attrs.Factory(dict)  # They name no Python driver.
 
     @property
     def is_joined(self) -> bool:
@@ -72,6 +74,12 @@ class Settings:
 
     def finish(self) -> None:
         """Settle what depends on settings that any file may hold."""
+        programs = programs_in(self.values)
+        for name, blocks in self._other_plugins.items():
+            with self.noting_mistakes():
+                self._add_binary(name, blocks, programs)
+        if unnamed := ", ".join(map(quote, sorted(programs.keys() - self._other_plugins.keys()))):
+            self.without_effect.add(f"{unnamed} in plugin_dir (no plugin block names it)")
         for driver, options in self._old_options.items():
             if driver in self.plugins:  # As in Nomad, a `plugin` block replaces them all.
                 why = f'(plugin "{driver}" replaces it)'
@@ -182,31 +190,32 @@ class Settings:
         self.values[name] = (*self.values.get(name, ()), *value) if is_list else value
 
     def _add_plugin(self, driver: str, node: Located) -> None:
-        installed = installed_drivers()
-        if driver not in installed and not difflib.get_close_matches(driver, installed):
-            # The agent must start, to look after any task that the driver left running.
-            self.without_effect.add(f"plugin.{driver} (no such driver is installed)")
+        if driver not in installed_drivers():  # A later file may give `plugin_dir`.
+            self._other_plugins.setdefault(driver, []).append(node)
             return
-        if driver not in installed:
-            # Under a misspelt name a restriction would be lost silently.
-            message = (
-                f"there is no driver {quote(driver)} on this host. Install it, or remove this."
-            )
-            raise HclError(message, node.at, misspelt=driver, known=installed)
-        for key, member in members(driver, node):
-            if key == "args":
-                self.without_effect.add(f"plugin.{driver}.args")
-            elif key != "config":
-                message = f"there is no setting {quote(key)} in plugin. Put it in config {{ }}."
-                raise HclError(message, member.at)
-            elif config := dict(members(key, member)):
-                # A later `config` replaces an earlier one whole.
-                self.plugins[driver] = self._check_plugin(driver, Located(member.at, config))
+        args, config = read_plugin_blocks(driver, [node])
+        if args is not None:
+            self.without_effect.add(f"plugin.{driver}.args")
+        if config.value:
+            self.plugins[driver] = self._check_plugin(driver, config)
+
+    def _add_binary(self, name: str, blocks: list[Located], programs: dict[str, Path]) -> None:
+        if name not in programs:
+            refuse_misspelt(name, blocks[0].at, [*installed_drivers(), *programs])
+            # The agent must start, to look after any task that the driver left running.
+            self.without_effect.add(f"plugin.{name} (no such driver is installed)")
+            return
+        args, config = read_plugin_blocks(name, blocks)
+        self.binaries.append(binary := DriverBinary(programs[name], args or ()))
+        with contextlib.suppress(DriverError):  # It will be reported as unhealthy.
+            binary.load_spec()  # Only the program knows its driver's name.
+        if installed_drivers(self.binaries)[binary.name] is binary:
+            self.plugins[binary.name] = self._check_plugin(binary.name, config)
 
     def _check_plugin(self, driver: str, config: Located) -> dict[str, Any]:
         data: dict[str, Any] = plain(config)
         try:
-            installed_drivers()[driver].load_spec().decode_plugin_config(data)
+            installed_drivers(self.binaries)[driver].load_spec().decode_plugin_config(data)
         except DriverError:
             pass  # The plugin's own fault. It will be reported as unhealthy.
         except InvalidError as error:

@@ -218,9 +218,17 @@ def _driver(
     if info.attributes.get("cpusets") == "false" and (why or test.level == "affinity"):
         fix = fixes.for_engine_without_cpusets(host)
         return finding("warning", f"{summary}, cannot use cpusets", "Its tasks will fail.", fix)
+    if why and info.attributes.get("isolation") == "cpuset":
+        if test.level == "host":
+            cost = "Its tasks are at level cpuset, and cannot reserve cores."
+            fix = ('To let them, remove isolation = "host" from the agent\'s configuration.',)
+            return finding("warning", f"{summary}; {why}", cost, fix)
+        return finding("ok", f"{summary}, at level cpuset")
+    if why and name != "docker":
+        return finding("warning", f"{summary}; {why}", "Its tasks are at level affinity.")
     if why:
         cost = "Its tasks are at level affinity: the driver pins them, and corelet cannot check."
-        fix = fixes.for_engine_outside(info.attributes) if name == "docker" else ()
+        fix = fixes.for_engine_outside(info.attributes)
         return finding("warning", f"{summary}; {why}", cost, fix)
     if is_off:
         cost = "An agent refuses its jobs, though `corelet run` takes them."

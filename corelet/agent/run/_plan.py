@@ -192,7 +192,9 @@ class _NoKeeper:
 async def _with_drivers(node: Node, names: set[str], config: ClientConfig) -> Node:
     async with trio.open_nursery() as nursery:
         host = Host(agent_id="plan", keeper=cast(Keeper, _NoKeeper()), chroot_env=config.chroot_env)
-        plugins = Plugins(host=host, settings=config.plugins, nursery=nursery)
+        plugins = Plugins(
+            host=host, settings=config.plugins, binaries=config.driver_binaries, nursery=nursery
+        )
         for name in filter(config.allows_driver, sorted(names)):
             node = with_driver(node, name, await plugins.fingerprint(name))
         nursery.cancel_scope.cancel()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 @command(loads_agent=True)
 @config_paths
 @option("data-dir", metavar="DIR", read=Path, help="Keep state and the tasks' files here.")
+@option("plugin-dir", metavar="DIR", read=os.path.abspath, help="Look for Nomad's plugins here.")
 @flag("dev", help="Try things out: raw_exec is on, and nothing outlives the agent.")
 @option("bind", metavar="ADDRESS", help="Serve the API on this address.  [default: 127.0.0.1]")
 @option("node", metavar="NAME", help="The node's name.  [default: the host's]")

@@ -8,10 +8,15 @@ import sys
 from pathlib import Path
 
 from integration.support.agent import open_agent, wait_until
-from integration.support.guest import report
+from integration.support.guest import CGROUPS, report
 from integration.support.running import IDLE, job, mask_of, pids_of, task
 
-CONFIG = "corelet {\n max_realtime_priority = 50\n count_huge_pages = true\n}"
+CONFIG = """
+client { disk_total_mb = 10000 }  # The guest's own would hold only four allocations.
+corelet {
+  max_realtime_priority = 50
+  count_huge_pages      = true
+}"""
 DRIVERS = {"exec": "fifo:50", "docker": "rr:20"}
 POOL = 16
 # Takes 4 pages of 2 MB, then tries for a fifth.
@@ -97,6 +102,9 @@ def after_a_crash(agent, seen):
 
 def story(seen):
     Path("/proc/sys/vm/nr_hugepages").write_text(str(POOL))
+    if (CGROUPS / "cpuset").exists():
+        (hugetlb := CGROUPS / "hugetlb").mkdir()
+        subprocess.run(["mount", "-t", "cgroup", "-o", "hugetlb", "none", hugetlb], check=True)
     with open_agent(config=CONFIG, docker_host="unix:///run/docker.sock") as agent:
         agent.wait_driver("docker")
         seen["attributes"] = agent.node()["Attributes"]

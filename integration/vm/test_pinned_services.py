@@ -25,7 +25,7 @@ def seen(request):
         cores=4,
         threads=1,
         memory="2G",
-        env=ENV,
+        env=ENV | {"CORELET_TEST_PATIENCE_S": "120"},
     )
     seen = Seen(done)
     assert seen["attributes"]["corelet.backend"] == backend

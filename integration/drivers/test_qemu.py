@@ -9,6 +9,7 @@ from signal import Signals
 
 import attrs
 import pytest
+import trio
 
 from corelet.drivers import AllocatedPort, DriverError, decode_config
 from corelet.drivers.qemu import QemuConfig, QemuDriver
@@ -195,3 +196,14 @@ def test_a_guest_outlives_the_agent_and_is_shut_down_by_its_power_button(tmp_pat
         agent.call("DELETE", "/v1/job/qemu-guest")
         agent.wait_alloc("qemu-guest", "complete")
         assert agent.logs(alloc["ID"], "vm").endswith("^up^down")
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not Path("/dev/kvm").exists(), reason="this host has no KVM")
+async def test_only_a_task_that_asks_for_kvm_has_its_device():
+    async with open_qemu() as harness:
+        for accelerator in ("kvm:tcg", "tcg"):
+            run, pid = await harness.start(machine(harness, accelerator=accelerator, args=["-S"]))
+            has_kvm = await trio.Path(f"/proc/{pid}/root/dev/kvm").exists()
+            assert has_kvm == ("kvm" in accelerator)
+            await harness.destroy(run)

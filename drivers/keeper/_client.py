@@ -90,6 +90,9 @@ class KeeperClient:
     async def capture(self, run: TaskRun[Any], stream_fd: int, *, framed: bool = True) -> None:
         await self._capture(run, stream_fd, None if framed else 0)
 
+    async def capture_fifo(self, run: TaskRun[Any], fifo_fd: int, holds: str) -> None:
+        await self._capture(run, fifo_fd, {"stdout": 0, "stderr": 1, "cri": None}[holds])
+
     async def _capture(self, run: TaskRun[Any], stream_fd: int, only: int | None) -> None:
         self._connection.reports.listen(run.id, run.emit)
         request = {"op": "capture", "run": run.id, "logs": _describe_logs(run), "only": only}

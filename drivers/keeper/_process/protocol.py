@@ -35,7 +35,7 @@ REQUESTS: dict[str, tuple[dict[str, type], int]] = {
     "launch": ({"run": str, "logs": dict}, 1),  # The program.
     "exec": ({"run": str, "parent": str}, 1),  # Likewise.
     # The socket, and a memfd for its checkpoint. With `only`, 0 for stdout or 1 for stderr, the
-    # socket is not framed.
+    # socket is not framed. A FIFO may take the socket's place: see `FifoStream`.
     "capture": ({"run": str, "logs": dict}, 2),
     "adopt": ({"run": str}, 3),  # The pidfd and both FIFOs.
     "list": ({"after": str}, 0),  # The next few runs, in the order of their ids.

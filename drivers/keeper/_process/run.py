@@ -10,13 +10,14 @@ import time
 from collections.abc import Callable
 
 from . import access, child, faults, journal, linux, protocol, reaper
+from .fifo_stream import FifoStream
 from .journal import JournalEntry, ProcessId
 from .logs import STREAMS, RotatedLog
 from .loop import EventLoop
 from .losses import LossReporter
 from .protocol import KeeperError, Message
 from .sandbox import attempting
-from .sources import FifoSource, FramedSource, drain
+from .sources import FifoSource, FramedSource, Source, drain
 
 Backup = tuple[Message, list[int]]
 
@@ -38,7 +39,7 @@ class KeptRun:
         self.error = ""  # Why it never started.
         self.fault = ""  # What went wrong in serving it, for which it was killed.
         self.session_fds: list[int] = []
-        self.streams: dict[str, FramedSource] = {}
+        self.streams: dict[str, FramedSource | FifoStream] = {}
         self._loop = loop
         self._log_spec: Message = {}
         self._logs: list[RotatedLog] = []
@@ -272,13 +273,14 @@ class KeptRun:
 
     def capture(self, logs: Message, only: int | None, stream_fd: int, checkpoint_fd: int) -> None:
         facts = os.fstat(stream_fd)
-        if not stat.S_ISSOCK(facts.st_mode):
-            raise KeeperError("cannot log the task's output: the stream must be a socket")
+        source = FifoStream if stat.S_ISFIFO(facts.st_mode) else FramedSource
+        if source is FramedSource and not stat.S_ISSOCK(facts.st_mode):
+            raise KeeperError("cannot log the task's output: the stream must be a socket or a FIFO")
         key = str(facts.st_ino)
         if key not in self.streams:
             self._use_logs(logs)
             with attempting("log the task's output"):
-                stream = FramedSource(stream_fd, checkpoint_fd, self._logs, only)
+                stream = source(stream_fd, checkpoint_fd, self._logs, only)
             self.streams[key] = stream
             for log in self._logs:
                 log.position()  # Makes the file, so that a silent task has a log to follow.
@@ -302,7 +304,7 @@ class KeptRun:
             self.record.kill()
         self.is_running = False
         self._end_setup()
-        sources: list[FramedSource | FifoSource] = [*self.streams.values(), *self._fifos]
+        sources: list[Source] = [*self.streams.values(), *self._fifos]
         for source in sources:
             try:
                 drain(source)

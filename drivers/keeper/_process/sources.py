@@ -8,7 +8,7 @@ import socket
 import struct
 import termios
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .logs import RotatedLog
 
@@ -135,7 +135,13 @@ class FramedSource:
         os.close(self.checkpoint_fd)
 
 
-def drain(source: FifoSource | FramedSource) -> None:
+class Source(Protocol):
+    fd: int
+
+    def pump(self) -> int: ...
+
+
+def drain(source: Source) -> None:
     """Log what is there now, but not whatever a surviving writer adds."""
     left = unread_bytes(source.fd)
     while left > 0 and (moved := source.pump()):

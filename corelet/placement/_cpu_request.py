@@ -19,7 +19,7 @@ def cpu_request_of(alloc: Allocation, node: Node) -> CpuRequest:
         alloc_id=alloc.id,
         label=alloc.name,
         cores={task: given.cores for task, given in resources.items() if given.cores},
-        has_shared=not all(given.cores for given in resources.values()),
+        has_shared=alloc.usage.has_shared_task,
         has_devices=any(demand.devices for demand in demands),
         proposed={task: given.cpus for task, given in resources.items() if given.cpus},
         after=frozenset(alloc.preempts),

@@ -4,7 +4,15 @@ import heapq
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from corelet.model import Allocation, AllocUsage, Node, Task, TaskResources, quote
+from corelet.model import (
+    Allocation,
+    AllocUsage,
+    Node,
+    Task,
+    TaskResources,
+    quote,
+    why_no_huge_pages,
+)
 from corelet.placement._refusal import Refusal
 
 _SHOWN = 5  # Allocations that one message names.
@@ -48,6 +56,10 @@ def shortages(wanted: AllocUsage, node: Node, others: Sequence[Allocation]) -> I
             excess = f"{amount(wanted) - free} {unit}"
             facts.append(_fix(setting, excess, can_wait=amount(wanted) <= usable))
             yield Refusal(kind="exhausted", label=label, message=" ".join(facts))
+    for size, count in wanted.huge_pages.items():
+        held = sum(usage.huge_pages.get(size, 0) for usage in usages)
+        if why := why_no_huge_pages(size, count, node.huge_pages.get(size), held):
+            yield Refusal(kind="exhausted", label="huge pages", message=why)
 
 
 def _check_cores(
@@ -75,6 +87,8 @@ def _check_cores(
             if not wanted.has_shared_task:
                 whose = _some([quote(alloc.name) for alloc in sharers[:_SHOWN]], len(sharers))
             facts.append(f"One must stay in the share partition, for the shared tasks of {whose}.")
+        if any(usage.has_realtime_task for usage in (wanted, *usages)):
+            facts.append("A real-time task counts as a shared one, so that the agent keeps a cpu.")
         facts += holders
         excess = wanted.cores - max(free - keeps_one, 0)
         can_wait = wanted.cores + (wanted.has_shared_task or node.must_leave_a_cpu) <= total

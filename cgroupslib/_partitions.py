@@ -9,6 +9,7 @@ import attrs
 
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._findings import Drift, Shortfall
+from corelet.cgroupslib._foreign_place import ForeignPlace
 
 Level = Literal["host", "cpuset", "affinity"]
 Backend = Literal["v1", "v2", "systemd", "affinity"]
@@ -72,6 +73,7 @@ class TaskCgroup:
     join_files: tuple[str, ...] = ()  # A process joins by writing "0" to each.
     # With no cgroup, the task's processes are recognised by these variables, which they inherit.
     marker: Mapping[str, str] = attrs.field(factory=dict)
+    foreign: ForeignPlace | None = None  # Set if its driver may put the task elsewhere.
 
     def without_cgroup(self) -> "TaskCgroup":
         marker = {"CORELET_RUN_ID": self.name}

@@ -17,6 +17,7 @@ from corelet.cgroupslib import (
     confine_process,
     open_partitions,
     with_affinity_only_tasks,
+    with_foreign_tasks,
 )
 from corelet.placement import pick_cpus
 from corelet.runtime import CpuChange, CpuManager, MachineMonitor, watch_machine
@@ -71,7 +72,7 @@ async def open_cpu_manager(
             confine_process(pid, cpus)
 
     cores = CpuManager(
-        partitions=with_affinity_only_tasks(partitions),
+        partitions=with_foreign_tasks(with_affinity_only_tasks(partitions)),
         store=store,
         inventory=inventory,
         pick=lambda free, count: pick_cpus(machine.topology, free, count),

@@ -24,6 +24,7 @@ from corelet.cgroupslib import (
     find_escape,
 )
 from corelet.concurrency import CallQueue, keep_running
+from corelet.runtime.cores._foreign_runs import ForeignStarts
 from corelet.runtime.cores._lender_watch import LenderWatch
 from corelet.runtime.cores._lending import Lenders
 from corelet.runtime.cores._readings import Reading, take_readings
@@ -94,10 +95,12 @@ class CpuManager:
             move_neighbours_away=self._move_neighbours_away,
             widen_neighbours=self._repin_shared,
         )
+        self._foreign = ForeignStarts(self.statistics, lambda: self._state.run_cgroups)
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self._nursery:
             await self._state.restore()  # No call is served before this has ended.
+            self._foreign.expect_restored(WAIT_FOR_ADOPTION_S)
             self._nursery.start_soon(self._calls.serve)
             task_status.started()
             while True:
@@ -164,13 +167,14 @@ class CpuManager:
         # A run shows that it got further, so a driver that is down now need not fail the owner.
         was_in_force = waiter.answer == restored and self._state.has_runs(request.alloc_id)
         if request.cores and not was_in_force:
-            await self._move_neighbours_away()
+            await self._move_neighbours_away(on_wait)
         elif request.cores:  # The state may be an older one, so the next start moves them.
             self._unconfirmed.add(request.alloc_id)
         return waiter.answer
 
-    async def _move_neighbours_away(self) -> None:
-        """Move the shared tasks that have no cgroup off the reserved cpus, or raise."""
+    async def _move_neighbours_away(self, on_wait: Callable[[str], None] = lambda _: None) -> None:
+        """Move the shared tasks that are in no cgroup of ours off the reserved cpus, or raise."""
+        await self._foreign.wait_off_reserve(WAIT_FOR_CPUS_S, on_wait)
         with trio.move_on_after(WAIT_FOR_ADOPTION_S):
             await self._state.affinity_shared.wait_none_expected()
         stuck = await self._repin_shared()
@@ -200,11 +204,12 @@ class CpuManager:
         *,
         is_affinity_only: bool,
         joins_lending: bool = False,  # An owner then lends, and a shared task borrows.
+        is_foreign: bool = False,  # Its driver may put it elsewhere, so it is `locate`d.
     ) -> TaskCgroup:
         """Choose a run's cgroup and stage its record. It is made later, by `starting`."""
         where = alloc_id, task, run_id, preferred
         return await self._calls.call(
-            self._state.assign_cgroup, *where, is_affinity_only, joins_lending
+            self._state.assign_cgroup, *where, is_affinity_only, joins_lending, is_foreign
         )
 
     @contextlib.asynccontextmanager
@@ -228,16 +233,25 @@ class CpuManager:
                 is_shared = cgroup.partition == "share"
                 tasks = self._state.affinity_shared if is_shared else self._state.affinity_owners
                 await stack.enter_async_context(tasks.joining(cgroup.name, repin))
-            yield self._cpus_of(cgroup)
+            cpus = self._cpus_of(cgroup)
+            born_on = self.partitions.usable if limits is None else cpus
+            stack.enter_context(self._foreign.starting(self.current(cgroup), born_on))
+            yield cpus
             if limits is None and not cgroup.path:
                 with contextlib.suppress(CgroupError):  # The task has been told.
                     await repin()  # The machine may have changed while no agent ran.
+
+    async def locate(self, cgroup: TaskCgroup, pid: int | None, born_on: CpuSet) -> TaskCgroup:
+        """Find where a driver has put a task, and move it to its present cpus. In `starting`."""
+        return await self._calls.call(self._state.locate, cgroup, pid, born_on)
 
     async def create_child(self, cgroup: TaskCgroup, name: str) -> None:
         create = self.partitions.create_child
         await self._calls.call(self._state.call_on_cgroup, create, cgroup, name)
 
     async def find_escape(self, cgroup: TaskCgroup, pid: int) -> str | None:
+        if cgroup.foreign and cgroup.foreign.kind != "inside":
+            return None  # `locate` has dealt with it.
         if not cgroup.path and cgroup.partition == "share":
             return None  # It may be on its way off a cpu that is being granted.
         run = self._state.run_cgroups.get(cgroup.name)
@@ -254,6 +268,7 @@ class CpuManager:
             await self.kill(run.cgroup)
         # Even with no record: a cancelled caller's `assign_cgroup` may still be in the queue.
         await self._calls.call(self._state.remove_cgroup, run_id)
+        self._foreign.forget(run_id)
 
     def _watch_lender(self, run_id: str) -> None:
         counter, state = self._new_wait_counter(), self._state

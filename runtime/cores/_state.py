@@ -18,6 +18,7 @@ from corelet.cgroupslib import (
     CgroupError,
     CpuAssignment,
     CpuSet,
+    ForeignPlace,
     Ledger,
     Limits,
     Partitions,
@@ -29,6 +30,7 @@ from corelet.cgroupslib import (
 )
 from corelet.concurrency import Changes
 from corelet.runtime.cores._affinity_only import AffinityOnlyTasks
+from corelet.runtime.cores._foreign_runs import locate
 from corelet.runtime.cores._lending import Lenders
 from corelet.runtime.cores._reassign import (
     explain_missing_cpus,
@@ -328,6 +330,7 @@ class CpuManagerState:
         preferred: CpuSet,
         is_affinity_only: bool,
         joins_lending: bool,
+        is_foreign: bool = False,
     ) -> TaskCgroup:
         if run_id not in self.run_cgroups:
             self._check_has_its_cpus(alloc_id, task)
@@ -336,10 +339,19 @@ class CpuManagerState:
             cgroup = self._partitions.plan(run_id, reserved=reserved, preferred=preferred)
             cgroup = attrs.evolve(cgroup, mems=assignment.mems.get(task, NO_CPUS))
             cgroup = cgroup.without_cgroup() if is_affinity_only else cgroup
+            cgroup = attrs.evolve(cgroup, foreign=ForeignPlace()) if is_foreign else cgroup
             run = RunCgroup(alloc_id, task, cgroup)
             self._save(await self._join_lending(run) if joins_lending else run)
             await self._update_lenders()
         return self.run_cgroups[run_id].cgroup
+
+    async def locate(self, cgroup: TaskCgroup, pid: int | None, born_on: CpuSet) -> TaskCgroup:
+        found = await self._blocking(locate, self.current(cgroup), pid, born_on, self.ledger.split)
+        if run := self.run_cgroups.get(cgroup.name):
+            self._save(attrs.evolve(run, cgroup=attrs.evolve(run.cgroup, foreign=found.foreign)))
+        if found.foreign and found.foreign.kind == "pinned":
+            await self._apply(self.ledger)
+        return found
 
     async def _join_lending(self, run: RunCgroup) -> RunCgroup:
         """Make an owner a lender, or a shared task a borrower, if the host allows it."""

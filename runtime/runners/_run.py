@@ -27,10 +27,12 @@ from corelet.model import (
 )
 from corelet.runtime.cores._state import KILL_TIMEOUT_S
 from corelet.runtime.plugins._calls import DriverTimeoutError
+from corelet.runtime.plugins._levels import LevelLimit, limit_of
 from corelet.runtime.plugins._loaded import LoadedDriver
 from corelet.runtime.runners import _run_records as records
 from corelet.runtime.runners._context import Context
 from corelet.runtime.runners._fallback_driver import FallbackDriver
+from corelet.runtime.runners._foreign_run import locate_run
 from corelet.runtime.runners._run_records import RUNS, STARTED_RUNS, RunOwner, RunSpec, StartedRun
 from corelet.runtime.runners._task_state import Ended, Input, NewEvent, StopRequest, unknown_exit
 from corelet.store import wait_durable
@@ -55,6 +57,7 @@ class Run:
     started: Started = Started(None)  # As its driver last said.
     has_fallback_driver: bool = False
     hidden: Mapping[str, str] = attrs.field(factory=dict, repr=False)  # As in `TaskSetup`.
+    _why_too_weak: Callable[[str, str], str | None] = lambda why, level: None  # For its job.
 
     async def prepare(self, setup: AllocSetup, task: Task, number: int) -> None:
         """Run the hooks and the driver's `prepare`, and make the run's id durable."""
@@ -102,7 +105,7 @@ class Run:
             capabilities=driver.capabilities,
             is_first_run=number == 1,
             emit=lambda type_, message: self._add_event(NewEvent.of(type_, message)),
-            isolation=self._check_isolation(parent.alloc, task, number, no_cgroup),
+            isolation=self._check_isolation(parent.alloc, task, number, no_cgroup, driver),
         )
         for hook in self._context.task_hooks:
             setup = await hook.prestart(setup)
@@ -115,20 +118,28 @@ class Run:
         where = (parent.alloc.id, task.name, self.id, driver.spec.preferred_cpus(config))
         asker = parent.alloc.job, parent.alloc.group, task
         cgroup = await self._context.cores.assign_cgroup(
-            *where, is_affinity_only=bool(no_cgroup), joins_lending=lends(*asker) or borrows(*asker)
+            *where,
+            is_affinity_only=bool(no_cgroup),
+            joins_lending=lends(*asker) or borrows(*asker),
+            is_foreign=driver.capabilities.cgroup != "given",
         )
         spec = records.assemble(RunSpec, parent, setup, number=number, cgroup=cgroup)
         self._attach(driver, config, spec)
         return spec
 
-    def _check_isolation(self, alloc: Allocation, task: Task, number: int, no_cgroup: str) -> str:
+    def _check_isolation(
+        self, alloc: Allocation, task: Task, number: int, no_cgroup: str, driver: LoadedDriver
+    ) -> str:
         """Describe the run's level. It may have fallen since the allocation was placed."""
         node_level = self._context.cores.partitions.level
-        if why := why_too_weak(alloc.job, alloc.group, task, node_level, no_cgroup):
+        limit = LevelLimit("affinity", no_cgroup) if no_cgroup else driver.levels.limit
+        asker = alloc.job, alloc.group, task
+        self._why_too_weak = functools.partial(why_too_weak, *asker, node_level)
+        if why := self._why_too_weak(limit.why, limit.level):
             raise CgroupError(why)
-        level = f"Isolation level {task_level(node_level, no_cgroup)}"
+        level = f"Isolation level {task_level(node_level, limit.why, limit.level)}"
         if not no_cgroup:
-            return level
+            return limit.describe(node_level)
         message = f"{level}: its driver pins the task, as {no_cgroup}"
         if number > 1:  # Only the first run has a `Task Setup` event.
             self._emit(message)
@@ -154,12 +165,12 @@ class Run:
         cores, began = self._context.cores, ticks_since_boot()
         async with cores.starting(task_run.cgroup, task_run.limits, self._pin) as cpus:
             self.task_run = task_run = attrs.evolve(task_run, cpus=cpus)
-            started = await driver.start(task_run)
-        self.started = started
-        if started.handle and self._spec:
-            self.task_run = attrs.evolve(self.task_run, handle=started.handle)
-            self._save(attrs.evolve(self._spec, handle=started.handle))
-        if started.pid and (escape := await cores.find_escape(task_run.cgroup, started.pid)):
+            self.started = started = await driver.start(task_run)
+            if started.handle and self._spec:
+                self.task_run = attrs.evolve(self.task_run, handle=started.handle)
+                self._save(attrs.evolve(self._spec, handle=started.handle))
+            await self._locate(started.pid, cpus)
+        if started.pid and (escape := await cores.find_escape(self.task_run.cgroup, started.pid)):
             # Neither the cgroup nor such a driver can be relied on to end it.
             kill = functools.partial(kill_escaped, born_since=began, timeout_s=KILL_TIMEOUT_S)
             try:
@@ -178,8 +189,26 @@ class Run:
                 found = await driver.recover(task_run)
             except DriverTimeoutError as error:  # Until it is adopted, it cannot be stopped.
                 raise DriverError(str(error)) from None
+            if found:
+                await self._locate(found.pid, self._context.cores.partitions.usable)
         self.started = found or self.started
         return found is not None
+
+    async def _locate(self, pid: int | None, born_on: CpuSet) -> None:
+        """Find a task whose driver chooses its cgroup, and hold it to the level that it needs."""
+        driver, task_run = self.attached()
+        if not (task_run.cgroup.foreign and self._spec):
+            return
+        cores, expected = self._context.cores, driver.levels.limit
+        cgroup = await locate_run(cores, driver, task_run, pid, born_on)
+        if cgroup.foreign != task_run.cgroup.foreign:
+            self.task_run = attrs.evolve(self.attached()[1], cgroup=cgroup)
+            self._save(attrs.evolve(self._spec, cgroup=cgroup))
+            if (limit := limit_of(cgroup.foreign)) != expected:
+                self._emit(limit.describe(cores.partitions.level))
+            if why := self._why_too_weak(limit.why, limit.level):
+                await self.kill()
+                raise DriverError(why)
 
     async def wait(self) -> Ended:
         driver, task_run = self.attached()

@@ -13,12 +13,18 @@ LEVELS: tuple[str, ...] = get_args(Level)  # Strongest first.
 NO_CGROUP_ATTRIBUTE = "no_cgroup"
 
 
-def task_level(node_level: str, no_cgroup: str) -> str:
-    return "affinity" if no_cgroup else node_level
+def task_level(node_level: str, no_cgroup: str, driver_level: str = "affinity") -> str:
+    """`driver_level` is the most that a task can have outside the agent's cgroups."""
+    return max(node_level, driver_level, key=LEVELS.index) if no_cgroup else node_level
 
 
 def why_too_weak(
-    job: Job, group: TaskGroup, task: Task, node_level: str, no_cgroup: str
+    job: Job,
+    group: TaskGroup,
+    task: Task,
+    node_level: str,
+    no_cgroup: str,
+    driver_level: str = "affinity",
 ) -> str | None:
     """Says why the node cannot isolate a task as well as it needs, or gives None if it can.
 
@@ -30,11 +36,13 @@ def why_too_weak(
             f"only to corelet's cgroups, but {no_cgroup}. `corelet doctor` gives the fix."
         )
     wanted = inherited_meta(job, group, task).get(ISOLATION_KEY, LEVELS[-1])
-    level = task_level(node_level, no_cgroup)
+    level = task_level(node_level, no_cgroup, driver_level)
     if wanted not in LEVELS or LEVELS.index(level) <= LEVELS.index(wanted):
         return None
     fix = "Run `corelet doctor` on the node for the fix"
-    if wanted == "host" and level == "cpuset":
+    if no_cgroup and level == "cpuset":
+        fix = "Use another driver"
+    elif wanted == "host" and level == "cpuset":
         fix = 'Set isolation = "host" in the agent\'s corelet block, and run `corelet doctor`'
     return (
         f"cannot run task {quote(task.name)} at isolation level {wanted}: on this node it would "

@@ -95,7 +95,9 @@ def _check_isolation(job: Job, group: TaskGroup, node: Node) -> Iterator[Refusal
     level = node.attributes.get("corelet.isolation")  # A machine that is only described has none.
     for task in group.tasks:
         no_cgroup = node.attributes.get(f"driver.{task.driver}.{NO_CGROUP_ATTRIBUTE}", "")
-        if level and (why := why_too_weak(job, group, task, level, no_cgroup)):
+        most = node.attributes.get(f"driver.{task.driver}.isolation")
+        driver_level = "cpuset" if most == "cpuset" else "affinity"
+        if level and (why := why_too_weak(job, group, task, level, no_cgroup, driver_level)):
             yield _refusal("isolation level", why)
 
 

@@ -14,6 +14,7 @@ from starlette.websockets import WebSocket
 from corelet.api._exec_route import serve_exec
 from corelet.api._guard import ApiRoute, ApiWebSocketRoute
 from corelet.api._http import ApiError, flag, json_response, read_json, until_disconnect
+from corelet.api._leniency import is_zero
 from corelet.api._rules import NODE_READ, Rule, Subject, in_namespace
 from corelet.model import quote
 from corelet.runtime.operations import (
@@ -207,7 +208,7 @@ def _position(request: Request) -> Position:
 
 
 async def _fields(request: Request, **defaults: str | bool) -> dict[str, Any]:
-    """Read the body's fields. An unknown one is refused, since no task means all tasks."""
+    """Read the body's fields. An unknown one that is set is refused, as no task means all."""
     body = await read_json(request)
     if not isinstance(body, dict | None):
         raise ApiError(400, "cannot read the request's body: write a JSON object")
@@ -215,6 +216,8 @@ async def _fields(request: Request, **defaults: str | bool) -> dict[str, Any]:
     fields = dict(defaults)
     for key, value in (body or {}).items():
         name = names.get(key.lower())
+        if name is None and is_zero(value):
+            continue
         if name is None:
             raise ApiError(400, f"cannot read the field {quote(key)}: use {' or '.join(defaults)}")
         if value is not None:

@@ -8,7 +8,7 @@ from corelet.api._http import ApiError, flag, json_response
 from corelet.api._rules import READ_JOB, in_namespace
 from corelet.api.server._listing import LISTING, alloc_stubs, oldest_first, page
 from corelet.api.server._routing import READ, WRITE, ApiCall, Endpoint, render
-from corelet.api.server._wire.allocs import alloc_stub, allocs_in_full
+from corelet.api.server._wire.allocs import alloc_in_full, alloc_stub, allocs_in_full
 from corelet.api.server._wire.evals import evaluation_to_wire, related_evaluation
 from corelet.model import quote
 from corelet.scheduler import Evaluation, State
@@ -21,7 +21,10 @@ async def _list_allocs(call: ApiCall) -> Response:
     views = state.list_allocs(call.text("prefix"))
     found = (view for view in views if call.sees(view.job.namespace))
     stub = partial(alloc_stub, node=call.node, with_resources=resources, with_states=with_states)
-    return await page(call, found, lambda view: oldest_first(view.record), stub, index)
+    in_full = partial(alloc_in_full, node=call.node, job=None)
+    return await page(
+        call, found, lambda view: oldest_first(view.record), stub, index, in_full=in_full
+    )
 
 
 async def _alloc(call: ApiCall) -> Response:
@@ -38,6 +41,7 @@ async def _alloc(call: ApiCall) -> Response:
 
 async def _stop_alloc(call: ApiCall) -> Response:
     no_delay = flag(call.request, "no_shutdown_delay")
+    flag(call.request, "reschedule")  # Either way its slot is filled again.
     result = await call.scheduler.stop_alloc(call.id, no_delay=no_delay)
     reply = {"EvalID": result.outcome.eval_id, "Index": result.index}
     return json_response(reply, index=result.index)
@@ -102,7 +106,7 @@ ENDPOINTS = (
         "/allocation/{id}/stop",
         WRITE,
         _stop_alloc,
-        ("no_shutdown_delay",),
+        ("no_shutdown_delay", "reschedule"),
         needs=in_namespace("alloc-lifecycle", of="alloc"),
     ),
     Endpoint("/evaluations", READ, _list_evals, (*LISTING, "job", "status"), needs=READ_JOB),

@@ -11,6 +11,7 @@ from corelet.api._http import ApiError, flag, json_response
 from corelet.api._rules import READ_JOB, in_namespace
 from corelet.api.server._listing import LISTING, alloc_stubs, page
 from corelet.api.server._routing import READ, ApiCall, Endpoint, query_meta, render
+from corelet.api.server._wire.common import Wire
 from corelet.api.server._wire.deployments import deployment_to_wire
 from corelet.api.server._wire.diffs import job_diff
 from corelet.api.server._wire.evals import evaluation_to_wire
@@ -31,7 +32,15 @@ async def _list(call: ApiCall) -> Response:
     prefix = call.text("prefix")
     views = (view for view in state.list_jobs() if view.record.id.startswith(prefix))
     found = [(view, _counts_of(state, view)) for view in views if call.sees(view.record.namespace)]
-    return await page(call, found, _token, lambda pair: job_stub(*pair, with_meta=with_meta), index)
+
+    def stub(pair: tuple[JobView, JobCounts]) -> Wire:
+        return job_stub(*pair, with_meta=with_meta)
+
+    def in_full(pair: tuple[JobView, JobCounts]) -> Wire:
+        # Or a filter would let a token that can only list jobs guess at what is in them.
+        return job_in_full(pair[0]) if call.guard.allows(READ_JOB, pair[0].record.namespace) else {}
+
+    return await page(call, found, _token, stub, index, in_full=in_full)
 
 
 def _token(pair: tuple[JobView, JobCounts]) -> str:
@@ -94,11 +103,19 @@ async def _versions(call: ApiCall) -> Response:
     view, index = await _watch_known(call)
     newest_first = sorted(call.state.versions.of(view.record.uid), key=lambda row: -row.number)
 
+    pairs = list(itertools.pairwise(newest_first))
+    if call.text("diff_version") and call.text("diff_tag"):
+        raise ApiError(400, "cannot use both diff_version and diff_tag: leave one out")
+    if call.text("diff_version"):
+        base = call.state.version(view.record, call.number("diff_version"))
+        pairs = [(version, base) for version in newest_first]
+    elif tag := call.text("diff_tag"):
+        pairs = [(version, call.state.tagged(view.record, tag)) for version in newest_first]
+
     def build() -> object:
-        pairs = itertools.pairwise(newest_first) if with_diffs else ()
         return query_meta(index) | {
             "Versions": [job_in_full(JobView(view.record, version)) for version in newest_first],
-            "Diffs": [job_diff(old.job, new.job) for new, old in pairs] or None,
+            "Diffs": [job_diff(old.job, new.job) for new, old in pairs if with_diffs] or None,
         }
 
     return await render(build, index)
@@ -161,7 +178,13 @@ ENDPOINTS = (
     Endpoint(
         "/job/{id:path}/scale", READ, _scale, needs=in_namespace("read-job", "read-job-scaling")
     ),
-    Endpoint("/job/{id:path}/versions", READ, _versions, ("diffs",), needs=READ_JOB),
+    Endpoint(
+        "/job/{id:path}/versions",
+        READ,
+        _versions,
+        ("diffs", "diff_version", "diff_tag"),
+        needs=READ_JOB,
+    ),
     Endpoint("/job/{id:path}/submission", READ, _submission, ("version",), needs=READ_JOB),
     Endpoint("/job/{id:path}/allocations", READ, _allocations, ("all",), needs=READ_JOB),
     Endpoint("/job/{id:path}/evaluations", READ, _evaluations, needs=READ_JOB),

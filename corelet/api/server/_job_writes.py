@@ -103,6 +103,7 @@ class _Dispatch(_AboutJob):
     meta: dict[str, str] = {}  # noqa: RUF012 - msgspec copies it.
     id_prefix_template: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARACTERS)] = ""
     priority: int = 0
+    token: str = msgspec.field(default="", name="idempotency_token")  # python-nomad puts it here.
 
 
 class _Evaluate(_AboutJob):
@@ -285,7 +286,8 @@ async def _set_stable(call: ApiCall) -> Response:
 
 
 async def _dispatch(call: ApiCall) -> Response:
-    body, token = await call.body(_Dispatch), call.text("idempotency_token")
+    body = await call.body(_Dispatch)
+    token = call.text("idempotency_token") or body.token
     _check_same_job(call, body.job_id or call.id)
     if len(token) > MAX_NAME_CHARACTERS:
         raise ApiError(
@@ -341,7 +343,6 @@ ENDPOINTS = (
         "/job/{id:path}/dispatch",
         WRITE,
         _dispatch,
-        ("idempotency_token",),
         needs=in_namespace("dispatch-job"),
     ),
     Endpoint(

@@ -1,7 +1,8 @@
 """Orders, filters and pages the answers that are lists."""
 
-import re
-from collections.abc import Callable, Iterable
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from operator import ge, le
 from typing import TypeVar
 
@@ -9,20 +10,16 @@ import trio
 from starlette.responses import Response
 
 from corelet.api._http import flag, json_response
+from corelet.api.server._filter import Filter, FilterError
 from corelet.api.server._routing import ApiCall, bad_parameter, render
 from corelet.api.server._wire.allocs import alloc_stub
 from corelet.api.server._wire.common import Wire
-from corelet.model import quote
 from corelet.scheduler import AllocRecord, Row
 
 T = TypeVar("T")
 
 LISTING = ("prefix", "per_page", "next_token", "reverse", "filter")
 
-_CLAUSE = r'(\w+) *(?:([=!]=) *"([^"\\]*)"|is (not )?nil)'
-_MAX_CLAUSES = 20
-
-Test = Callable[[Wire], bool]
 _Token = Callable[[T], str]
 _Encoder = Callable[[T], Wire]
 
@@ -32,12 +29,18 @@ def oldest_first(row: Row) -> str:
 
 
 async def page(
-    call: ApiCall, items: Iterable[T], token: _Token[T], to_wire: _Encoder[T], index: int
+    call: ApiCall,
+    items: Iterable[T],
+    token: _Token[T],
+    to_wire: _Encoder[T],
+    index: int,
+    *,
+    in_full: _Encoder[T] = lambda _: {},
 ) -> Response:
-    """Answer with one page of items, in the order of their tokens. `to_wire` runs in a thread."""
+    """Answer with one page of items, in the order of their tokens. The encoders run in a thread."""
     size, start = call.number("per_page"), call.text("next_token")
     is_reversed = flag(call.request, "reverse")
-    tests = _read_filter(call.text("filter"))
+    is_wanted = filter_of(call)
     ordered = sorted(items, key=token, reverse=is_reversed)
     if start:
         is_from = le if is_reversed else ge
@@ -48,7 +51,7 @@ async def page(
         headers = {}
         for item in ordered:
             wire = to_wire(item)
-            if all(test(wire) for test in tests):
+            if is_wanted(wire, functools.partial(in_full, item)):
                 if size and len(found) == size:
                     headers["X-Nomad-NextToken"] = token(item)
                     break
@@ -66,23 +69,25 @@ async def alloc_stubs(call: ApiCall, records: Iterable[AllocRecord], index: int)
     return await render(lambda: [alloc_stub(view, node) for view in views], index)
 
 
-def _read_filter(text: str) -> list[Test]:
-    if text and not re.fullmatch(f"{_CLAUSE}(?: and {_CLAUSE}){{,{_MAX_CLAUSES}}}", text):
-        raise bad_parameter(
-            "filter",
-            text,
-            'corelet supports only Field == "text", Field != "text", Field is nil and '
-            "Field is not nil, joined by `and`",
-        )
-    return [_test(text, *clause) for clause in re.findall(_CLAUSE, text)]
+def filter_of(call: ApiCall) -> Callable[[Wire, Callable[[], Wire]], bool]:
+    """Give the request's test of an item. As in Nomad it may name what only the whole one has."""
+    text = call.text("filter")
 
+    @contextlib.contextmanager
+    def explained() -> Iterator[None]:
+        try:
+            yield
+        except FilterError as error:
+            raise bad_parameter("filter", text, str(error)) from None
 
-def _test(text: str, field: str, operator: str, value: str, negation: str) -> Test:
-    def test(wire: Wire) -> bool:
-        if field not in wire or (operator and not isinstance(wire[field], str)):
-            raise bad_parameter("filter", text, f"this list has no text field {quote(field)}")
-        if operator:
-            return bool(wire[field] == value) == (operator == "==")
-        return bool(wire[field]) == bool(negation)
+    def test(stub: Wire, in_full: Callable[[], Wire]) -> bool:
+        if any(stub.get(field) is None for field in parsed.fields):
+            stub = stub | in_full()
+        with explained():
+            return parsed.matches(stub)
 
+    if not text.strip():
+        return lambda *_: True
+    with explained():
+        parsed = Filter.parse(text)
     return test

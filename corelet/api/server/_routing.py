@@ -14,6 +14,7 @@ from starlette.responses import Response
 from corelet.acl import Permissions
 from corelet.api._guard import ApiRoute, Guard
 from corelet.api._http import ApiError, json_response, read_json, until_disconnect
+from corelet.api._leniency import fit_to
 from corelet.api._rules import Rule, Subject
 from corelet.durations import parse_duration
 from corelet.errors import ConflictError, NotFoundError
@@ -30,7 +31,12 @@ DELETE = ("DELETE",)
 
 DEFAULT_WAIT_S = 300
 MAX_WAIT_S = 600
-_ALWAYS = ("namespace", "region", "stale", "pretty")
+# Go's client sends the options that its caller has set, whatever the route. A route that has no use
+# for one of these loses nothing by it, which cannot be said of `filter`.
+_ALWAYS = (
+    *("namespace", "region", "stale", "consistent", "pretty", "index", "wait"),
+    *("prefix", "per_page", "next_token", "reverse", "idempotency_token"),
+)
 # Routes of Nomad's that would read as a job's or a node's ID. Escaped slashes do not match.
 _NOT_SERVED = re.compile(rb"/v1/(job/.+/(action|versions/[^/]+/tag)|node/pools)")
 
@@ -88,7 +94,7 @@ class ApiCall:
     async def body(self, cls: type[T]) -> T:
         data = await read_json(self.request)
         try:
-            return msgspec.convert({} if data is None else _without_nulls(data), cls)
+            return msgspec.convert({} if data is None else fit_to(cls, data), cls)
         except msgspec.ValidationError as error:
             raise ApiError(400, f"cannot read the request's body: {error}") from None
 
@@ -134,7 +140,7 @@ class Endpoint:
     needs: Rule = attrs.field(kw_only=True)
 
     def bind(self, scheduler: Scheduler) -> ApiRoute:
-        known = {*_ALWAYS, *self.parameters, *(("index", "wait") if self.methods == READ else ())}
+        known = {*_ALWAYS, *self.parameters}
 
         async def answer(request: Request) -> Response:
             if _NOT_SERVED.fullmatch(request.scope["raw_path"]):
@@ -197,22 +203,15 @@ def query_meta(index: int) -> dict[str, Any]:
 
 def _check_parameters(call: ApiCall, known: set[str]) -> None:
     for name, value in call.request.query_params.multi_items():
-        if value and name not in known:
+        if value.lower() not in ("", "false") and name not in known:
             raise ApiError(
                 400,
                 f"cannot use the parameter {quote(name)}: this route takes only "
-                f"{', '.join(sorted(known))}",
+                f"{', '.join([*sorted(known.difference(_ALWAYS)), 'the common ones'])}",
             )
     region = call.node.region
     if call.text("region") not in ("", "global", region):
         raise bad_parameter("region", call.text("region"), f"the only region is {quote(region)}")
-
-
-def _without_nulls(data: object) -> object:
-    """Drop the nulls that Go writes for fields that it has not set."""
-    if not isinstance(data, dict):
-        return data
-    return {key: value for key, value in data.items() if value is not None}
 
 
 def _prettify(response: Response) -> Response:

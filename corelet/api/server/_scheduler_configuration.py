@@ -18,6 +18,7 @@ _SWITCHES: dict[JobType, str] = {
 class _Configuration(msgspec.Struct, rename="pascal", forbid_unknown_fields=True):
     preemption_config: dict[str, bool] | None = None
     scheduler_algorithm: str = ""  # It chooses between nodes, so it has no effect on one.
+    node_limit_for_feasibility_checks: int = 0  # Nor has this.
     memory_oversubscription_enabled: bool = True
     reject_job_registration: bool = False
     pause_eval_broker: bool = False
@@ -45,7 +46,9 @@ async def write_configuration(call: ApiCall) -> Response:
     refuse_if_set(
         RejectJobRegistration=body.reject_job_registration, PauseEvalBroker=body.pause_eval_broker
     )
-    switches = body.preemption_config or {}
+    spellings = {switch.lower(): switch for switch in _SWITCHES.values()}
+    given = (body.preemption_config or {}).items()
+    switches = {spellings.get(key.lower(), key): True for key, is_on in given if is_on}
     if unknown := switches.keys() - _SWITCHES.values():
         known = ", ".join(_SWITCHES.values())
         raise ApiError(400, f"cannot set {quote(min(unknown))}: PreemptionConfig has {known}")

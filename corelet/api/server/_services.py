@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from corelet.api._http import json_response
 from corelet.api._rules import READ_JOB, READ_SERVICES, in_namespace
-from corelet.api.server._listing import LISTING, page
+from corelet.api.server._listing import LISTING, filter_of, page
 from corelet.api.server._routing import DELETE, READ, ApiCall, Endpoint, bad_parameter, render
 from corelet.model import Registration, choose_instances, tags_by_service
 
@@ -17,10 +17,11 @@ async def _block(call: ApiCall) -> int:
 
 
 async def _list(call: ApiCall) -> Response:
-    index = await _block(call)
+    index, is_wanted = await _block(call), filter_of(call)
     by_namespace: dict[str, list[Registration]] = {}
     for service in call.scheduler.catalogue:
-        if call.sees(service.namespace):
+        is_asked_for = call.sees(service.namespace) and service.name.startswith(call.text("prefix"))
+        if is_asked_for and is_wanted(service.to_wire(), dict):
             by_namespace.setdefault(service.namespace, []).append(service)
     reply = [
         {
@@ -39,6 +40,8 @@ async def _instances(call: ApiCall) -> Response:
     index = await _block(call)
     found = call.scheduler.catalogue.instances(call.namespace, call.id)
     if choice := call.text("choose"):
+        is_wanted = filter_of(call)
+        found = [service for service in found if is_wanted(service.to_wire(), dict)]
         count, bar, key = choice.partition("|")
         if not (bar and key and count.isdecimal() and len(count) < 10):
             raise bad_parameter("choose", choice, "write COUNT|KEY")
@@ -68,7 +71,7 @@ async def _of_alloc(call: ApiCall) -> Response:
 
 
 ENDPOINTS = (
-    Endpoint("/services", READ, _list, needs=READ_SERVICES),
+    Endpoint("/services", READ, _list, ("filter",), needs=READ_SERVICES),
     Endpoint("/service/{id}", READ, _instances, (*LISTING, "choose"), needs=READ_SERVICES),
     Endpoint(
         "/service/{id}/{instance:path}",

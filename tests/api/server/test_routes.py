@@ -48,7 +48,7 @@ MISTAKES = [
     ("GET job/j?index=1&wait=soon", None, 400, "wait='soon'"),
     ("GET job/j/submission", None, 404, "source not found"),
     ("GET jobs?region=mars", None, 400, "region='mars'"),
-    ("GET jobs?filter=ID matches x", None, 400, "filter='ID matches x'"),
+    ("GET jobs?filter=ID like x", None, 400, "filter='ID like x'"),
     ('GET jobs?filter=Colour == "red"', None, 400, "field 'Colour'"),
     ("GET allocation/x", None, 404, "alloc not found"),
     ("PUT allocation/x/stop", None, 404, "alloc not found"),

@@ -43,6 +43,7 @@ class Container:
     cpus: CpuSet  # What the engine holds it to. Empty for any.
     address: str = ""  # On a user-defined network.
     ipv6_address: str = ""  # On any network.
+    bridge_address: str = ""  # On the engine's default bridge.
     image_id: str = ""
     hides_exit_code: bool = False  # In its events, a label takes the code's place.
 
@@ -60,9 +61,15 @@ class Container:
             cpus=CpuSet.parse(inspection["HostConfig"]["CpusetCpus"]),
             address=_own_address(inspection),
             ipv6_address=_ipv6_address(inspection),
+            bridge_address=_bridge_address(inspection),
             image_id=inspection["Image"],
             hides_exit_code=EXIT_CODE_ATTRIBUTE in (inspection["Config"]["Labels"] or {}),
         )
+
+
+def _bridge_address(inspection: Mapping[str, Any]) -> str:
+    networks = inspection["NetworkSettings"]["Networks"] or {}
+    return str(networks.get("bridge", {}).get("IPAddress") or "")
 
 
 def _own_address(inspection: Mapping[str, Any]) -> str:

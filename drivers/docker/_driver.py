@@ -403,4 +403,10 @@ async def _contain_faults(task: Callable[[], Awaitable[None]]) -> None:
 def _started(run: DockerRun, container: Container) -> Started:
     pid = container.pid if is_in_container(container.pid, container.id) else None
     address = (run.config.advertise_ipv6_address and container.ipv6_address) or container.address
-    return Started(pid, address=address, ports=run.config.port_map, handle=container.id)
+    return Started(
+        pid,
+        address=address or container.bridge_address,
+        advertises=bool(address),  # Only this host reaches the default bridge.
+        ports=run.config.port_map,
+        handle=container.id,
+    )

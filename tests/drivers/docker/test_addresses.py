@@ -27,4 +27,5 @@ def test_the_ipv6_address_is_advertised_if_the_task_asks(tmp_path, network, asks
         "NetworkSettings": {"Networks": {network: addresses}},
     }
     run = make_run(tmp_path, {"advertise_ipv6_address": asks})
-    assert _started(run, Container.from_inspection(inspection)).address == expected
+    started = _started(run, Container.from_inspection(inspection))
+    assert (started.address, started.advertises) == (expected or "10.0.0.2", bool(expected))

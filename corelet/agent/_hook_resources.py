@@ -62,6 +62,7 @@ class HookResources:
             self.catalogue,
             self.variables if has_variables else None,
             cluster=cluster,
+            acl=self.acl,
             consul=(self.consul.client, self.consul.task_token) if self.consul else None,
             vault=self.vault_sessions,
         )

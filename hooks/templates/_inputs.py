@@ -25,6 +25,8 @@ MAX_VAULT_QUERY_CHARS = 16 << 10  # A write can hold a certificate request.
 _UNANSWERED = "?"  # Begins the digest of an answer that has not come.
 ON_ITS_WAY = _UNANSWERED  # The digest while nothing is known to hold the answer up.
 
+_WITH_EFFECTS = {lookup.source for lookup in LOOKUPS.values() if lookup.has_effects}
+
 Outcome = Answer | RenderError
 
 
@@ -58,10 +60,12 @@ class TemplateInputs:
         source = self.sources.get(LOOKUPS[query[0]].source or "")
         return source is not None and source.doubts(query, mark)
 
-    def keep_only(self, queries: Iterable[Query]) -> None:
+    def keep_only(self, queries: Iterable[Query], *, are_all_known: bool) -> None:
+        """A template that is held up may go on to ask for a credential, so none is dropped then."""
         kept = frozenset(queries)
-        for source in self.sources.values():
-            source.keep_only(kept)
+        for name, source in self.sources.items():
+            if are_all_known or name not in _WITH_EFFECTS:
+                source.keep_only(kept)
 
     def troubles(self) -> set[str]:
         return {source.trouble() for source in self.sources.values()} - {""}

@@ -25,6 +25,7 @@ from corelet.hooks.templates._inputs import (
     digest,
     digest_of,
     has_effects,
+    is_unanswered,
 )
 from corelet.hooks.templates._renderer import Renderer
 from corelet.model import Template
@@ -46,6 +47,11 @@ class _Rendered:
     missing: str = ""  # The variable for lack of which it could not be rendered.
     held_up_by: str = ""  # Or what else it waits for.
     is_in_doubt: bool = False  # A later rendering was begun, and the file may hold its result.
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the last rendering came to its end, and so asked all that it needs."""
+        return not self.missing and not any(is_unanswered(was) for _, was in self.answers)
 
     @property
     def obstacle(self) -> str:
@@ -97,9 +103,6 @@ class Rendering:
     def _held_up(self, obstacle: _Rendered) -> _Rendered:
         if self._is_hopeless and not self._earlier.output:
             raise RenderError(obstacle.obstacle)
-        for query, _ in self._earlier.answers:  # The file still holds these credentials.
-            if has_effects(query) and query not in self._asked:
-                self._asked[query] = self._inputs.outcome(query)
         return attrs.evolve(obstacle, answers=self._digests(), output=self._earlier.output)
 
     def _digests(self) -> Answers:

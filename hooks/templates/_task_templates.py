@@ -97,7 +97,7 @@ class TaskTemplates:
     ) -> list[Template]:
         """Wait for templates that are out of date and have waited as their `wait` block says."""
         async with self.inputs.watching(self._queries()) as changed:
-            await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint()  # The sources' first calls then cause no second look.
             changed.set()
             times: list[float] = []
             while True:
@@ -120,7 +120,8 @@ class TaskTemplates:
             with _naming_template(template):
                 if await self._render(template):
                     changed.append(template)
-        self.inputs.keep_only(self._queries())
+        is_finished = all(result.is_finished for result in self.rendered.values())
+        self.inputs.keep_only(self._queries(), are_all_known=is_finished and self.are_all_written())
         return changed
 
     async def _render(self, template: Template) -> bool:

@@ -1,5 +1,6 @@
 """Gives each task a source of Consul's data, which lasts as long as its allocation."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Set
 
@@ -53,7 +54,9 @@ class _TaskReads(QuerySource):
         plan, watch = self._follow(query)
         if not (watch.is_unsettled or watch.is_new) or plan.waits_for_content:
             return False
-        if not watch.reply or not (found := _answer_from(watch, query, plan)):
+        with contextlib.suppress(NoAnswerYetError):
+            _answer_from(watch, query, plan)
+        if not watch.reply or not (found := watch.answers.get(query)):
             return False
         size, index = map(int, earlier_mark.split())
         # The index tells of a loss of state that came while no agent was watching.

@@ -107,6 +107,7 @@ class HeldSecret:
         self._wakeup.set()
 
     async def follow(self) -> None:
+        told = None
         with self.scope:
             while True:
                 now, session = self._holder.now(), self._holder.session()
@@ -116,11 +117,10 @@ class HeldSecret:
                     continue
                 times = (self._retry_at, *attrs.astuple(self._schedule))
                 next_s = min((at - now for at in times if at > now), default=math.inf)
-                was_due = self._is_dead(), self._is_due()
+                if told != (told := (self._is_dead(), self._is_due())):
+                    self._holder.on_change()
                 with trio.move_on_after(min(next_s, _LONGEST_SLEEP_S)):
                     await self._wakeup.wait()
-                if was_due != (self._is_dead(), self._is_due()):
-                    self._holder.on_change()
 
     @property
     def _name(self) -> str:

@@ -149,6 +149,20 @@ async def test_a_template_that_is_held_up_keeps_the_lease_that_its_file_has(
         assert (out(site).read_text(), vault.is_valid("hunter1")) == ("!hunter1", True)
 
 
+async def test_a_file_that_is_lost_is_written_again_with_the_same_lease(
+    agent, vault, autojump_clock
+):
+    script = {"run_for": 10, "restart": RestartPolicy(attempts=1, delay_ns=4 * SECOND)}
+    async with agent() as site:
+        await site.put(word="!")
+        await site.run(alloc(reading(WORD + CREDS, script=script)), seconds=11)
+        out(site).unlink()
+        await site.variables.delete("default", "nomad/jobs/job-a")
+        await site.pass_time(100)
+        await site.put(1, word="?")
+        assert (out(site).read_text(), vault.count("read")) == ("?hunter1", 1)
+
+
 @pytest.mark.parametrize("is_revoked", [False, True])
 async def test_a_lease_that_ended_while_no_agent_ran_is_replaced_once(
     agent, vault, is_revoked, autojump_clock

@@ -201,7 +201,7 @@ class ConsulCatalogue:
                 body=service.to_wire(),
             )
         except ConsulRefusedError as error:
-            if is_unknown_token(error):
+            if own and is_unknown_token(error):
                 self._tokens.consul_has_changed()
             raise
         entry.kept_tags = None

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import ipaddress
+import json
 from urllib.parse import quote as escape
 
 import attrs
@@ -42,6 +43,13 @@ def describe(one: ServiceInstance) -> tuple[ConsulService, dict[str, str]]:
         enable_tag_override=service.enable_tag_override,
         checks=tuple({check.id: check for check in checks.values()}.values()),
     )
+    try:
+        json.dumps(described.to_wire(), ensure_ascii=False).encode()
+    except UnicodeError:
+        raise HookError(
+            f"cannot register the service {quote(listed.name)}: its meta or a check is not UTF-8. "
+            "Check the values that are filled in."
+        ) from None
     return described, {declared_id: check.id for declared_id, check in checks.items()}
 
 

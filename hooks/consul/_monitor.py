@@ -52,6 +52,7 @@ class Monitor:
         self._watches: set[Watch] = set()
         self._wakeup = Wakeup()
         self._eager_until = self._compared_at = -math.inf
+        self._has_lost_a_check = False
         self.trouble = ""
 
     @contextlib.contextmanager
@@ -93,22 +94,21 @@ class Monitor:
     async def _read(self) -> None:
         began, watches = trio.current_time(), list(self._watches)
         checks = await list_local(self._client, "checks")
-        is_any_missing = False
         for watch in watches:
             id_ = watch.check_id()
             if check := checks.get(id_):
                 # Its output stays in Consul, since it quotes the path and the answer's body.
                 _observe(watch, Observed(str(check.get("Status")), bool(check.get("Output")), ""))
             else:
-                is_any_missing |= bool(id_)
+                self._has_lost_a_check |= bool(id_ and watch.observed and watch.observed.status)
                 _observe(watch, Observed(why="Consul does not list it, for the agent's token"))
-        every_s = _LEAST_BETWEEN_COMPARISONS_S if is_any_missing else COMPARE_EVERY_S
+        every_s = _LEAST_BETWEEN_COMPARISONS_S if self._has_lost_a_check else COMPARE_EVERY_S
         if self.trouble or began >= self._compared_at + every_s:
             check_ids = collections.defaultdict[str, list[str]](list)
             for id_, check in checks.items():
                 check_ids[str(check.get("ServiceID"))].append(id_)
             services = await list_local(self._client, "services")
-            self._compared_at = began
+            self._compared_at, self._has_lost_a_check = began, False
             if self._catalogue.compare(services, check_ids, began):
                 self._on_change()
 

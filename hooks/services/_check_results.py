@@ -10,8 +10,7 @@ import trio
 
 from corelet.concurrency import Changes
 from corelet.hooks.environment._variables import filler_for
-from corelet.model import Allocation, Check, Node, Service, Task
-from corelet.model.meta._hook_keys import REGISTER_KEY
+from corelet.model import REGISTER_KEY, Allocation, Check, Node, Service, Task
 from corelet.store import Kind, Store
 from corelet.terminal import one_line
 

@@ -113,10 +113,12 @@ class Checks(AllocHook):
     async def destroy(self, setup: AllocSetup) -> None:
         self._results.forget(setup.alloc.id)
 
-    def _is_by_consul(self, declared: DeclaredCheck, control: AllocControl) -> bool:
+    def _is_consuls(self, declared: DeclaredCheck) -> bool:
         has_consul = self._services is not None and self._services.consul is not None
-        is_consuls = has_consul and declared.service.provider == "consul"
-        return is_consuls and not self._is_holding(declared, control.setup.alloc)
+        return has_consul and declared.service.provider == "consul"
+
+    def _is_by_consul(self, declared: DeclaredCheck, control: AllocControl) -> bool:
+        return self._is_consuls(declared) and not self._is_holding(declared, control.setup.alloc)
 
     def _is_holding(self, declared: DeclaredCheck, alloc: Allocation) -> bool:
         """Whether the check's service is still waiting to be registered."""
@@ -233,10 +235,14 @@ class Checks(AllocHook):
         setup, check, running = control.setup, declared.check, None
         if check.type == "script":
             return None
-        if check.address_mode == "driver" and self._services:
+        # Consul gets a check that is filled in from the run, so the same one is tried here.
+        needs_run = check.address_mode == "driver" or self._is_consuls(declared)
+        if needs_run and declared.owner and self._services:
             running = await self._services.wait_up(setup.alloc.id, declared.task_name)
         async with limiter:  # All of them begin at once.
-            fill = filler_for(setup.alloc, self._node(), declared.owner)
+            fill = filler_for(
+                setup.alloc, self._node(), declared.owner, running.env if running else None
+            )
             addresses = Addresses(setup, declared.owner, running, fill)
             host, port = addresses.of_check(declared.service, check)
             return Probe(check=filled_check(check, fill), host=host, port=port)

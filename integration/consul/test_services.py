@@ -74,7 +74,7 @@ def test_consul_script(site):
     assert site.restarts(alloc, "worker") == 0
 
     code.write_text("2\n")
-    site.wait_event(alloc, "worker", 'healthcheck: check .code. unhealthy: .* code 2')
+    site.wait_event(alloc, "worker", "healthcheck: check .code. unhealthy: .* code 2")
     wait_until(lambda: site.restarts(alloc, "worker") == 1)
     wait_until(lambda: site.check("code").get("Status") == "passing")
 
@@ -153,8 +153,8 @@ def test_a_refusal_is_an_event_and_holds_up_no_other_service(site):
     long_meta = f'meta {{ key = "{"hunter2" * 100}" }}'
     blocks = service("new", check=too_new), service("long", long_meta), service("fine")
     alloc = site.api.run(service_job("refused", *blocks))
-    site.wait_event(alloc, "t", 'Cannot register the service .new..* 400: .*FailuresBeforeWarning')
-    assert "hunter2" not in site.wait_event(alloc, "t", 'Cannot register the service .long..*key')
+    site.wait_event(alloc, "t", "Cannot register the service .new..* 400: .*FailuresBeforeWarning")
+    assert "hunter2" not in site.wait_event(alloc, "t", "Cannot register the service .long..*key")
     wait_until(lambda: site.services("fine"))
 
 
@@ -171,7 +171,7 @@ def test_a_service_that_waits_for_its_checks(site, provider):
     held = service("late", body, check='type = "http"\npath = "/"')
     alloc = site.api.run(service_job(f"late-{provider}", held, script=LATE))
     go = site.folder(alloc, "t") / "local/go"
-    site.wait_event(alloc, "t", 'Check .late. is failing')
+    site.wait_event(alloc, "t", "Check .late. is failing")
     assert not is_listed()
 
     go.touch()
@@ -201,7 +201,7 @@ def test_a_check_that_consul_runs_restarts_its_task(site):
     check = 'type = "tcp"\ncheck_restart {\nlimit = 2\ngrace = "1s"\n}'
     alloc = site.api.run(service_job("deaf", in_task=service("deaf", check=check)))
     site.wait_event(
-        alloc, "t", 'healthcheck: check .deaf. unhealthy: Consul reports it as critical'
+        alloc, "t", "healthcheck: check .deaf. unhealthy: Consul reports it as critical"
     )
 
 
@@ -281,9 +281,9 @@ def test_a_task_waits_for_its_token_and_a_service_does_not_hold_up_its_task(site
     waiting = site.api.run(TOKEN_JOB, "pending")
     running = site.api.run(service_job("early", service("early")))
     site.wait_event(waiting, "t", "Waiting to log in to Consul.* connection refused")
-    site.wait_event(running, "t", 'Cannot register the service .early..* connection refused')
+    site.wait_event(running, "t", "Cannot register the service .early..* connection refused")
     site.consul.start()
-    site.wait_event(running, "t", 'Registered the service .early.')
+    site.wait_event(running, "t", "Registered the service .early.")
     site.wait_deployed("outage")
 
 

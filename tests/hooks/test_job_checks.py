@@ -16,6 +16,7 @@ JOB = """job "j" {
 }
 """
 TCP = 'type = "tcp"\ninterval = "1s"\ntimeout = "1s"'
+GRPC = TCP.replace("tcp", "grpc")
 
 
 def template(line, data="x", destination="local/x"):
@@ -39,9 +40,9 @@ def verdict(tmp_path, block, **config):
         ('service { port = "www" }', 7, 'add provider = "nomad"'),
         ('service {\nport = "ww"\nprovider = "nomad"\n}', 8, "did you mean 'www'"),
         ('service {\nname = "a_b"\nprovider = "nomad"\n}', 8, "letters, digits and dashes"),
-        ('service {\naddress_mode = "driver"\nprovider = "nomad"\n}', 8, "address_mode = 'driver'"),
+        ('service {\naddress_mode = "docker"\nprovider = "nomad"\n}', 8, "address_mode = 'docker'"),
         (f'service {{\ncheck {{\n{TCP}\n}}\nprovider = "nomad"\n}}', 8, "cannot check no port"),
-        (f"service {{\ncheck {{\n{TCP.replace('tcp', 'grpc')}\n}}\n}}", 9, "type = 'grpc'"),
+        (f'service {{\ncheck {{\n{GRPC}\n}}\nprovider = "nomad"\nport = 1\n}}', 9, "type = 'grpc'"),
         (template('data = "\\n{{ key `a` }}"'), 8, "line 2: 'key' needs Consul"),
         (template('data = "{{ with secret `a` }}{{ end }}"'), 8, "'secret' needs Vault"),
         (template('data = "{{ file `a` }}"'), 8, "does not support the function 'file'"),

@@ -29,10 +29,8 @@ def _strings(value: Value) -> tuple[str, ...]:
 
 
 def _secret(value: Value) -> str:
-    text = value.strip() if isinstance(value, str) else "\n"
-    if not text.isprintable():
-        raise HclError("expected one line of text in quotes.")  # The value is not shown.
-    return text
+    """It raises nothing, since an error would show the line. `consul_settings` checks it."""
+    return value.strip() if isinstance(value, str) else "\n"
 
 
 def _only_default(value: Value) -> str:
@@ -139,6 +137,8 @@ def consul_settings(
                 given[key] = reader(text)
             except HclError as error:
                 raise HclError(f"cannot use the variable {variable}: {error}") from None
+    for key in (key for key in ("token", "auth") if not given.get(key, "").isprintable()):
+        raise HclError(f"cannot use Consul's {key}: it must be one line of text.")
     if ("cert_file" in given) != ("key_file" in given):
         message = "cannot use only one of Consul's cert_file and key_file. Give both, or neither."
         raise mistake(message, "consul.cert_file", "consul.key_file")
@@ -147,7 +147,8 @@ def consul_settings(
         address = parse_address(given.get("address", "127.0.0.1:8500"), scheme=scheme)
     except ValueError as error:
         name = "consul.address" if written["address"] else "the variable CONSUL_HTTP_ADDR"
-        raise mistake(f"cannot use {name}: {error}.", "consul.address") from None
+        shown = () if "@" in given["address"] else ("consul.address",)  # It may hold a password.
+        raise mistake(f"cannot use {name}: {error}.", *shown) from None
     if given.get("ssl") and not address.socket_path:  # A token is never sent in clear by mistake.
         address = attrs.evolve(address, scheme="https")
     if values.get("corelet.register_consul_services"):

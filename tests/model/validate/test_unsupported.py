@@ -5,6 +5,7 @@ import pytest
 
 from corelet import model
 from corelet.model import job_from_wire, unsupported
+from corelet.model._services import Consul, ServiceWeights
 from corelet.model.validate._unsupported import REFUSED
 from tests.model.jobs import VALID, G, T, job, with_group, with_task
 
@@ -12,12 +13,16 @@ from tests.model.jobs import VALID, G, T, job, with_group, with_task
 SUPPORTED = {
     model.Job: "id name namespace region priority parent_id datacenters node_pool all_at_once meta "
     "constraints affinities spreads task_groups ui type update periodic parameterized_job",
+    Consul: "",
+    ServiceWeights: "passing warning",
     model.TaskGroup: "name count meta services tasks networks shutdown_delay_ns ephemeral_disk "
     "restart_policy reschedule_policy migrate constraints affinities spreads volumes "
-    "update scaling",
+    "update scaling "
+    "consul",
     model.Task: "name driver user config env meta leader lifecycle kill_signal kill_timeout_ns "
     "shutdown_delay_ns restart_policy log_config resources constraints affinities "
-    "services templates artifacts volume_mounts dispatch_payload literals",
+    "services templates artifacts volume_mounts dispatch_payload literals "
+    "consul",
     model.JobUpdate: "stagger_ns max_parallel",
     model.UpdateStrategy: "stagger_ns max_parallel health_check min_healthy_time_ns canary "
     "healthy_deadline_ns progress_deadline_ns auto_revert auto_promote",
@@ -26,9 +31,12 @@ SUPPORTED = {
     model.ParameterizedJob: "payload meta_required meta_optional",
     model.DispatchPayload: "file",
     model.Service: "name task_name port_label address tags canary_tags checks meta canary_meta "
-    "on_update provider namespace",
+    "on_update provider namespace "
+    "address_mode enable_tag_override tagged_addresses weights kind",
     model.Check: "name path protocol port_label interval_ns timeout_ns notes tls_server_name "
-    "tls_skip_verify method header body check_restart task_name on_update",
+    "tls_skip_verify method header body check_restart task_name on_update "
+    "type address_mode command args initial_status grpc_service grpc_use_tls "
+    "success_before_passing failures_before_critical failures_before_warning",
     model.CheckRestart: "limit grace_ns ignore_warnings",
     model.Template: "source_path dest_path embedded_tmpl change_mode change_signal change_script "
     "once splay_ns perms uid gid left_delim right_delim envvars wait err_missing_key",
@@ -88,7 +96,7 @@ def test_a_supported_job_passes(name):
         (with_group(Networks=[{"Mode": "x"}]), (*G, "Networks", 0, "Mode"), "'x'"),
         (with_task(Services=[{"Connect": {}}]), (*T, "Services", 0, "Connect"), "connect"),
         (with_task(Resources={"DiskMB": 1}), (*T, "Resources", "DiskMB"), "disk"),
-        (with_task(Vault={}), (*T, "Vault"), "vault"),
+        (with_task(Consul={"Partition": "p"}), (*T, "Consul", "Partition"), "partition"),
     ],
 )
 def test_the_rest_is_refused_by_name(data, path, name):

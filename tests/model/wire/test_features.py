@@ -14,7 +14,6 @@ def job(type_="service", task=(), **group):
     [
         (job(task={"Actions": [{"Name": "a", "Command": "true"}]}), Feature.SERVERS),
         (job(Disconnect={"StopOnClientAfter": 10**9}), Feature.SERVERS),
-        (job(Consul={}), Feature.SERVERS),
         (job("system", Update={"Canary": 1}), Feature.SERVERS),
         (job(EphemeralDisk={"Migrate": True}), Feature.DISK_MIGRATION),
     ],
@@ -24,6 +23,8 @@ def test_only_its_feature_allows_a_field(asking, feature):
     assert len(unsupported(asking, ~feature)) == 1
 
 
-@pytest.mark.parametrize("asking", [job(Consul={"Namespace": "x"}), job(task={"Consul": {}})])
-def test_no_feature_allows_consul(asking):
+@pytest.mark.parametrize(
+    "asking", [job(Consul={"Namespace": "x"}), job(task={"Consul": {"Cluster": "x"}})]
+)
+def test_no_feature_allows_consul_enterprise(asking):
     assert len(unsupported(asking, ~Feature(0))) == 1

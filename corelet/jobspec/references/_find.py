@@ -50,7 +50,8 @@ _PLACEMENT = _fields(
 _SERVICES = (
     "Services.Name Services.PortLabel Services.Address Services.Tags Services.CanaryTags "
     "Services.Meta Services.CanaryMeta Services.Checks.PortLabel Services.Checks.Path "
-    "Services.Checks.Body Services.Checks.Header Services.Checks.TLSServerName"
+    "Services.Checks.Body Services.Checks.Header Services.Checks.TLSServerName "
+    "Services.TaggedAddresses Services.Checks.GRPCService"
 )
 # By the block that holds them. A path steps through lists, and takes in every text below its end.
 _FIELDS = {

@@ -30,9 +30,15 @@ async def fingerprint_driver(runtime: Runtime, name: str) -> DriverInfo:
     """Ask a driver for its health, and record the answer in the node."""
     plugins, partitions = runtime.plugins, runtime.context.cores.partitions
     info = await plugins.fingerprint(name) if runtime.config.allows_driver(name) else NOT_ALLOWED
-    if info.healthy and (why := await (await plugins.load(name)).why_no_cgroup(partitions)):
-        weaker = {"isolation": "affinity", NO_CGROUP_ATTRIBUTE: why}
-        info = attrs.evolve(info, attributes={**info.attributes, **weaker})
+    if info.healthy:
+        driver = await plugins.load(name)
+        level, why = driver.levels.limit.level, driver.levels.limit.why
+        if no_cgroup := await driver.why_no_cgroup(partitions):
+            level, why = "affinity", no_cgroup
+        if why:
+            level = "affinity" if partitions.level == "affinity" else level
+            weaker = {"isolation": level, NO_CGROUP_ATTRIBUTE: why}
+            info = attrs.evolve(info, attributes={**info.attributes, **weaker})
     runtime.local_node.set_driver(name, info)
     return info
 
@@ -62,7 +68,7 @@ async def watch_drivers(
             await trio.sleep(HEALTHY_EVERY_S if info.healthy else UNHEALTHY_EVERY_S)
 
     async with trio.open_nursery() as nursery:
-        for name in installed_drivers():
+        for name in installed_drivers(runtime.config.driver_binaries):
             service = functools.partial(watch, name, nursery)
             nursery.start_soon(keep_running, f"the watch on driver {name}", service)
 
@@ -80,7 +86,9 @@ async def _reap(runtime: Runtime, client: Client, name: str) -> None:
 
 def _log_health(name: str, info: DriverInfo) -> None:
     if why := info.attributes.get(NO_CGROUP_ATTRIBUTE):
-        log.warning("driver is healthy, at isolation level affinity", driver=name, reason=why)
+        level = info.attributes.get("isolation")
+        say = log.warning if level == "affinity" else log.info
+        say(f"driver is healthy, at isolation level {level}", driver=name, reason=why)
     elif info.healthy:
         log.info("driver is healthy", driver=name)
     elif info.detected:

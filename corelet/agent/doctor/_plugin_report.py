@@ -13,7 +13,7 @@ from corelet.agent.config._client import ClientConfig
 from corelet.drivers import Host
 from corelet.drivers.keeper import open_keeper
 from corelet.model import DriverInfo
-from corelet.runtime import DriverEntryPoint, Plugins, driver_entry_points, run_event_loop
+from corelet.runtime import DriverSource, Plugins, driver_sources, run_event_loop
 
 
 @attrs.frozen(kw_only=True)
@@ -31,9 +31,9 @@ class PluginRow:
 def report_plugins(config: ClientConfig, show: Callable[[Sequence[PluginRow]], None]) -> None:
     """Fingerprint each driver, and call `show` before shutting them down, which can hang."""
 
-    found: dict[DriverEntryPoint, DriverInfo] = {}
+    found: dict[DriverSource, DriverInfo] = {}
 
-    async def examine(plugins: Plugins, point: DriverEntryPoint) -> None:
+    async def examine(plugins: Plugins, point: DriverSource) -> None:
         if point.refusal:
             found[point] = DriverInfo(detected=True, healthy=False, description=point.refusal)
         elif config.allows_driver(point.name):
@@ -45,8 +45,13 @@ def report_plugins(config: ClientConfig, show: Callable[[Sequence[PluginRow]], N
             keeping = open_keeper(Path(folder), outlive=False)
             async with keeping as keeper, trio.open_nursery() as background:
                 host = Host(agent_id=str(uuid.uuid4()), keeper=keeper, chroot_env=config.chroot_env)
-                plugins = Plugins(host=host, settings=config.plugins, nursery=background)
-                points = driver_entry_points()
+                plugins = Plugins(
+                    host=host,
+                    settings=config.plugins,
+                    binaries=config.driver_binaries,
+                    nursery=background,
+                )
+                points = driver_sources(config.driver_binaries)
                 async with trio.open_nursery() as nursery:
                     for point in points:
                         nursery.start_soon(examine, plugins, point)
@@ -56,7 +61,7 @@ def report_plugins(config: ClientConfig, show: Callable[[Sequence[PluginRow]], N
     run_event_loop(report)
 
 
-def _row(point: DriverEntryPoint, info: DriverInfo) -> PluginRow:
+def _row(point: DriverSource, info: DriverInfo) -> PluginRow:
     capabilities = point.spec.capabilities if point.spec else None
     return PluginRow(
         name=point.name,

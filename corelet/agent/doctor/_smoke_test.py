@@ -77,7 +77,7 @@ def run_smoke_test(
 
 
 async def _examine(runtime: Runtime, *, runs_tasks: bool) -> SmokeTest:
-    await fingerprint_drivers(runtime, installed_drivers())
+    await fingerprint_drivers(runtime, installed_drivers(runtime.config.driver_binaries))
     drivers, partitions = runtime.node.drivers, runtime.context.cores.partitions
     healthy = {name for name, info in drivers.items() if info.healthy}
     tried = [name for name in _NEED_NO_IMAGE if runs_tasks and name in healthy]

@@ -38,7 +38,7 @@ from corelet.runtime.plugins.nomad._fifos import Fifos
 from corelet.runtime.plugins.nomad._quirks import Quirks
 from corelet.runtime.plugins.nomad._schema import SchemaConfig
 from corelet.runtime.plugins.nomad._statistics import Meter
-from corelet.runtime.plugins.nomad._supervisor import Supervisor
+from corelet.runtime.plugins.nomad._supervisor import Connection, Supervisor
 from corelet.runtime.plugins.nomad._task import PluginTask
 from corelet.terminal import one_line
 
@@ -132,31 +132,40 @@ class NomadDriver(Driver[SchemaConfig, SchemaConfig]):
             raise DriverError(
                 f"cannot start the task: its driver is unhealthy: {why}", recoverable=True
             )
-        task, has_image = await self._task(run), self.capabilities.filesystem == "image"
-        fifos = self._fifos(task)
+        task = await self._task(run)
         try:
+            request = await self._prepare_start(task, connection)
             await task.note_start(connection)
-            await trio.to_thread.run_sync(fifos.remove)
-            await fifos.capture(run, self.host.keeper)
-            if run.user and not has_image:
-                await trio.to_thread.run_sync(_let_user_in, run)
-            resolv_conf = await trio.Path(run.resolv_conf).read_text() if run.resolv_conf else ""
-        except BaseException as error:
-            task.record = None  # The plugin has not been asked.
-            if isinstance(error, OSError):
-                raise DriverError(f"cannot start the task: {error}", recoverable=True) from None
-            raise
-        fields = requests.task_fields(
-            run,
-            quirks=self.quirks,
-            node_id=self.host.agent_id,
-            fifos=fifos.paths,
-            resolv_conf=resolv_conf,
-            mounts_hosts_file=has_image and self.capabilities.mounts,
-            plugin_cpu_count=connection.process.cpu_count,
-        )
-        reply = await task.start(connection, fields)
-        return _started(task, _handle_of(reply))
+        except OSError as error:
+            raise DriverError(f"cannot start the task: {error}", recoverable=True) from None
+        return _started(task, _handle_of(await task.start(connection, request)))
+
+    async def _prepare_start(self, task: PluginTask, connection: Connection) -> Message:
+        """Make what the task needs, and the request for it."""
+        run, fifos = task.run, self._fifos(task)
+        has_image = self.capabilities.filesystem == "image"
+        await trio.Path(task.folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+        await trio.to_thread.run_sync(fifos.remove)
+        await fifos.capture(run, self.host.keeper)
+        if run.user and not has_image:
+            await trio.to_thread.run_sync(_let_user_in, run)
+        resolv_conf = await trio.Path(run.resolv_conf).read_text() if run.resolv_conf else ""
+        try:
+            fields = requests.task_fields(
+                run,
+                quirks=self.quirks,
+                node_id=self.host.agent_id,
+                fifos=fifos.paths,
+                resolv_conf=resolv_conf,
+                mounts_hosts_file=has_image and self.capabilities.mounts,
+                plugin_cpu_count=connection.process.cpu_count,
+            )
+            return protocol.messages.Task(**fields)
+        except ValueError:  # Its text would quote a value, which may be a secret.
+            raise DriverError(
+                "cannot start the task: its environment or config has text that is not UTF-8, "
+                "which a plugin cannot be sent. Encode that value, as with base64"
+            ) from None
 
     async def recover(self, run: Run) -> Started | None:
         task = await self._task(run)

@@ -13,7 +13,6 @@ T = TypeVar("T")
 
 async def save(file: Path, record: attrs.AttrsInstance) -> None:
     def write() -> None:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         new = file.with_suffix(".new")
         new.write_text(json.dumps(attrs.asdict(record)))
         new.replace(file)

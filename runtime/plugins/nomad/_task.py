@@ -12,6 +12,7 @@ from pathlib import Path
 from signal import Signals
 
 import attrs
+import structlog
 import trio
 
 from corelet.cgroupslib import count_oom_kills, find_own_cgroup, ticks_since_boot
@@ -22,7 +23,7 @@ from corelet.runtime.plugins.nomad import _protocol as protocol
 from corelet.runtime.plugins.nomad import _saved as saved
 from corelet.runtime.plugins.nomad._finder import find_task
 from corelet.runtime.plugins.nomad._processes import ProcessId
-from corelet.runtime.plugins.nomad._requests import Fields, task_id
+from corelet.runtime.plugins.nomad._requests import task_id
 from corelet.runtime.plugins.nomad._schema import SchemaConfig
 from corelet.runtime.plugins.nomad._supervisor import Connection, Supervisor
 from corelet.terminal import one_line
@@ -34,6 +35,8 @@ EXIT_NEWS_S = 60.0  # For a plugin to report the end of a task whose process is 
 _ANSWER_S = 20.0
 _AGAIN = Backoff(first_s=0.05, most_s=0.5)
 _WHILE_LOST = Backoff(first_s=0.25, most_s=5)
+
+log = structlog.get_logger()
 
 
 class TaskLostError(DriverError):
@@ -81,8 +84,9 @@ class PluginTask:
             self.record = attrs.evolve(record, has_started=True)
 
     async def note_start(self, connection: Connection) -> None:
-        self.record = TaskRecord(since_ticks=ticks_since_boot(), plugin=connection.process.id)
-        await saved.save(self.folder / "run.json", self.record)
+        record = TaskRecord(since_ticks=ticks_since_boot(), plugin=connection.process.id)
+        await saved.save(self.folder / "run.json", record)
+        self.record = record
 
     async def _update(self, **changes: object) -> None:
         assert self.record
@@ -90,9 +94,9 @@ class PluginTask:
         with contextlib.suppress(OSError):  # The older record only leaves more in doubt.
             await saved.save(self.folder / "run.json", self.record)
 
-    async def start(self, connection: Connection, fields: Fields) -> Message:
+    async def start(self, connection: Connection, request: Message) -> Message:
         try:
-            reply = await connection.channel.call(protocol.START_TASK, task=fields)
+            reply = await connection.channel.call(protocol.START_TASK, task=request)
         except GrpcError as error:
             await self._update(plugin=None)
             is_cut_off = isinstance(error, ChannelClosedError)
@@ -139,6 +143,7 @@ class PluginTask:
                 await self._update(has_started=True, process=await self._find_started(connection))
                 return True
             # A start cannot be cancelled, and would begin the task later on cpus that it has lost.
+            log.warning("restarting a plugin, to call off a start that an earlier agent asked for")
             plugin.send(Signals.SIGKILL)
             await plugin.wait_ended()
         await self._kill_strays(ENGINE_LAG_S if plugin else 0)
@@ -243,9 +248,11 @@ class PluginTask:
             with trio.fail_after(_ANSWER_S):
                 await self.call(protocol.SIGNAL_TASK, signal=number.name)
         except (DriverError, trio.TooSlowError) as error:
-            if self.process is None:
-                raise DriverError(f"cannot signal the task: {error or 'no answer'}") from None
-            self.process.send(number)
+            if self.process:
+                self.process.send(number)
+            elif self._result is None:
+                why = str(error) or "its plugin does not answer"
+                raise DriverError(f"cannot signal the task: {why}") from None
 
     async def destroy(self, kill: Callable[[], object]) -> None:
         """End the task, and have the plugin remove it. `kill` asks the plugin for the former."""

@@ -147,7 +147,13 @@ class DriverConformance:
         """Limits, and a change of cpus, reach only what is in the task's cgroup."""
         async with self._harness() as harness:
             run, pid = await _start_ready(harness, _AWAIT_GATE)
-            for directory in run.cgroup.directories:
+            directories, place = run.cgroup.directories, harness.cgroup_of(run).foreign
+            if self.driver.capabilities.cgroup != "given":
+                assert place and place.kind in ("inside", "adopted"), (
+                    "start must give the pid of a task that has a cpuset to itself"
+                )
+                directories = place.directories or directories
+            for directory in directories:
                 members = _members(Path(directory))
                 assert members and pid in {None, *members}, f"the task must be in {directory}"
 

@@ -12,7 +12,17 @@ from typing import Any
 import attrs
 import trio
 
-from corelet.cgroupslib import Partitions, Split, allowed_cpus, open_partitions, read_topology
+from corelet.cgroupslib import (
+    Partitions,
+    Split,
+    TaskCgroup,
+    allowed_cpus,
+    find_foreign_place,
+    open_partitions,
+    read_topology,
+    with_affinity_only_tasks,
+    with_foreign_tasks,
+)
 from corelet.drivers import (
     NO_CPUS,
     CpuSet,
@@ -46,6 +56,7 @@ class Harness:
     _nursery: trio.Nursery
     _serving: trio.CancelScope = attrs.Factory(trio.CancelScope)
     _runs: dict[str, TaskRun[Any]] = attrs.Factory(dict)
+    _found: dict[str, TaskCgroup] = attrs.Factory(dict)  # For a driver that chooses cgroups.
 
     @property
     def split(self) -> Split:
@@ -117,7 +128,14 @@ class Harness:
         started = await self.driver.start(run)
         assert isinstance(started, Started), f"start returned {started!r}, not Started"
         self._runs[run.id] = attrs.evolve(run, handle=started.handle)
+        if self.driver.capabilities.cgroup != "given" and started.pid:
+            place = find_foreign_place(run.cgroup, started.pid, run.cpus)
+            self._found[run.id] = attrs.evolve(run.cgroup, foreign=place)
         return self._runs[run.id], started.pid
+
+    def cgroup_of(self, run: TaskRun[Any]) -> TaskCgroup:
+        """The run's cgroup, with the place where its task was found if its driver chooses that."""
+        return self._found.get(run.id, run.cgroup)
 
     async def wait(self, run: TaskRun[Any]) -> ExitResult:
         self.waiting_for = "wait to report the task's end"
@@ -141,7 +159,8 @@ class Harness:
         await self.wait_until(lambda: text in self.output(run), f"{text!r} in the task's log")
 
     async def wait_gone(self, run: TaskRun[Any]) -> None:
-        await self.wait_until(lambda: not self.partitions.pids(run.cgroup), "its processes to end")
+        cgroup = self.cgroup_of(run)
+        await self.wait_until(lambda: not self.partitions.pids(cgroup), "its processes to end")
 
     async def wait_until(self, condition: Callable[[], bool], what: str) -> None:
         self.waiting_for = what
@@ -156,7 +175,7 @@ class Harness:
             with trio.move_on_after(_CLEAN_UP_S), contextlib.suppress(Exception):
                 await self.driver.destroy(run)
             await self.host.keeper.forget(run)
-            self.partitions.kill(run.cgroup, timeout_s=_CLEAN_UP_S)
+            self.partitions.kill(self.cgroup_of(run), timeout_s=_CLEAN_UP_S)
             self.partitions.remove(run.cgroup)
 
 
@@ -173,6 +192,7 @@ async def open_harness(
         directory = Path(tempfile.mkdtemp(prefix="corelet_conformance_"))
         stack.callback(shutil.rmtree, directory, ignore_errors=True)
         os.chmod(directory, 0o711)
+        (directory / "driver").mkdir(mode=0o700)
         partitions = open_partitions(directory.name, topology=read_topology())
         stack.callback(partitions.tear_down)
         keeper = await stack.enter_async_context(open_keeper(directory / "keeper", outlive=False))
@@ -180,8 +200,13 @@ async def open_harness(
         stack.callback(nursery.cancel_scope.cancel)
         harness = Harness(
             directory=directory,
-            partitions=partitions,
-            host=Host(agent_id=str(uuid.uuid4()), keeper=keeper),
+            partitions=with_foreign_tasks(with_affinity_only_tasks(partitions)),
+            host=Host(
+                agent_id=str(uuid.uuid4()),
+                keeper=keeper,
+                state_dir=directory / "driver",
+                tasks_outlive_agent=True,  # As they do a driver's instance.
+            ),
             make_driver=make_driver,
             task_config=task_config,
             nursery=nursery,

@@ -5,7 +5,7 @@ import sys
 
 LOADED_ON_DEMAND = {
     *("docker", "requests", "httpx", "pyroute2", "prometheus_client"),
-    *("gotpl", "yaml", "re2", "rich", "pygments"),
+    *("gotpl", "yaml", "re2", "rich", "pygments", "google.protobuf"),
 }
 START = """
 import importlib.util, sys

@@ -15,12 +15,12 @@ from benchmarks._growth import growth, history
 from benchmarks._neighbours import PICTURE, neighbours
 from benchmarks._processes import BUSYBOX
 from benchmarks._sizes import Sizes
-from benchmarks._starts import docker, overlap, starts
+from benchmarks._starts import docker, overlap, podman, starts
 from benchmarks._weight import weight
 
 _PARTS: dict[str, Callable[[Sizes], Iterator[Figure]]] = {
     part.__name__: part
-    for part in (starts, weight, docker, overlap, neighbours, growth, history, commands)
+    for part in (starts, weight, docker, overlap, podman, neighbours, growth, history, commands)
 }
 
 
@@ -50,7 +50,13 @@ def main() -> int:
     parts, sizes = _read_arguments()
     if os.geteuid() != 0:
         sys.exit("cannot start the agents: run this as root")
-    for program in (BUSYBOX, "dockerd", os.environ.get("NOMAD", "nomad")):
+    for program in (
+        BUSYBOX,
+        "dockerd",
+        "podman",
+        "nomad-driver-podman",
+        os.environ.get("NOMAD", "nomad"),
+    ):
         if not shutil.which(program):
             sys.exit(f"cannot find {program}: `make bench` installs it")
     print(HEADING)

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import attrs
 
 from benchmarks._processes import BUSYBOX, MARK
+from integration.support import podman
 from integration.support.engine import IMAGE
 
 T = TypeVar("T")
@@ -50,6 +51,8 @@ def shell_task(driver: str, name: str, script: str, *, hook: str = "", cores: in
     config = {"command": BUSYBOX, "args": ["sh", "-c", script, MARK]}
     if driver == "docker":
         config |= {"image": IMAGE, "network_mode": "host"}
+    elif driver == "podman":
+        config |= {"image": podman.IMAGE, "network_mode": "host"}
     return {
         "Name": name,
         "Driver": driver,

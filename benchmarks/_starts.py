@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 
-from benchmarks._agents import Subject, open_docker, under_both
+from benchmarks._agents import Subject, open_corelet, open_docker, under_both
 from benchmarks._figures import Figure
 from benchmarks._jobs import quiet_task, running, shell_task, stamp, until
 from benchmarks._processes import BUSYBOX, process_table, task_shells
 from benchmarks._sizes import Sizes
 from integration.support.engine import IMAGE, Engine
+from integration.support.podman import open_podman
 
 _DOCKER_ALLOWANCE_MS = 30
 
@@ -58,6 +59,16 @@ def overlap(sizes: Sizes) -> Iterator[Figure]:
         )
     for driver, theirs, ours in zip(drivers, *results, strict=True):
         yield Figure(f"core_overlap_ms, {driver}, worst of {samples}", ours, theirs).under(0)
+
+
+def podman(sizes: Sizes) -> Iterator[Figure]:
+    """Only corelet is measured, since it is the agent that moves a container, not the plugin."""
+    samples = max(sizes.runs // 2, 1)
+    with open_podman() as service, open_corelet(config=service.config()) as agent:
+        agent.wait_driver("podman")
+        worst = max(_overlaps_ms(agent.address, "podman", samples))
+        agent.purge()
+    yield Figure(f"core_overlap_ms, podman, worst of {samples}", worst).under(0)
 
 
 def first_instruction_ms(address: str, driver: str, *, quiet_s: float = 0) -> float:

@@ -66,6 +66,7 @@ class AllocatedResources:
     ports: tuple[AllocatedPort, ...] = ()
     mbits: Mapping[str, int] = attrs.field(factory=dict)  # By network card.
     bound_memory_mb: Mapping[int, int] = attrs.field(factory=dict)  # By NUMA node, at the peak.
+    resizes: int = 0  # How often an update in place has changed a task's size.
 
 
 @attrs.frozen(kw_only=True)

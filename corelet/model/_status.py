@@ -93,6 +93,7 @@ class AllocStatus:
     has_disk: bool = False  # It has taken over all that was left of its slot's sticky disk.
     health: AllocHealth | None = None
     bridge_address: str = ""
+    resizes_done: int = 0  # It equals the allocation's `resizes` once the latest is in force.
 
     @property
     def is_terminal(self) -> bool:

@@ -389,7 +389,7 @@ class Scheduler:
         txn = self._committer.begin()
         changed = take_statuses(txn, statuses)
         _maintenance.update_node(txn, self._node)
-        if changed.ended or txn.changes_node:
+        if changed.ended or changed.resized or txn.changes_node:
             self._to_evaluate |= self.state.waiting
         self._to_evaluate |= changed.ended | changed.judged
         self._to_collect |= changed.ended | changed.moved_disk

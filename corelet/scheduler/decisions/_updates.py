@@ -2,7 +2,7 @@
 
 import attrs
 
-from corelet.model import Job, Task, TaskGroup
+from corelet.model import Job, Task, TaskGroup, resizes_live
 from corelet.model._services import Consul
 
 # Every other field replaces the allocation, so a field that is added later is safe by default.
@@ -23,8 +23,9 @@ def needs_replacing(old: Job, new: Job, group_name: str) -> bool:
     return _replacing_fields(old, group_name) != _replacing_fields(new, group_name)
 
 
-def task_needs_replacing(old: Task, new: Task) -> bool:
-    return _fields(old, _IN_PLACE_FOR_TASK) != _fields(new, _IN_PLACE_FOR_TASK)
+def task_needs_replacing(old: Task, new: Task, *, is_live: bool) -> bool:
+    """`is_live` says that the task resizes live."""
+    return _task_fields(old, is_live) != _task_fields(new, is_live)
 
 
 def with_counts(job: Job, counts: dict[str, int]) -> Job:
@@ -39,11 +40,20 @@ def counts_of(job: Job) -> dict[str, int]:
 def _replacing_fields(job: Job, group_name: str) -> object:
     group = next(group for group in job.task_groups if group.name == group_name)
     tasks = {
-        task.name: _fields(task, _IN_PLACE_FOR_TASK)
+        task.name: _task_fields(task, resizes_live(job, group, task))
         | {"meta": {**job.meta, **group.meta, **task.meta}}
         for task in group.tasks
     }
     return _fields(group, _IN_PLACE_FOR_GROUP | {"meta"}) | {"tasks": tasks}
+
+
+def _task_fields(task: Task, is_live: bool) -> dict[str, object]:
+    fields = _fields(task, _IN_PLACE_FOR_TASK)
+    if is_live:  # Any size will do, but no task moves between `share` and `reserve`.
+        cores = min(task.resources.cores, 1)
+        sizeless = attrs.evolve(task.resources, cores=cores, cpu=0, memory_mb=0, memory_max_mb=0)
+        fields["resources"] = sizeless
+    return fields
 
 
 def _fields(block: Task | TaskGroup, left_out: set[str]) -> dict[str, object]:

@@ -20,6 +20,7 @@ from corelet.model import (
     DesiredStatus,
     Job,
     JobType,
+    TaskResources,
     UpdateStrategy,
 )
 from corelet.placement import Refusal
@@ -169,6 +170,8 @@ class AllocRecord(_RowWithId):
     group: str
     index: int
     allocated: AllocatedResources
+    # What it held before its latest resize. It holds that too until the node is done.
+    former_resources: Mapping[str, TaskResources] = attrs.field(factory=dict)
     victims: tuple[str, ...] = ()
     starts_after: tuple[str, ...] = ()  # Its victims, and those that were stopping already.
     preempted_by: str = ""
@@ -194,6 +197,10 @@ class AllocRecord(_RowWithId):
     def is_live(self) -> bool:
         """Whether it holds resources, as it does until the runtime says that it is over."""
         return not self.status.is_terminal
+
+    @property
+    def is_resizing(self) -> bool:
+        return bool(self.former_resources) and self.status.resizes_done != self.allocated.resizes
 
     @property
     def holds_slot(self) -> bool:

@@ -8,6 +8,7 @@ import attrs
 
 from corelet.errors import NotFoundError
 from corelet.model import PREEMPT_BY_DEFAULT, Allocation, AllocStatus, ClientStatus, Node, quote
+from corelet.placement import larger_of
 from corelet.scheduler.state._node_records import Maintenance, NodePool
 from corelet.scheduler.state._records import (
     AllocRecord,
@@ -253,13 +254,18 @@ class State:
             self.desired[new.id] = new.with_job(self.view_alloc(new).version.job)
             self.desired_index = self.index
         if new.is_live:
-            self.live[new.id] = _as_granted(self.desired[new.id], new.status)
+            desired = self.desired[new.id]
+            held = as_granted(desired, new.status)
+            if new.is_resizing:
+                both = larger_of(desired.resources, new.former_resources)
+                held = attrs.evolve(desired, resources=larger_of(held.resources, both))
+            self.live[new.id] = held
         else:
             self.live.pop(new.id, None)
             self.finished_with_files[new.id] = None
 
 
-def _as_granted(alloc: Allocation, status: AllocStatus) -> Allocation:
+def as_granted(alloc: Allocation, status: AllocStatus) -> Allocation:
     """Replace the proposed cpus, memory nodes and devices with those that the node granted."""
     resources = {
         task: attrs.evolve(

@@ -125,8 +125,8 @@ class Transaction:
         return str(uuid.UUID(int=self.rng.getrandbits(128), version=4))
 
     def live_allocs(self) -> list[Allocation]:
-        """List the allocations that hold resources, with those that were just placed."""
-        return [*self.state.live.values(), *self.placed]
+        """List the allocations that hold resources, with those just placed or resized."""
+        return list((self.state.live | {alloc.id: alloc for alloc in self.placed}).values())
 
     @property
     def node(self) -> Node:

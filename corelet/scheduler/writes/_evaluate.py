@@ -27,6 +27,7 @@ from corelet.scheduler.state._records import (
 from corelet.scheduler.state._transaction import Transaction
 from corelet.scheduler.writes import _children, _deployments
 from corelet.scheduler.writes._placing import Placer, suits_node
+from corelet.scheduler.writes._resizing import resize_in_place
 from corelet.scheduler.writes._sticky_disks import disk_holders
 
 _NOT_NEEDED = "alloc not needed due to job update"
@@ -140,6 +141,9 @@ class _Evaluator:
         elif step.action == "replace":
             self._txn.stop_alloc(step.alloc.id, _UPDATED, is_retired=False)
         elif step.action == "update":
+            if refusal := resize_in_place(self._txn, step.alloc, self.job):
+                self._leave_unplaced(step, refusal)
+                return
             allocs.update(
                 step.alloc.id,
                 version=self.current.number,

@@ -11,11 +11,12 @@ from corelet.terminal import well_formed
 
 @attrs.frozen
 class ChangedJobs:
-    """The jobs of which an allocation has ended, been judged, or taken over a sticky disk."""
+    """The jobs of which an allocation has ended, been judged or resized, or taken a disk."""
 
     ended: set[str] = attrs.Factory(set)
     judged: set[str] = attrs.Factory(set)
     moved_disk: set[str] = attrs.Factory(set)
+    resized: set[str] = attrs.Factory(set)
 
 
 def take_statuses(txn: Transaction, statuses: Iterable[AllocStatus]) -> ChangedJobs:
@@ -30,6 +31,8 @@ def take_statuses(txn: Transaction, statuses: Iterable[AllocStatus]) -> ChangedJ
             changed.ended.add(old.uid)
         elif status.health != old.status.health:
             changed.judged.add(old.uid)
+        if status.resizes_done != old.status.resizes_done:
+            changed.resized.add(old.uid)
         if old.disk_from and status.took_over_disk and not old.status.took_over_disk:
             changed.moved_disk.add(old.uid)
     return changed

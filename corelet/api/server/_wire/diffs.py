@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from corelet.api.server._wire.common import Wire
-from corelet.model import Job, TaskGroup, job_to_wire
+from corelet.model import Job, TaskGroup, job_to_wire, resizes_live
 from corelet.scheduler import task_needs_replacing
 
 _TEXT_MAPS = ("Meta", "Env")  # Shown as fields of their block, such as `Env[NAME]`.
@@ -19,7 +19,7 @@ def job_diff(old: Job | None, new: Job, updates: Mapping[str, Mapping[str, int]]
     old_groups = {group.name: group for group in old.task_groups} if old else {}
     new_groups = {group.name: group for group in new.task_groups}
     groups = [
-        _group(name, was, now, old_groups.get(name), new_groups.get(name))
+        _group(name, was, now, old_groups.get(name), new_groups.get(name), new)
         | {"Updates": updates.get(name)}
         for name, was, now in _pairs(before, after, "TaskGroups")
     ]
@@ -35,7 +35,7 @@ def _pairs(before: Wire, after: Wire, key: str) -> Iterator[tuple[str, Wire, Wir
 
 
 def _group(
-    name: str, before: Wire, after: Wire, old: TaskGroup | None, new: TaskGroup | None
+    name: str, before: Wire, after: Wire, old: TaskGroup | None, new: TaskGroup | None, job: Job
 ) -> Wire:
     old_tasks = {task.name: task for task in old.tasks} if old else {}
     new_tasks = {task.name: task for task in new.tasks} if new else {}
@@ -43,8 +43,9 @@ def _group(
     for task_name, was, now in _pairs(before, after, "Tasks"):
         task = _block(task_name, was, now, ("Name",))
         effect = {"Added": "create", "Deleted": "destroy"}.get(task["Type"])
-        if task["Type"] == "Edited":
-            replaces = task_needs_replacing(old_tasks[task_name], new_tasks[task_name])
+        if new and task["Type"] == "Edited":
+            is_live = resizes_live(job, new, edited := new_tasks[task_name])
+            replaces = task_needs_replacing(old_tasks[task_name], edited, is_live=is_live)
             effect = "create/destroy update" if replaces else "in-place update"
         tasks.append(task | {"Annotations": [f"forces {effect}"] if effect else None})
     diff = _block(name, before, after, ("Name", "Tasks"), tasks)

@@ -31,6 +31,7 @@ from corelet.api.server._routing import (
     refuse_if_set,
     render,
 )
+from corelet.api.server._scaling import visible_policies
 from corelet.api.server._scheduler_configuration import read_configuration, write_configuration
 from corelet.api.server._variables import visible_variables
 from corelet.api.server._wire import nodes
@@ -41,7 +42,7 @@ from corelet.model import quote
 MAX_MATCHES = 20
 _SEE_NAMESPACE = Rule("a right in the namespace", lambda held, _, name: held.sees_namespace(name))
 _SEE_JOB = in_namespace("list-jobs", "read-job")
-_NOT_HERE = ("host_volumes", "plugins", "scaling_policy", "volumes")
+_NOT_HERE = ("host_volumes", "plugins", "volumes")
 
 
 class _Namespace(msgspec.Struct, rename="pascal", forbid_unknown_fields=True):
@@ -74,19 +75,19 @@ async def _nodes(call: ApiCall) -> Response:
     return await page(call, found, lambda view: view.node.id, stub, index)
 
 
-def _check_node(call: ApiCall) -> None:
+def check_node(call: ApiCall) -> None:
     if call.id != call.node.id:
         raise ApiError(404, f"node not found: the only node is {call.node.id}")
 
 
 async def _node(call: ApiCall) -> Response:
-    _check_node(call)
+    check_node(call)
     index = await call.block(lambda: call.state.node.modify_index)
     return json_response(nodes.node(call.state.node, call.scheduler.settings), index=index)
 
 
 async def _node_allocs(call: ApiCall) -> Response:
-    _check_node(call)
+    check_node(call)
     state = call.state
     index = await call.block(lambda: max(state.allocs.index, state.jobs.index))
     allocs, node = state.list_allocs(), call.node
@@ -130,7 +131,7 @@ async def _delete_namespace(call: ApiCall) -> Response:
 
 async def _search(call: ApiCall) -> Response:
     body, state = await call.body(_Search), call.state
-    held, pool = call.permissions, call.node.node_pool
+    held = call.permissions
     names: dict[str, list[str]] = {
         "jobs": [
             job.record.id for job in state.list_jobs() if call.sees(job.record.namespace, _SEE_JOB)
@@ -145,7 +146,8 @@ async def _search(call: ApiCall) -> Response:
             row.id for row in state.deployments.values() if call.sees(row.namespace, READ_JOB)
         ],
         "nodes": [call.node.id] if held.allows_node("read") else [],
-        "node_pools": [pool] if held.allows_node_pool(pool, "read") else [],
+        "node_pools": [name for name in state.node_pools if held.allows_node_pool(name, "read")],
+        "scaling_policy": [policy.id for policy in visible_policies(call)],
         "namespaces": [name for name in state.namespaces if held.sees_namespace(name)],
         "vars": [var.path for var in visible_variables(call)],
     } | {context: [] for context in _NOT_HERE}

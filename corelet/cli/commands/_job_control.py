@@ -25,6 +25,8 @@ from corelet.cli.client._follow import (
     wait_evaluated,
     wait_stopped,
 )
+from corelet.cli.commands._job_tags import tagged_version
+from corelet.cli.commands._options import seconds
 from corelet.terminal import one_line
 
 
@@ -79,15 +81,6 @@ def _batch_size(text: str) -> str:
     return text
 
 
-def _seconds(text: str) -> float:
-    from corelet.jobspec import hcl
-
-    try:
-        return max(0, min(hcl.to_duration(text), 2**62)) / 1e9
-    except hcl.HclError:
-        raise UsageError(f"{text!r} is no duration. Write one such as 30s.") from None
-
-
 @client_command()
 @job_argument
 @option("group", "groups", multiple=True, metavar="NAME", help="Only this group. May be repeated.")
@@ -104,7 +97,7 @@ def _seconds(text: str) -> float:
 @no_shutdown_delay_flag
 @option("batch-size", default="1", metavar="N|N%", read=_batch_size, help="How many at once.")
 @option(
-    "batch-wait", "wait_s", metavar="DURATION", read=_seconds, default=0, help="Pause between them."
+    "batch-wait", "wait_s", metavar="DURATION", read=seconds, default=0, help="Pause between them."
 )
 @option("on-error", **one_of("ask", "fail"), default="ask", help="After a failure.")
 @flag("yes", help="Ask nothing: take a part of an ID, and go on after a failure.")
@@ -261,13 +254,15 @@ def _replace(api: Api, job: Wire, old: Wire, no_shutdown_delay: bool, verbose: b
 
 @client_command()
 @job_argument
-@argument("version", read=whole_number(0))
+@argument("version", metavar="VERSION|TAG")
 @detach_flag
 @verbose_flag
-def revert(api: Api, prefix: str, version: int, detach: bool, verbose: bool) -> int:
+def revert(api: Api, prefix: str, version: str, detach: bool, verbose: bool) -> int:
     """Run an earlier version of a job again, as a new version."""
     job = find_job(api, prefix)
-    body = {"JobID": job["ID"], "JobVersion": version}
+    is_number = version.isascii() and version.isdecimal()
+    number = whole_number(0)(version) if is_number else tagged_version(api, job, version)
+    body = {"JobID": job["ID"], "JobVersion": number}
     return _change(api, job, "revert", body, detach, verbose)
 
 

@@ -37,7 +37,7 @@ def status(
     if as_json:
         say_json([_details(api, job, all_allocs) for job in jobs])
     elif prefix is None:
-        say(_job_table(jobs, api.namespace == "*") if jobs else "No running jobs")
+        say(job_table(jobs, api.namespace == "*") if jobs else "No running jobs")
     elif short:
         say(_job_fields(jobs[0]))
     elif jobs[0].get("Periodic") or (jobs[0].get("ParameterizedJob") and not jobs[0]["Dispatched"]):
@@ -90,7 +90,11 @@ def history(api: Api, prefix: str, with_diffs: bool, version: int | None, as_jso
 
 def _describe_version(job: Wire, diff: Wire | None) -> str:
     when = timestamp(job["SubmitTime"])
-    head = fields({"Version": job["Version"], "Stable": job["Stable"], "Submit Date": when})
+    tag = job.get("VersionTag") or {}
+    shown = {"Version": job["Version"], "Stable": job["Stable"], "Submit Date": when}
+    head = fields(
+        shown | {"Tag Name": tag.get("Name"), "Tag Description": tag.get("Description") or None}
+    )
     return "\n".join([head, *(diff_lines("Job", diff, False) if diff else ())])
 
 
@@ -107,14 +111,14 @@ def _details(api: Api, job: Wire, all_allocs: bool) -> Wire:
 def _children(api: Api, parent: Wire) -> str:
     found = api.in_namespace(parent).get("jobs", prefix=f"{parent['ID']}/")
     children = [job for job in found if job["ParentID"] == parent["ID"]]
-    return "Launched Jobs\n" + (_job_table(children, False) if children else "None yet")
+    return "Launched Jobs\n" + (job_table(children, False) if children else "None yet")
 
 
 def _status_of(job: Wire) -> str:
     return f"{job['Status']}{' (stopped)' if job.get('Stop') else ''}"
 
 
-def _job_table(jobs: list[Wire], with_namespace: bool) -> str:
+def job_table(jobs: list[Wire], with_namespace: bool) -> str:
     keys = ["ID", *(["Namespace"] if with_namespace else []), "Type", "Priority"]
     rows = (
         [*(job[key] for key in keys), _status_of(job), timestamp(job["SubmitTime"])] for job in jobs

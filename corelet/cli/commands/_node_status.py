@@ -1,7 +1,17 @@
 """The command that shows nodes."""
 
 from corelet.cli._flags import UsageError, argument, flag
-from corelet.cli._format import CliError, cpu_list, fields, say, say_json, say_sections, size, table
+from corelet.cli._format import (
+    CliError,
+    cpu_list,
+    fields,
+    say,
+    say_json,
+    say_sections,
+    size,
+    table,
+    wire_time,
+)
 from corelet.cli._format import short as short_id
 from corelet.cli.client._api import Api, Wire
 from corelet.cli.client._command import client_command, json_flag, verbose_flag
@@ -34,7 +44,7 @@ def status(
     if is_self and prefix:
         raise UsageError("-self cannot go with a node's ID. Drop one.")
     if is_self:
-        prefix = _own_node_id(api)
+        prefix = own_node_id(api)
     if prefix is None:
         if stats:
             raise UsageError("-stats is for one node. Add its ID, or -self.")
@@ -44,7 +54,7 @@ def status(
         elif quiet:
             say("\n".join(node["ID"] for node in nodes))
         else:
-            say(_node_table(api, nodes, counts_allocs, verbose) if nodes else "No nodes registered")
+            say(node_table(api, nodes, counts_allocs, verbose) if nodes else "No nodes registered")
         return
     node = find_node(api, prefix)
     if as_json:
@@ -58,6 +68,7 @@ def status(
         say_sections(
             _node_fields(node),
             _drivers(node),
+            _events(node),
             _allocated(node, [alloc for alloc in allocs if not is_over(alloc)]),
             _load(api.get("client/stats", node_id=node["ID"])) if stats else "",
             "Allocations\n" + alloc_table(allocs, verbose),
@@ -65,7 +76,7 @@ def status(
         )
 
 
-def _own_node_id(api: Api) -> str:
+def own_node_id(api: Api) -> str:
     client = api.get("agent/self")["stats"].get("client")
     if not client:
         raise CliError("cannot use -self: this agent is only a server. Give a node's ID.")
@@ -76,7 +87,7 @@ def _allocs_on(api: Api, node: Wire) -> list[Wire]:
     return api.get(f"node/{node['ID']}/allocations") or []
 
 
-def _node_table(api: Api, nodes: list[Wire], counts_allocs: bool, verbose: bool) -> str:
+def node_table(api: Api, nodes: list[Wire], counts_allocs: bool, verbose: bool) -> str:
     keys = ("NodePool", "Datacenter", "Name", "NodeClass", "SchedulingEligibility", "Status")
     headings = ["ID", "Node Pool", "DC", "Name", "Class", "Eligibility", "Status"]
     rows = [[short_id(node["ID"], verbose), *map(node.get, keys)] for node in nodes]
@@ -95,10 +106,26 @@ def _node_fields(node: Wire) -> str:
             "Node Pool": node.get("NodePool"),
             "Class": node.get("NodeClass"),
             "DC": node["Datacenter"],
+            "Drain": _drain(node),
             "Eligibility": node.get("SchedulingEligibility"),
             "Status": node["Status"],
         }
     )
+
+
+def _drain(node: Wire) -> str:
+    if not (strategy := node.get("DrainStrategy")):
+        return "false"
+    deadline = wire_time(strategy.get("ForceDeadline"), never="none")
+    return f"true; deadline {deadline}{'; ignoring system jobs' * strategy['IgnoreSystemJobs']}"
+
+
+def _events(node: Wire) -> str:
+    rows = [
+        (wire_time(event["Timestamp"]), event["Subsystem"], event["Message"])
+        for event in reversed(node.get("Events") or ())
+    ]
+    return "Node Events\n" + table(("Time", "Subsystem", "Message"), rows) if rows else ""
 
 
 def _drivers(node: Wire) -> str:

@@ -65,7 +65,7 @@ def get(api: Api, path: str, item: str | None, out: str | None) -> None:
     found = api.get_if_any(f"var/{path.strip('/')}")
     if found is None:
         raise CliError(f"cannot find the variable {path!r}. Try `corelet var list`.")
-    items = found["Items"]
+    items = found.get("Items") or {}
     if item is not None:
         if item not in items:
             raise CliError(f"cannot find the item {item!r}. There are: {', '.join(sorted(items))}")
@@ -73,7 +73,11 @@ def get(api: Api, path: str, item: str | None, out: str | None) -> None:
     elif _wants_json(out):
         say_json(found)
     else:
-        say_sections(fields(_summary(found)), "Items\n" + fields(dict(sorted(items.items()))))
+        ttl = (found.get("Lock") or {}).get("TTL")
+        say_sections(
+            fields(_summary(found) | {"Lock TTL": ttl}),
+            "Items\n" + fields(dict(sorted(items.items()))),
+        )
 
 
 @client_command(unsupported="per-page page-token filter template ui")
@@ -130,7 +134,9 @@ def _item(number: int, pair: str) -> tuple[str, str]:
 def _explained(error: ResponseError, path: str) -> CliError:
     if error.status != 409:  # A 409's body holds the variable's values, so it is never shown.
         return error
-    return CliError(f"cannot change {path!r}: its index is another. See `corelet var list`.")
+    return CliError(
+        f"cannot change {path!r}: it is locked, or its index is another. See `corelet var get`."
+    )
 
 
 def _summary(variable: Wire) -> dict[str, object]:

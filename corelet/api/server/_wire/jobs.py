@@ -9,7 +9,7 @@ from corelet.api.server._wire.common import Wire, indexes, timestamp
 from corelet.api.server._wire.diffs import job_diff
 from corelet.api.server._wire.evals import failed_groups
 from corelet.api.server._wire.scaling import add_policy_records
-from corelet.model import ClientStatus, Node, job_to_wire
+from corelet.model import ClientStatus, Job, Node, job_to_wire
 from corelet.scheduler import (
     AllocRecord,
     CommandResult,
@@ -91,6 +91,21 @@ def job_stub(view: JobView, summary: JobCounts, *, with_meta: bool) -> Wire:
         "JobSummary": job_summary(view, summary),
     }
     return stub | {"Meta": job.meta} if with_meta and job.meta else stub
+
+
+def job_actions(job: Job) -> list[Wire]:
+    return [
+        {
+            "Name": action.name,
+            "Command": action.command,
+            "Args": action.args or None,
+            "TaskName": task.name,
+            "TaskGroupName": group.name,
+        }
+        for group in job.task_groups
+        for task in group.tasks
+        for action in task.actions
+    ]
 
 
 def job_summary(view: JobView, summary: JobCounts) -> Wire:

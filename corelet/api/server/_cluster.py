@@ -72,7 +72,8 @@ async def _nodes(call: ApiCall) -> Response:
     index = await call.block(lambda: state.node.modify_index)
     found = [state.node] if call.node.id.startswith(call.text("prefix")) else []
     stub = partial(nodes.node_stub, settings=settings, with_resources=resources, with_os=with_os)
-    return await page(call, found, lambda view: view.node.id, stub, index)
+    in_full = partial(nodes.node, settings=settings)
+    return await page(call, found, lambda view: view.node.id, stub, index, in_full=in_full)
 
 
 def check_node(call: ApiCall) -> None:

@@ -194,10 +194,12 @@ class _Reader:
         return given
 
     def _unknown(self, cls: type, key: object, item: object, path: WirePath) -> None:
+        if not item:  # Newer clients and servers send their new fields, set or not.
+            return
         if not self._is_stored:
             known = (wire_name(name) for name, _ in _schema(cls).values())
             self._refuse(path, f"there is no such field; {suggest(str(key), known, 'remove it')}")
-        elif item:  # Newer servers send their new fields whether or not the job sets them.
+        else:
             message = (
                 f"cannot run a job with the field {quote(key)} in its {cls.__name__}: "
                 "this version of corelet does not know it; remove it"

@@ -185,8 +185,9 @@ def delete_namespace(txn: Transaction, name: str) -> None:
             continue
         if job.record.status != "dead":
             raise ConflictError(
-                f"cannot delete the namespace {quote(name)}: its job {quote(job.record.id)} is "
-                f"{job.record.status}. Stop its jobs first."
+                # Terraform tries again only if it finds "has non-terminal jobs".
+                f"cannot delete the namespace {quote(name)}: it has non-terminal jobs, as its job "
+                f"{quote(job.record.id)} is {job.record.status}. Stop its jobs first."
             )
         txn.jobs.update(job.record.uid, is_purged=True)
         _drop_deployments(txn, job.record.uid)

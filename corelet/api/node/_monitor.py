@@ -93,7 +93,7 @@ class _LogStream(Response):
             async with until_disconnect(request):
                 while scope["method"] != "HEAD":
                     data = self._lines.take()
-                    body = data if self._is_plain else frame_to_json(Frame(data))
+                    body = data if self._is_plain else frame_to_json(Frame(data=data))
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                     with trio.move_on_after(HEARTBEAT_S):
                         await self._lines.added.wait()

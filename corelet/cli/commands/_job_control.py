@@ -25,8 +25,8 @@ from corelet.cli.client._follow import (
     wait_evaluated,
     wait_stopped,
 )
+from corelet.cli.commands._durations import seconds
 from corelet.cli.commands._job_tags import tagged_version
-from corelet.cli.commands._options import seconds
 from corelet.terminal import one_line
 
 

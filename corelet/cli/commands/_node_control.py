@@ -17,8 +17,8 @@ from corelet.cli.client._api import Api, Wire
 from corelet.cli.client._command import client_command, json_flag
 from corelet.cli.client._find import complete_node, find_node
 from corelet.cli.client._follow import is_over
+from corelet.cli.commands._durations import seconds
 from corelet.cli.commands._node_status import own_node_id
-from corelet.cli.commands._options import seconds
 from corelet.terminal import one_line
 
 _DEFAULT_DEADLINE_S = 3600

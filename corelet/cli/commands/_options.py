@@ -1,11 +1,11 @@
-"""The flags and error handling that several commands share."""
+"""The flags and error handling of the commands that read files on this host."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from corelet.cli._flags import PAIRS, UsageError, argument, combined, option
+from corelet.cli._flags import PAIRS, argument, combined, option
 from corelet.cli._format import CliError, warn
 from corelet.errors import first_error
 
@@ -21,16 +21,6 @@ job_variables = combined(
     option("var-file", "var_files", metavar="FILE", **_PATHS, help="Read variables from a file."),
 )
 config_paths = option("config", "configs", metavar="PATH", **_PATHS, help=_CONFIG_HELP)
-
-
-def seconds(text: str) -> float:
-    """Reads a flag's duration."""
-    from corelet.durations import parse_duration
-
-    try:
-        return max(0, min(parse_duration(text), 2**62)) / 1e9
-    except ValueError:
-        raise UsageError(f"{text!r} is no duration. Write one such as 30s.") from None
 
 
 def read_config(paths: Sequence[Path]) -> "AgentConfig":

@@ -11,7 +11,7 @@ from corelet.cli._flags import argument, flag, option, whole_number
 from corelet.cli._format import CliError, warn
 from corelet.cli.client._api import Api, ResponseError, Wire
 from corelet.cli.client._command import client_command
-from corelet.cli.commands._options import seconds
+from corelet.cli.commands._durations import seconds
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RENEW_AGAIN_S = 1.0

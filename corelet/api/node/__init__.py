@@ -3,8 +3,8 @@
 from starlette.routing import BaseRoute
 
 from corelet.api.node._action import action_route
+from corelet.api.node._migration import migration_routes
 from corelet.api.node._monitor import FollowLog, monitor_route
-from corelet.api.node._snapshot import snapshot_route
 from corelet.runtime.operations import Operations
 
 

@@ -20,9 +20,9 @@ from corelet.runtime.operations import OperationError, Operations
 _READERS = 4
 
 
-def snapshot_route(
+def migration_routes(
     operations: Operations, allocs_dir: Path, is_token_for: Callable[[str, str], bool]
-) -> BaseRoute:
+) -> list[BaseRoute]:
     """Make the route. It takes only the token that servers make for that allocation's migration."""
     threads = trio.CapacityLimiter(_READERS)
 
@@ -37,7 +37,7 @@ def snapshot_route(
             raise ApiError(error.http_status, str(error)) from None
         return _Archive(allocs_dir / alloc.id, alloc, threads)
 
-    return ApiRoute("/v1/client/allocation/{id}/snapshot", snapshot, needs=PUBLIC)
+    return [ApiRoute("/v1/client/allocation/{id}/snapshot", snapshot, needs=PUBLIC)]
 
 
 class _Archive(Response):

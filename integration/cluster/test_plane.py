@@ -241,7 +241,6 @@ def test_what_the_node_cannot_run_fails_alone_and_says_why(shared):
     refused = {
         "comand": job("a", group=NO_RESCHEDULE).replace("command =", "comand ="),
         "sideways": job("b", group=NO_RESCHEDULE, task='meta { corelet_numa = "sideways" }'),
-        "migrate": job("c", group=f"{NO_RESCHEDULE}\nephemeral_disk {{ migrate = true }}"),
     }
     ids = {word: api.submit(hcl) for word, hcl in refused.items()}
     api.run(job("fine"))
@@ -580,7 +579,7 @@ def test_a_job_from_the_servers_equals_the_one_from_the_api(version, newer_field
         for ours, wire in zip(
             jobs, trio.run(fetch_all, cluster.api.rpc_address, jobs), strict=True
         ):
-            for group in (one for one in ours.task_groups if not one.ephemeral_disk.migrate):
+            for group in ours.task_groups:
                 (theirs,) = read_job(wire, group.name, lambda job: ()).task_groups
                 names = differing(what_runs(theirs), what_runs(group))
                 found |= {f"{ours.type} {name}" if name == "update" else name for name in names}

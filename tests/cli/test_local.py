@@ -77,8 +77,8 @@ def test_a_mistake_is_shown_at_its_line(corelet, command, right, wrong, where, a
 @pytest.mark.parametrize(
     ("right", "instead", "name"),
     [
-        ("      config {", 'action "a" { command = "x" }\nconfig {', "action"),
-        ('  group "g" {', 'type = "system"\ngroup "g" {\nupdate { canary = 1 }', "canary"),
+        ("      config {", 'kind = "x"\nconfig {', "kind"),
+        ('  group "g" {', 'group "g" {\ndisconnect {}', "disconnect"),
         (
             '"raw_exec"\n      config {',
             '"docker"\nconfig {\nimage = "x"\nprivileged = true',

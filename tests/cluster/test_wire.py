@@ -45,12 +45,11 @@ def test_a_payload_is_unpacked_and_what_only_servers_read_is_left_to_them():
 @pytest.mark.parametrize(
     ("changes", "why"),
     [
-        ({"task": {"Vault": {"Role": "r"}}}, "task 't': cannot run a job with 'vault'"),
+        ({"task": {"Kind": "x"}}, "task 't': cannot run a job with kind = 'x'"),
         ({"task": {"Novel": True}}, "the field 'Novel' in its Task"),
         ({"task": {"Name": ".."}}, "cannot name a task '..'"),
         ({"task": {"Meta": {"corelet_numa": "sideways"}}}, "'sideways' is unknown"),
         ({"task": {"KillTimeout": "soon"}}, "cannot read 'KillTimeout': write a whole number"),
-        ({"group": {"EphemeralDisk": {"Migrate": True, "SizeMB": 300}}}, "sticky = true"),
         ({"ID": "../../etc"}, "not a UUID"),
         ({"Job": None}, "cannot read the allocation"),
         ({"TaskGroup": "gone"}, "cannot read the allocation"),

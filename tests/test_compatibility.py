@@ -9,7 +9,7 @@ import attrs
 
 from corelet import api
 from corelet.agent.config import _schema as settings
-from corelet.api import server
+from corelet.api import node, server
 from corelet.jobspec._schema import LABEL, SCHEMA
 from corelet.model import Job, Task
 from corelet.model.validate._unsupported import _ALSO_ACCEPTED, REFUSED
@@ -67,7 +67,7 @@ def job_fields(block, table, cls):
 
 
 def served_routes():
-    for package in (api, server):
+    for package in (api, node, server):
         for make in (
             getattr(package, name) for name in dir(package) if re.fullmatch("[a-z]+_routes", name)
         ):

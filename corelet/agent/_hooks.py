@@ -28,7 +28,7 @@ def list_hooks(
     catalogues = dict.fromkeys(providers, catalogue)
     services = hooks.ServiceRegistrar(catalogues, node, results, consul and consul.services)
     alloc_hooks = (
-        hooks.StickyDisk(),
+        hooks.StickyDisk(cluster.disks.fetch if cluster else None),
         orphans,
         *(cluster.alloc_hooks if cluster else ()),
         resources.identities.for_allocs(),

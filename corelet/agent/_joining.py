@@ -57,6 +57,8 @@ class Joining:
             meta=client.node.meta,
             collection=collection_settings(self._agent, self._data),
             max_allocs=self._config.max_allocs,
+            serves_tls=self._agent.http.tls is not None,
+            http_tls=lambda: self._http_tls,
         )
         cluster = Cluster(self._rpc, settings, store, node_id)
         await cluster.restore()

@@ -12,7 +12,7 @@ import queue
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import structlog
 
@@ -25,6 +25,13 @@ MAX_VALUE_CHARACTERS = 8192
 _LAST_WRITE_S = 2.0
 _LEVEL_OF_METHOD = {"warning": "warn", "exception": "error", "critical": "error"}
 _BARE_VALUE = re.compile(r"[\w.,:/@+\[\]-]+", re.ASCII)
+_Render = Callable[[str, str, str, Mapping[str, object]], str]
+
+
+class _Follower(NamedTuple):
+    level: str
+    render: _Render
+    take: Callable[[str], None]
 
 
 class Log:
@@ -36,12 +43,26 @@ class Log:
         self._render = _as_json if as_json else _as_text
         self._waiting: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._dropped = 0
+        self._followers: tuple[_Follower, ...] = ()  # Replaced whole, since any thread may log.
 
     def __call__(self, _logger: object, method: str, entry: Mapping[str, Any]) -> NoReturn:
         level = _LEVEL_OF_METHOD.get(method, method)
         if LOG_LEVELS.index(level) >= LOG_LEVELS.index(self.level):
             self._add(level, entry)
+        for follower in self._followers:
+            if LOG_LEVELS.index(level) >= LOG_LEVELS.index(follower.level):
+                follower.take(_line(follower.render, level, entry))
         raise structlog.DropEvent
+
+    @contextlib.contextmanager
+    def following(self, level: str, as_json: bool, take: Callable[[str], None]) -> Iterator[None]:
+        """Give `take`, in any thread, each line of `level` or above, whatever our own level."""
+        follower = _Follower(level, _as_json if as_json else _as_text, take)
+        self._followers += (follower,)
+        try:
+            yield
+        finally:
+            self._followers = tuple(other for other in self._followers if other is not follower)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -63,10 +84,7 @@ class Log:
         self._put(level, entry)
 
     def _put(self, level: str, entry: Mapping[str, Any]) -> None:
-        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-        fields = {key: _bounded(value) for key, value in entry.items()}
-        message = str(fields.pop("event", ""))
-        self._waiting.put(self._render(now.replace("+00:00", "Z"), level, message, fields))
+        self._waiting.put(_line(self._render, level, entry))
 
     def _write(self) -> None:
         while (line := self._waiting.get()) is not None:
@@ -90,6 +108,13 @@ def open_log(*, level: str, as_json: bool, file: LogFile | None = None) -> Itera
 class _Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         structlog.get_logger().log(record.levelno, record.getMessage(), exc_info=record.exc_info)
+
+
+def _line(render: _Render, level: str, entry: Mapping[str, Any]) -> str:
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    fields = {key: _bounded(value) for key, value in entry.items()}
+    message = str(fields.pop("event", ""))
+    return render(now.replace("+00:00", "Z"), level, message, fields)
 
 
 def _bounded(value: object) -> object:

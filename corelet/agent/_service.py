@@ -42,6 +42,7 @@ from corelet.api import (
     serve_api,
 )
 from corelet.api.metrics import metrics_routes
+from corelet.api.node import lone_routes, migration_routes
 from corelet.api.server import acl_routes, server_routes
 from corelet.cgroupslib import Claim, Topology, claim_cpus, read_topology, usable_cpus
 from corelet.concurrency import keep_running
@@ -254,6 +255,10 @@ class _Agent:
                 *core_routes(operations, exclusions),
                 *(server_routes(scheduler) if scheduler else ()),
             ]
+            if cluster := runtime.resources.cluster:
+                routes += migration_routes(operations, data.allocs, cluster.disks.is_token_for)
+            else:
+                routes += lone_routes(operations, self._output.following)
             if self._joining:
                 routes, settings = self._joining.join_api(routes, settings, operations, workloads)
             elif scheduler:
@@ -341,6 +346,7 @@ def _make_scheduler(config: AgentConfig, data: DataDir, runtime: Runtime) -> Sch
         catalogue=runtime.resources.catalogue,
         variables=runtime.resources.variables,
         clock=runtime.context.clock,
+        set_meta=runtime.set_meta,
     )
 
 

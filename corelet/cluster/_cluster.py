@@ -1,5 +1,6 @@
 """Puts together everything that makes this node a client of Nomad's servers."""
 
+import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
 
@@ -16,18 +17,19 @@ from corelet.cluster._hooks import (
     WaitForPredecessors,
 )
 from corelet.cluster._lookups import Lookups
+from corelet.cluster._migration import DiskMigration
 from corelet.cluster._signer import ServerSigner
 from corelet.cluster.allocs._control_plane import ClusterControlPlane
 from corelet.cluster.allocs._job import CheckJob
 from corelet.cluster.allocs._watcher import AllocWatcher
 from corelet.cluster.allocs._wire import AllocReader
 from corelet.cluster.node._membership import Membership
-from corelet.cluster.node._meta import DynamicMeta
 from corelet.cluster.node._wire import describe_node
 from corelet.cluster.rpc import RpcClient
 from corelet.concurrency import keep_running
 from corelet.hooks import AllocHook, TaskHook
 from corelet.model import Node
+from corelet.registry import DynamicMeta
 from corelet.runtime import CollectionSettings
 from corelet.store import Store
 
@@ -53,6 +55,8 @@ class ClusterSettings:
     meta: Mapping[str, str] = attrs.field(factory=dict)
     collection: CollectionSettings = CollectionSettings()
     max_allocs: int = 0  # Zero for no limit.
+    serves_tls: bool = False  # Of this node's HTTP API.
+    http_tls: Callable[[], ssl.SSLContext | None] = lambda: None  # For dialling other nodes.
 
 
 class Cluster:
@@ -68,7 +72,11 @@ class Cluster:
         self.services = ClusterCatalogue(self.membership, store)
         self.lookups = Lookups(rpc, self.plane)
         self.signer = ServerSigner(self.membership, self.plane)
+        self.disks = DiskMigration(
+            rpc, self.membership, self.plane, self._node, settings.http_tls, settings.serves_tls
+        )
         self.alloc_hooks: tuple[AllocHook, ...] = (
+            self.disks,
             WaitForPredecessors(self.plane),
             StopWhenDisconnected(self.plane, self.membership),
             self.lookups,
@@ -87,7 +95,8 @@ class Cluster:
         self, owner: NodeOwner, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
         def describe() -> dict[str, object]:
-            return describe_node(owner.node, owner.free_cpus, max_allocs=self._settings.max_allocs)
+            wire = describe_node(owner.node, owner.free_cpus, max_allocs=self._settings.max_allocs)
+            return wire | self.disks.advertised()
 
         self._owner = owner
         self._apply_meta()
@@ -109,6 +118,10 @@ class Cluster:
 
     async def drain(self, drain: Drain) -> None:
         await drain_self(self.membership, self.plane, drain)
+
+    def _node(self) -> Node:
+        assert self._owner is not None
+        return self._owner.node
 
     def _apply_meta(self) -> None:
         if self._owner is not None:

@@ -7,7 +7,6 @@ from typing import Any
 import attrs
 
 from corelet.model._job import Job, TaskGroup
-from corelet.model._policies import ScalingPolicy
 from corelet.model._problem import Problem, WirePath, quote, wire_name
 from corelet.model._resources import Network, Port, Resources, Volume, VolumeMount
 from corelet.model._services import Check, Consul, Service
@@ -21,10 +20,11 @@ from corelet.model.validate._volumes import unsupported_volumes
 class Feature(enum.Flag):
     """What a node can do in one mode and not in another."""
 
-    # With Nomad's servers: actions, disconnects, and the fields that servers fill in.
+    # With Nomad's servers: disconnects, and the fields that servers fill in.
     SERVERS = enum.auto()
-    DISK_MIGRATION = enum.auto()  # Only on a lone host, where to migrate a disk is to keep it.
 
+
+_NO_FEATURES = Feature(0)
 
 # Each field is refused unless it has its default. The text is its name in a job file.
 REFUSED: Mapping[type, Mapping[str, str]] = {
@@ -43,13 +43,10 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "prevent_reschedule_on_lost": "prevent_reschedule_on_lost",
     },
     Task: {
-        "scaling_policies": "scaling",
-        "actions": "action",
         "schedule": "schedule",
         "csi_plugin_config": "csi_plugin",
         "kind": "kind",
     },
-    ScalingPolicy: {"type": "type", "policy": "policy"},  # They are for an autoscaler to read.
     Resources: {"disk_mb": "disk", "iops": "iops"},
     Volume: {"mount_options": "mount_options"},
     VolumeMount: {"selinux_label": "selinux_label"},
@@ -69,7 +66,6 @@ _ALLOWED_BY: Mapping[Feature, Mapping[type, Sequence[str]]] = {
             *("disconnect", "max_client_disconnect_ns", "prevent_reschedule_on_lost"),
             "stop_after_client_disconnect_ns",
         ),
-        Task: ("actions",),
     },
 }
 # Values that are accepted besides the default.
@@ -79,13 +75,9 @@ _ALSO_ACCEPTED: Mapping[tuple[type, str], object] = {
     (Consul, "partition"): "default",
 }
 _CSI = 'cannot run a job with a volume of type = "csi": corelet has no CSI; use a host volume'
-_MIGRATION = (
-    "cannot run a job with ephemeral_disk's migrate: corelet does not copy disks between nodes; "
-    "write sticky = true, which keeps the files on one node"
-)
 
 
-def unsupported(job: Job, features: Feature = Feature.DISK_MIGRATION) -> list[Problem]:
+def unsupported(job: Job, features: Feature = _NO_FEATURES) -> list[Problem]:
     """List what a node with these features refuses. By default they are those of a lone host."""
     problems = list(_search(job, (), features))
     for index, group in enumerate(job.task_groups):
@@ -94,12 +86,6 @@ def unsupported(job: Job, features: Feature = Feature.DISK_MIGRATION) -> list[Pr
             problems += under(check(group), *path)
         for name in (name for name, volume in group.volumes.items() if volume.type == "csi"):
             problems.append(Problem((*path, "Volumes", name, "Type"), _CSI))
-        if group.ephemeral_disk.migrate and Feature.DISK_MIGRATION not in features:
-            problems.append(Problem((*path, "EphemeralDisk", "Migrate"), _MIGRATION))
-        # In a system job `canary` is a share of the nodes, which means nothing on a lone host.
-        has_canaries = group.update and group.update.canary
-        if job.type == "system" and has_canaries and Feature.SERVERS not in features:
-            problems.append(_refusal((*path, "Update", "Canary"), "type = 'system' and 'canary'"))
     return problems
 
 

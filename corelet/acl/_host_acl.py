@@ -198,7 +198,7 @@ class HostAcl:
             raise ConflictError(
                 "cannot change when a token expires, or whether it is global: make a new one"
             )
-        changes = attrs.asdict(wanted, recurse=False) | {"expires_at_ns": old.expires_at_ns}
+        changes = attrs.asdict(attrs.evolve(wanted, expires_at_ns=old.expires_at_ns), recurse=False)
         return await self._put(TOKENS, self._tokens, accessor_id, attrs.evolve(old, **changes))
 
     def token(self, accessor_id: str) -> Token:

@@ -81,7 +81,7 @@ class Access:
                 return None  # A local caller's request may need no server's word.
         if known is None and token and demands_token:
             raise denied(f"ACL token not found. {_USE_A_TOKEN}")
-        return known and Credentials(functools.partial(self._resolve_again, token), known)
+        return Credentials(functools.partial(self._resolve_again, token), known) if known else None
 
     async def by_connection(self, token: str, connection: Connection) -> Credentials:
         """Let in a caller that has a certificate, or is local."""

@@ -31,7 +31,7 @@ class ClusterTokens:
             scope = await self._workloads.holder_of(token)
         except KeysUnavailableError as error:
             raise AclUnavailableError(str(error)) from None
-        return scope and Permissions(workload=scope)
+        return Permissions(workload=scope) if scope else None
 
     async def of_trusted(self, token: str) -> Permissions:
         return await self._acl.resolve(token)

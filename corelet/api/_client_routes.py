@@ -63,7 +63,7 @@ def client_routes(operations: Operations) -> list[BaseRoute]:
 
     async def exec_(websocket: WebSocket) -> None:
         with _refusals():
-            await serve_exec(operations, websocket)
+            await serve_exec(operations, websocket, websocket.path_params["id"])
 
     return [
         route("stats", _host_stats, NODE_READ),

@@ -1,5 +1,7 @@
 """`alloc exec`: a command's input and output as JSON messages on a websocket."""
 
+from collections.abc import Sequence
+
 import msgspec
 import trio
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
@@ -7,7 +9,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 from corelet.api._guard import Guard
 from corelet.api._http import ApiError, denied, flag, unwrap_single_error
 from corelet.drivers import DriverError, ExecSession
-from corelet.model import quote
+from corelet.model import Allocation, quote
 from corelet.runtime.operations import (
     ExecInputs,
     ExecMessage,
@@ -23,16 +25,11 @@ _MAX_REASON_BYTES = 123
 _CLOSE_TIMEOUT_S = 5
 
 
-async def serve_exec(operations: Operations, websocket: WebSocket) -> None:
-    query = websocket.query_params
-    if query.get("action") or flag(websocket, "ws_handshake"):
-        raise ApiError(400, "cannot use action or ws_handshake: give a command, and send headers")
-    try:
-        argv = msgspec.json.decode(query.get("command", ""), type=list[str])
-    except msgspec.DecodeError:
-        raise ApiError(400, "cannot read the command: write a JSON list of strings") from None
-    alloc_id, task = websocket.path_params["id"], query.get("task", "")
-    namespace = operations.allocation(alloc_id).job.namespace
+async def serve_exec(operations: Operations, websocket: WebSocket, alloc_id: str) -> None:
+    if flag(websocket, "ws_handshake"):
+        raise ApiError(400, "cannot use ws_handshake: send the token in a header")
+    alloc, task = operations.allocation(alloc_id), websocket.query_params.get("task", "")
+    argv, namespace = _command(alloc, task, websocket), alloc.job.namespace
     may_enter_host = Guard.of(websocket).permissions.allows_namespace(namespace, "alloc-node-exec")
     if not may_enter_host and operations.sees_host_files(alloc_id, task):
         raise denied(
@@ -43,6 +40,17 @@ async def serve_exec(operations: Operations, websocket: WebSocket) -> None:
         await websocket.accept()
         code, reason = await _relay_session(session, websocket)
     await close_gracefully(websocket, code, reason)
+
+
+def _command(alloc: Allocation, task: str, websocket: WebSocket) -> Sequence[str]:
+    if name := websocket.query_params.get("action"):
+        if argv := alloc.action(task, name):
+            return argv
+        raise ApiError(404, f"cannot find the action {quote(name)} in the task {quote(task)}")
+    try:
+        return msgspec.json.decode(websocket.query_params.get("command", ""), type=list[str])
+    except msgspec.DecodeError:
+        raise ApiError(400, "cannot read the command: write a JSON list of strings") from None
 
 
 async def close_gracefully(websocket: WebSocket, code: int, reason: str) -> None:

@@ -9,9 +9,9 @@ from corelet.acl import NAMESPACE_CAPABILITIES
 
 NODE_READ, AGENT_READ = "node-read node-write", "agent-read agent-write"
 ROWS = {
-    "anyone": "GET agent/health /.well-known/jwks.json /ui",
+    "anyone": "GET agent/health /.well-known/jwks.json /ui client/allocation/:id/snapshot",
     "valid": """
-        GET regions status/leader status/peers namespaces
+        GET regions status/leader status/peers namespaces node/pools
             acl/policies acl/policy/self acl/policy/:id acl/roles acl/role/:id acl/role/name/:id
             acl/token/self acl/token/:id
         PUT search""",
@@ -51,6 +51,14 @@ ROWS = {
     "alloc-lifecycle": """
         PUT allocation/:id/stop client/allocation/:id/signal client/allocation/:id/restart""",
     "alloc-exec": "GET client/allocation/:id/exec WEBSOCKET client/allocation/:id/exec",
+    "alloc-exec in-body": "WEBSOCKET job/:id/action",
+    "submit-job": "PUT job/:id/versions/:name/tag DELETE job/:id/versions/:name/tag",
+    "read-job list-scaling-policies": "GET scaling/policies",
+    "read-job read-scaling-policy in-body": "GET scaling/policy/:id",
+    "pool-read": "GET node/pool/:id node/pool/:id/nodes node/pool/:id/jobs",
+    "pool-write": "PUT node/pools node/pool/:id",
+    "pool-delete": "DELETE node/pool/:id",
+    "node-write": "PUT node/:id/drain node/:id/eligibility client/metadata",
     "read-logs read-fs": "GET client/fs/logs/:id",
     "read-fs": """
         GET client/fs/ls/:id client/fs/stat/:id client/fs/cat/:id client/fs/readat/:id
@@ -60,9 +68,9 @@ ROWS = {
     "variable-write in-body": "PUT var/:id",
     "variable-destroy": "DELETE var/:id",
     NODE_READ: """
-        GET nodes node/:id node/:id/allocations agent/members client/stats
+        GET nodes node/:id node/:id/allocations agent/members client/stats client/metadata
             corelet/cores corelet/cores/why corelet/cores/verify corelet/allocations""",
-    AGENT_READ: "GET agent/self",
+    AGENT_READ: "GET agent/self agent/monitor",
     f"metrics-read {NODE_READ} {AGENT_READ}": "GET metrics",
     "operator-read operator-write": "GET operator/scheduler/configuration",
     "operator-write": "PUT operator/scheduler/configuration",

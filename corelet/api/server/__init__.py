@@ -9,8 +9,12 @@ from corelet.api.server import (
     _event_stream,
     _job_reads,
     _job_writes,
+    _maintenance,
+    _node_pools,
+    _scaling,
     _services,
     _variables,
+    _version_tags,
 )
 from corelet.api.server._acl import acl_routes
 from corelet.api.server._wire.allocs import own_stub
@@ -21,6 +25,10 @@ def server_routes(scheduler: Scheduler) -> list[BaseRoute]:
     parts = (
         _services,
         _variables,
+        _version_tags,
+        _node_pools,
+        _maintenance,
+        _scaling,
         _job_reads,
         _job_writes,
         _deployments,

@@ -17,6 +17,7 @@ from corelet.api.server._wire.diffs import job_diff
 from corelet.api.server._wire.evals import evaluation_to_wire
 from corelet.api.server._wire.jobs import (
     JobCounts,
+    job_actions,
     job_in_full,
     job_stub,
     job_summary,
@@ -27,11 +28,15 @@ from corelet.scheduler import JobView, State
 
 
 async def _list(call: ApiCall) -> Response:
+    return await job_list(call, lambda view: call.sees(view.record.namespace))
+
+
+async def job_list(call: ApiCall, is_wanted: Callable[[JobView], bool]) -> Response:
     state, with_meta = call.state, flag(call.request, "meta")
     index = await call.block(lambda: max(state.jobs.index, state.allocs.index))
     prefix = call.text("prefix")
     views = (view for view in state.list_jobs() if view.record.id.startswith(prefix))
-    found = [(view, _counts_of(state, view)) for view in views if call.sees(view.record.namespace)]
+    found = [(view, _counts_of(state, view)) for view in views if is_wanted(view)]
 
     def stub(pair: tuple[JobView, JobCounts]) -> Wire:
         return job_stub(*pair, with_meta=with_meta)
@@ -168,8 +173,8 @@ async def _latest_deployment(call: ApiCall) -> Response:
 
 
 async def _actions(call: ApiCall) -> Response:
-    _, index = await _watch(call, lambda view: view.record.create_index)
-    return json_response([], index=index)  # Actions are not supported.
+    view, index = await _watch(call, lambda view: view.version.create_index)
+    return json_response(job_actions(view.version.job) if view else [], index=index)
 
 
 ENDPOINTS = (

@@ -37,8 +37,6 @@ _ALWAYS = (
     *("namespace", "region", "stale", "consistent", "pretty", "index", "wait"),
     *("prefix", "per_page", "next_token", "reverse", "idempotency_token"),
 )
-# Routes of Nomad's that would read as a job's or a node's ID. Escaped slashes do not match.
-_NOT_SERVED = re.compile(rb"/v1/(job/.+/(action|versions/[^/]+/tag)|node/pools)")
 
 
 @attrs.frozen
@@ -143,9 +141,6 @@ class Endpoint:
         known = {*_ALWAYS, *self.parameters}
 
         async def answer(request: Request) -> Response:
-            if _NOT_SERVED.fullmatch(request.scope["raw_path"]):
-                path = quote(request.scope["path"])
-                raise ApiError(404, f"cannot serve {path}: corelet has no such route")
             call = ApiCall(request, scheduler)
             _check_parameters(call, known)
             try:

@@ -6,6 +6,7 @@ import pytest
 from corelet import model
 from corelet.model import job_from_wire, unsupported
 from corelet.model._services import Consul, ServiceWeights
+from corelet.model._task import Action
 from corelet.model.validate._unsupported import REFUSED
 from tests.model.jobs import VALID, G, T, job, with_group, with_task
 
@@ -21,12 +22,14 @@ SUPPORTED = {
     "consul",
     model.Task: "name driver user config env meta leader lifecycle kill_signal kill_timeout_ns "
     "shutdown_delay_ns restart_policy log_config resources constraints affinities "
-    "services templates artifacts volume_mounts dispatch_payload literals "
+    "services templates artifacts volume_mounts scaling_policies actions "
+    "dispatch_payload literals "
     "consul",
     model.JobUpdate: "stagger_ns max_parallel",
     model.UpdateStrategy: "stagger_ns max_parallel health_check min_healthy_time_ns canary "
     "healthy_deadline_ns progress_deadline_ns auto_revert auto_promote",
-    model.ScalingPolicy: "min max enabled",
+    model.ScalingPolicy: "min max enabled type policy",
+    Action: "name command args",
     model.Periodic: "enabled spec specs spec_type prohibit_overlap time_zone",
     model.ParameterizedJob: "payload meta_required meta_optional",
     model.DispatchPayload: "file",
@@ -90,9 +93,7 @@ def test_a_supported_job_passes(name):
 @pytest.mark.parametrize(
     ("data", "path", "name"),
     [
-        (with_group(Scaling={"Max": 2, "Policy": {"a": 1}}), (*G, "Scaling", "Policy"), "policy"),
         (job(Stop=True), ("Stop",), "Stop"),
-        (with_group(Update={"Canary": 1}) | {"Type": "system"}, (*G, "Update", "Canary"), "canary"),
         (with_group(Networks=[{"Mode": "x"}]), (*G, "Networks", 0, "Mode"), "'x'"),
         (with_task(Services=[{"Connect": {}}]), (*T, "Services", 0, "Connect"), "connect"),
         (with_task(Resources={"DiskMB": 1}), (*T, "Resources", "DiskMB"), "disk"),

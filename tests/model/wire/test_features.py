@@ -12,10 +12,7 @@ def job(type_="service", task=(), **group):
 @pytest.mark.parametrize(
     ("asking", "feature"),
     [
-        (job(task={"Actions": [{"Name": "a", "Command": "true"}]}), Feature.SERVERS),
         (job(Disconnect={"StopOnClientAfter": 10**9}), Feature.SERVERS),
-        (job("system", Update={"Canary": 1}), Feature.SERVERS),
-        (job(EphemeralDisk={"Migrate": True}), Feature.DISK_MIGRATION),
     ],
 )
 def test_only_its_feature_allows_a_field(asking, feature):

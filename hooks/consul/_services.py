@@ -45,7 +45,7 @@ class ConsulServices(AllocHook):
 
     def publish(self, alloc_id: str, task: str, services: Sequence[ServiceInstance]) -> None:
         check_registrations([one.registration for one in services])
-        offers, ids = [], {}
+        offers, ids = list[Offer](), dict[str, tuple[str, str]]()
         for one in services:
             service, check_ids = describe(one)
             ids |= {declared: (service.id, id_) for declared, id_ in check_ids.items()}

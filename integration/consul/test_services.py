@@ -293,3 +293,14 @@ def test_a_clean_exit_takes_only_the_agents_own_service(site):
     wait_until(lambda: site.services("stays") and site.consul.passing("nomad-client"))
     assert site.agent.stop() == 0
     assert site.services("stays") and not site.services("nomad-client")
+
+
+@pytest.mark.full
+def test_as_many_services_as_a_group_may_have(site):
+    """Each logs in, and Consul takes only 200 connections from one address."""
+    blocks = [service(f"many-{number}", check='type = "tcp"') for number in range(200)]
+    blocks = [block.replace('interval = "1s"', 'interval = "5s"') for block in blocks]
+    alloc = site.api.run(service_job("many", *blocks, script=f"touch local/go; {LATE}"))
+    site.wait_deployed("many")
+    assert len(site.consul.login_tokens()) == 200
+    assert not [text for text in site.events(alloc, "t") if "Cannot" in text]

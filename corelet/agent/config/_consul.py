@@ -130,7 +130,9 @@ def consul_settings(
     from corelet.http_client import TlsSettings, parse_address
 
     written = {key: values.get(f"consul.{key}") for key in _READERS}
-    given = {key: value for key, value in written.items() if value or value is False}
+    given: dict[str, Any] = {
+        key: value for key, value in written.items() if value or value is False
+    }
     for variable, (key, reader) in _VARIABLES.items():
         if key not in given and (text := os.environ.get(variable)):
             try:

@@ -26,7 +26,8 @@ def list_hooks(
     providers = ("nomad", "consul") if config.registers_consul_services else ("nomad",)
     consul, results = resources.consul, resources.check_results
     catalogues = dict.fromkeys(providers, catalogue)
-    services = hooks.ServiceRegistrar(catalogues, node, results, consul and consul.services)
+    provider = consul.services if consul else None
+    services = hooks.ServiceRegistrar(catalogues, node, results, provider)
     alloc_hooks = (
         hooks.StickyDisk(cluster.disks.fetch if cluster else None),
         orphans,

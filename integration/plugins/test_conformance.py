@@ -49,7 +49,9 @@ class TestPodman(DriverConformance):
     async def test_a_command_with_a_terminal(self):
         async with self._harness() as harness:
             run, _ = await harness.start(harness.new_run("sleep 1000"))
-            script = 'until [ "$(stty size)" = "31 97" ]; do read -r line; done; echo "got $line"'
+            script = (
+                'until read -r line && [ "$(stty size)" = "31 97" ]; do :; done; echo "got $line"'
+            )
             async with harness.driver.exec(run, ["sh", "-c", script], tty=True) as session:
                 output = b""
                 while b"got word" not in output:

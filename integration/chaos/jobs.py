@@ -8,7 +8,7 @@ from typing import Literal
 
 import attrs
 
-from integration.chaos.observer import CORES, MARK
+from integration.chaos.observer import CORES, LENDING, MARK
 from integration.guest_scripts.overlap import print_mask
 from integration.support.counter import NO_RESCHEDULING
 from integration.support.running import job, parse_cpus, task
@@ -45,12 +45,15 @@ class Plan:
     # Shared tasks, whose masks this one reads as its first act and its last. No sampling could
     # be sure to catch those two moments.
     neighbours: tuple[int, ...] = ()
+    joins_lending: bool = False  # It lends if it has cores, and borrows otherwise.
 
     @classmethod
-    def draw(cls, rng, name, *, cores, neighbours):
+    def draw(cls, rng, name, *, cores, neighbours, borrowers=()):
         driver = rng.choice(DRIVERS)
         ending = rng.choice(["exits", "exits", "restarts once", "is stopped"])
         sees_host = rng.random() < 0.5 or driver == "raw_exec"
+        joins_lending = rng.random() < 0.4
+        neighbours += () if joins_lending else borrowers
         return cls(
             name=name,
             driver=driver,
@@ -59,6 +62,7 @@ class Plan:
             ticks=rng.choice([0, 2, 10, 30]),
             exit_code=rng.choice([0, rng.randint(1, 100)]) if ending == "exits" else 7,
             neighbours=neighbours if cores and sees_host else (),
+            joins_lending=joins_lending,
         )
 
     @property
@@ -74,8 +78,10 @@ class Plan:
             tick_us=int(tick_s * 1e6),
             exit_code=self.exit_code,
         )
+        key = ("corelet_lend" if self.cores else "corelet_borrow") * self.joins_lending
         body = f"""
-            env {{\n{MARK} = "{mark}"\n{CORES} = "{self.cores}"\n}}
+            env {{\n{MARK} = "{mark}"\n{CORES} = "{self.cores}"\n{LENDING} = "{key}"\n}}
+            meta {{ {key and f'{key} = "idle"'} }}
             resources {{\n{f"cores = {self.cores}" if self.cores else "cpu = 20"}\nmemory = 32\n}}
             restart {{\nattempts = {self.runs - 1}\ndelay = "200ms"\nmode = "fail"\n}}
             kill_timeout = "10m"

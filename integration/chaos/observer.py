@@ -5,6 +5,9 @@ change hands in the middle of it. So a mask counts against an owner only if that
 alive both before and after the mask was read. An owner's cpus are fixed for its life, so that is
 proof, and one such reading is enough: nothing has to happen twice to be believed. In the same way
 a task runs twice if one of its runs is seen before and after another. Runs are told by cgroup.
+
+An owner that may be resized is held to the cpus that it had at both readings. The one overlap that
+is allowed is that of a borrower, in the `borrow` beside the owner's `reserve`, with a lender.
 """
 
 import collections
@@ -22,6 +25,8 @@ from tests.support import REPOSITORY
 
 MARK = "CHAOS_MARK"
 CORES = "CHAOS_CORES"  # How many the job asked for, in the test's own words.
+MOST_CORES = "CHAOS_MOST_CORES"  # Set if it may be resized, to any count up to this.
+LENDING = "CHAOS_LENDING"  # Not empty if it asked to lend or to borrow.
 CANARY = "CHAOS_CANARY"  # Differs between versions of a task that may run side by side.
 
 
@@ -33,6 +38,13 @@ class Reading(NamedTuple):
     owns: frozenset
     slot: str = ""  # What only one run may be at a time, whatever its allocation.
     run: str = ""
+    most_cores: int = 0
+    joins_lending: bool = False
+
+    def may_borrow_from(self, owner):
+        tree, is_borrower, _ = self.run.partition("borrow")
+        is_beside = is_borrower and owner.run.startswith(f"{tree}reserve")
+        return bool(is_beside) and self.joins_lending and owner.joins_lending
 
 
 class Judge:
@@ -40,26 +52,33 @@ class Judge:
 
     def __init__(self):
         self.findings = set()
-        self.comparisons = 0
+        self.comparisons = self.borrowings = 0
+        self._owned = {}  # For each owner, at its last reading.
         self._since_last_seen = {}  # For each owner, what has been read of other tasks.
         self._runs = collections.defaultdict(list)  # For each slot, as they were first seen.
 
     def see(self, reading):
-        task, _, mask, cores, owns, slot, run = reading
+        task, _, mask, cores, owns, slot, run, most_cores, _ = reading
         if run not in (runs := self._runs[slot]):
             runs.append(run)
         elif run != runs[-1]:
             self.findings.add(f"doubled task: {slot} ran in {run} and {runs[-1]} at once")
         if cores:
-            if len(owns) != cores or not mask <= owns:
+            if most_cores:
+                owns = mask
+            is_sized = len(owns) <= most_cores if most_cores else len(owns) == cores
+            if not (is_sized and mask <= owns):
                 self.findings.add(f"astray: {task} owns {sorted(owns)}, and has {sorted(mask)}")
             for other in self._since_last_seen.get(task, ()):
                 self.comparisons += 1
-                if shared := sorted(other.mask & owns):
+                shared = sorted(other.mask & owns & self._owned[task])
+                if shared and other.may_borrow_from(reading):
+                    self.borrowings += 1
+                elif shared:
                     self.findings.add(
                         f"overlap: thread {other.thread} of {other.task} had {shared} of {task}"
                     )
-            self._since_last_seen[task] = set()
+            self._since_last_seen[task], self._owned[task] = set(), owns
         for owner, others in self._since_last_seen.items():
             if owner != task:
                 others.add(reading)
@@ -67,7 +86,7 @@ class Judge:
     def keep_only(self, tasks):
         """A task that is gone has to be seen twice again, since it may come back as a new run."""
         for owner in self._since_last_seen.keys() - tasks:
-            del self._since_last_seen[owner]
+            del self._since_last_seen[owner], self._owned[owner]
 
 
 def list_pids():
@@ -88,10 +107,13 @@ def read_process(pid, mark):
         task = f"{job}/{env['NOMAD_ALLOC_ID']}/{name}"
         slot = f"{job}/{name}[{env['NOMAD_ALLOC_INDEX']}]{env.get(CANARY, '')}"
         owns = frozenset(parse_cpus(env["NOMAD_CPU_CORES"]))
+        asked = int(env.get(MOST_CORES, 0)), bool(env.get(LENDING))
         for thread in (process / "task").iterdir():
             run = (thread / "cpuset").read_text().strip()
             if mask := _read_mask(thread):
-                yield Reading(task, int(thread.name), mask, int(env[CORES]), owns, slot, run)
+                yield Reading(
+                    task, int(thread.name), mask, int(env[CORES]), owns, slot, run, *asked
+                )
 
 
 def _read_mask(thread):
@@ -125,6 +147,7 @@ def watch(mark, pause_s):
     return {
         "findings": findings,
         "comparisons": judge.comparisons,
+        "borrowings": judge.borrowings,
         "sweeps": sweeps,
         "tasks": tasks,
     }

@@ -15,6 +15,7 @@ import attrs
 
 from integration.chaos.jobs import DRIVERS
 from integration.chaos.services import (
+    MOST_CORES_OF_THE_OWNER,
     draw_app,
     draw_group,
     draw_owner,
@@ -23,13 +24,14 @@ from integration.chaos.services import (
 )
 from integration.support.agent import ApiError
 from integration.support.running import PATIENCE_S, mask_of
-from tests.simulation.jobs import edit_in_place, reorder
+from tests.simulation.jobs import edit_in_place, reorder, resize
 
 OPERATIONS = (
     "edit",
     "reorder",
     "regroup",
     "scale",
+    "resize",
     "update",
     "canary",
     "revert",
@@ -109,6 +111,18 @@ class Operator:
         self._want(self._app.with_group(attrs.evolve(group, count=count)))
         body = {"Count": count, "Target": {"Group": group.name}}
         self._agent.call("POST", f"/v1/job/{self._app_id}/scale", body)
+
+    def _resize(self):
+        """The owner grows and shrinks. On two cpus, the others must wait for it to shrink."""
+        app = resize(self._app, self._rng, most_cores=0)
+        if len(os.sched_getaffinity(0)) <= MOST_CORES_OF_THE_OWNER:
+            self._stop(self._app_id)
+        self._submit(resize(self._wanted[self._owner_id], self._rng, MOST_CORES_OF_THE_OWNER))
+        if self._rng.random() < 0.5:
+            self._strike()
+        self._settle()
+        self._submit(resize(self._wanted[self._owner_id], self._rng, MOST_CORES_OF_THE_OWNER))
+        self._submit(app)
 
     def _update(self):
         self._submit(self._next_edition("many"))
@@ -286,6 +300,9 @@ class Operator:
             return f"doubled task: {doubled[0]}"
         if missing := wanted - counts.keys():
             return f"lost task: {min(missing)} does not run"
+        for one in (one for one in found if one.slot.job_id == self._owner_id):
+            if (count := len(mask_of(one.pid))) != self._group("owner").cores:
+                return f"astray: {one} has {count} cpus"
         if unknown := [one for one in found if not self._is_shown_running(one)]:
             return f"lost task: {unknown[0]} runs, and the agent does not say so"
         return "stuck: the deployment does not end" if is_deploying else ""

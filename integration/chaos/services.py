@@ -8,9 +8,11 @@ from typing import NamedTuple
 import attrs
 
 from integration.chaos.jobs import DRIVERS
-from integration.chaos.observer import CANARY, CORES, MARK, list_pids
+from integration.chaos.observer import CANARY, CORES, LENDING, MARK, MOST_CORES, list_pids
 from integration.support.counter import stat_of
 from tests.simulation.jobs import GroupPlan, JobPlan, S, TaskPlan
+
+MOST_CORES_OF_THE_OWNER = 2
 
 # It takes a while to stop, so that a successor which does not wait for it is seen beside it.
 _SCRIPT = """
@@ -29,13 +31,15 @@ class _Task(TaskPlan):
     def wire(self, edition):
         wire = super().wire(edition)
         wire["Env"] |= self.env | {CANARY: f" of edition {edition}" * self.has_canaries}
-        wire["Resources"]["MemoryMB"] = 32
         wire["KillTimeout"] += 60 * S
         return wire
 
 
-def draw_group(job_id, name, drivers, mark, *, cores=0, rollout="none"):
+def draw_group(job_id, name, drivers, mark, *, cores=0, rollout="none", lending=()):
+    """`lending` has the numbers of the tasks that lend or borrow. Any may be resized in place."""
+
     def task(number, driver):
+        env = {MARK: mark, CORES: str(cores), LENDING: "yes" * (number in lending)}
         config = {"command": "/bin/busybox", "args": ["sh", "-c", _SCRIPT]}
         if driver == "docker":
             config |= {"image": "busybox:local", "network_mode": "host"}
@@ -46,7 +50,9 @@ def draw_group(job_id, name, drivers, mark, *, cores=0, rollout="none"):
             driver=driver,
             script=config,
             shutdown_delay_s=0,
-            env={MARK: mark, CORES: str(cores)},
+            env=env | {MOST_CORES: str(cores and MOST_CORES_OF_THE_OWNER)},
+            joins_lending=number in lending,
+            is_resizable=True,
             has_canaries=rollout != "none",
         )
 
@@ -66,7 +72,7 @@ def draw_group(job_id, name, drivers, mark, *, cores=0, rollout="none"):
 def draw_app(rng, mark):
     """Two of its tasks have the same driver, which could take one for the other."""
     id_ = f"{mark}-app"
-    many = draw_group(id_, "many", [*DRIVERS, rng.choice(DRIVERS)], mark)
+    many = draw_group(id_, "many", [*DRIVERS, rng.choice(DRIVERS)], mark, lending=[3])
     # Not a container: a start that the engine died in would leave a canary unhealthy for good.
     one = draw_group(id_, "one", [rng.choice(DRIVERS[:2])], mark, rollout="promoted by hand")
     return JobPlan(id=id_, is_batch=False, priority=50, groups=(many, one))
@@ -74,7 +80,8 @@ def draw_app(rng, mark):
 
 def draw_owner(rng, mark):
     id_ = f"{mark}-owner"
-    group = draw_group(id_, "owner", [rng.choice(DRIVERS)], mark, cores=1)
+    drivers, lending = [rng.choice(DRIVERS)], rng.choice([[], [0]])
+    group = draw_group(id_, "owner", drivers, mark, cores=1, lending=lending)
     return JobPlan(id=id_, is_batch=False, priority=50, groups=(group,))
 
 

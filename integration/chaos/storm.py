@@ -128,12 +128,15 @@ class Storm:
             )
             for driver in DRIVERS
         ]
+        name = f"{churn.mark}-{act}-borrower"
+        residents.append(attrs.evolve(residents[act % len(DRIVERS)], name=name, joins_lending=True))
         for driver in DRIVERS:
             churn.agent.wait_driver(driver)
         for step in churn.submit, churn.wait_begun:
             for plan in residents:
                 step(plan)
-        neighbours = tuple(shells_of(plan.name)[0] for plan in residents)
+        pids = tuple(shells_of(plan.name)[0] for plan in residents)
+        beside = {"neighbours": pids[:-1], "borrowers": pids[-1:]}
         # One owner more than there is room for, so that cpus pass straight from one to the next.
         owners = min(len(os.sched_getaffinity(0)), 4)
         is_over = threading.Event()
@@ -142,7 +145,7 @@ class Storm:
             rng = random.Random(f"{self.seed} {act} {number}")
             for count in itertools.count():
                 name = f"{churn.mark}-{act}-{number}-{count:04}"
-                churn.see_through(Plan.draw(rng, name, cores=cores, neighbours=neighbours))
+                churn.see_through(Plan.draw(rng, name, cores=cores, **beside))
                 if is_over.is_set():
                     return
 
@@ -222,6 +225,7 @@ def run_storm(kills, seed, *, operations=None, slowness=1.0, engine_under="/tmp"
             "lines": sum(len(outcome.witness) for _, outcome in churn.finished),
             "sweeps": seen["sweeps"],
             "comparisons": seen["comparisons"],
+            "borrowings": seen["borrowings"],
             "backend": agent.log.partition("backend=")[2].split()[0],
         }
         # Here, since closing the agent has checks of its own that may raise.

@@ -21,6 +21,11 @@ ASIDE = Reading("other", 2, frozenset({1}), 0, frozenset())
 WIDE = ASIDE._replace(mask=frozenset({0, 1}))
 HEIR = OWNER._replace(task="heir", thread=3)
 NEXT_RUN = ASIDE._replace(thread=4, run="next")
+LENDER = OWNER._replace(run="/p/reserve/a", slot="a", joins_lending=True)
+BORROWER = WIDE._replace(run="/p/borrow/b", slot="b", joins_lending=True)
+UNWILLING = LENDER._replace(joins_lending=False)
+SMALL = OWNER._replace(most_cores=2)
+GROWN = SMALL._replace(mask=WIDE.mask)
 
 
 def kinds(findings):
@@ -38,6 +43,15 @@ def kinds(findings):
         pytest.param([OWNER, HEIR, OWNER], ["overlap"], id="two owners"),
         pytest.param([OWNER._replace(mask=WIDE.mask)], ["astray"], id="a wide owner"),
         pytest.param([OWNER._replace(cores=2)], ["astray"], id="too few cpus"),
+        pytest.param([LENDER, BORROWER, LENDER], [], id="lent"),
+        pytest.param([UNWILLING, BORROWER, UNWILLING], ["overlap"], id="not lent"),
+        pytest.param([LENDER, WIDE, LENDER], ["overlap"], id="not a borrower"),
+        pytest.param(
+            [LENDER, BORROWER._replace(run="/q/borrow/b"), LENDER], ["overlap"], id="another tree"
+        ),
+        pytest.param([SMALL, ASIDE, GROWN, GROWN, ASIDE, SMALL], [], id="resized in mid-sweep"),
+        pytest.param([GROWN, ASIDE, GROWN], ["overlap"], id="grown onto a neighbour"),
+        pytest.param([GROWN._replace(most_cores=1)], ["astray"], id="grown too far"),
         pytest.param([ASIDE, ASIDE, NEXT_RUN, NEXT_RUN], [], id="restarted in mid-sweep"),
         pytest.param([ASIDE, NEXT_RUN, ASIDE], ["doubled task"], id="two runs at once"),
     ],

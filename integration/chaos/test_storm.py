@@ -17,7 +17,7 @@ from tests.simulation import run_id_fault
 pytestmark = pytest.mark.full
 
 GUEST_KILLS, GUEST_TIMEOUT_S = 10, 2400
-GUEST_OPERATIONS = ("reorder", "change-parent", "put-back-state")
+GUEST_OPERATIONS = ("reorder", "resize", "change-parent", "put-back-state")
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_two_hundred_kills(seed):
     report = run_storm(200, seed)
     check(report, 200)
     kinds = {f"{driver} {kind}" for driver in DRIVERS for kind in ("pinned", "shared")}
-    assert set(report["jobs"]) == kinds
+    assert set(report["jobs"]) == kinds and report["borrowings"] > 0
     assert set(report["operations"]) == set(OPERATIONS)
 
 

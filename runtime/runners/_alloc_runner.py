@@ -8,13 +8,14 @@ import attrs
 import structlog
 import trio
 
-from corelet.concurrency import Backoff, Changes
+from corelet.concurrency import Backoff, Changes, keep_running
 from corelet.hooks import AllocSetup, TaskControl
 from corelet.model import Allocation, AllocHealth, AllocStatus, EventType, TaskState
 from corelet.runtime.cores._reports import CpuEvent
 from corelet.runtime.runners import _alloc_state as machine
 from corelet.runtime.runners._context import Context
 from corelet.runtime.runners._hook_calls import BackgroundHooks, describe_fault, run_final_hooks
+from corelet.runtime.runners._resizer import Resizer, resizable_tasks
 from corelet.runtime.runners._run_records import task_key
 from corelet.runtime.runners._task_runner import SavedTask, TaskRunner
 from corelet.runtime.runners._task_state import TASKS, NewEvent
@@ -62,6 +63,11 @@ class AllocRunner:
         self._background = BackgroundHooks(context.alloc_hooks, self, self._guard)
         self._changes = Changes()
         self._unwanted = trio.Event()
+        self._resizer: Resizer | None = None
+        if resizable := {name: self.tasks[name] for name in resizable_tasks(alloc)}:
+            self._resizer = Resizer(
+                context=context, tasks=resizable, state=lambda: self._state, report=self._post
+            )
         self.update(alloc)  # It may be stopped already. Any newer update must come after this.
 
     @property
@@ -133,9 +139,15 @@ class AllocRunner:
         self._context.store.stage(machine.PROGRESS, self._id, None)
 
     async def _run_to_the_end(self) -> None:
-        while self._state.stage != "postrun":
-            self._step(*await self._mailbox.receive())
-            self._publish()
+        async with trio.open_nursery() as resizing:
+            if self._resizer:
+                resizing.start_soon(keep_running, "the resizing of tasks", self._resizer.serve)
+            while self._state.stage != "postrun":
+                self._step(*await self._mailbox.receive())
+                self._publish()
+                if self._resizer:
+                    self._resizer.wakeup.set()
+            resizing.cancel_scope.cancel()
         self._background.cancel()
         await run_final_hooks(self._context.alloc_hooks, "postrun", self.setup)
         self._step("hooks-returned")

@@ -36,6 +36,7 @@ class AllocProgress:
     bound_memory_mb: Mapping[int, int] = attrs.field(factory=dict)
     has_disk: bool = False
     health: AllocHealth | None = None
+    resizes_done: int = 0
     hook_failed: bool = False
     is_over: bool = False
 
@@ -101,6 +102,14 @@ class CpusChanged:
 
 
 @attrs.frozen
+class Resized:
+    """The tasks have the sizes that the allocation had after this many resizes."""
+
+    resizes: int
+    assignment: CpuAssignment | None
+
+
+@attrs.frozen
 class TaskChanged:
     name: str
     record: TaskRecord
@@ -119,7 +128,7 @@ class Fail:
 
 # An `Allocation` is an update from the control plane, and an `AllocHealth` is a hook's verdict.
 AllocInput = (
-    Allocation | AllocHealth | Prepared | CpusChanged | TaskChanged | Restart | Fail
+    Allocation | AllocHealth | Prepared | CpusChanged | Resized | TaskChanged | Restart | Fail
 ) | Literal["stop", "kill", "took-disk", "hooks-returned"]
 
 
@@ -190,6 +199,7 @@ def status_of(state: AllocState) -> AllocStatus:
         bound_memory_mb=progress.bound_memory_mb,
         has_disk=progress.has_disk,
         health=progress.health,
+        resizes_done=progress.resizes_done,
         bridge_address=state.setup.bridge_address,
     )
 
@@ -210,6 +220,8 @@ def _apply(state: AllocState, input_: AllocInput, effects: list[AllocEffect]) ->
                 if event.is_fatal:
                     return _fail(state, Fail(event.message), effects)
                 effects.append(SendToTask(event.task, NewEvent.of(EventType.SETUP, event.message)))
+        case Resized(resizes, assignment) if state.stage != "over":
+            return _record(_with_cpus(state, assignment), resizes_done=resizes)
         case TaskChanged(name, record):
             return attrs.evolve(state, tasks={**state.tasks, name: record})
         case Restart(tasks):

@@ -10,7 +10,7 @@ import attrs
 import structlog
 import trio
 
-from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, kill_escaped, ticks_since_boot
+from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, Limits, kill_escaped, ticks_since_boot
 from corelet.concurrency import Backoff
 from corelet.descriptors import why_out_of_descriptors
 from corelet.drivers import DriverError, ExecSession, ExitResult, Started, TaskRun
@@ -58,6 +58,8 @@ class Run:
     has_fallback_driver: bool = False
     hidden: Mapping[str, str] = attrs.field(factory=dict, repr=False)  # As in `TaskSetup`.
     _why_too_weak: Callable[[str, str], str | None] = lambda why, level: None  # For its job.
+    is_launched: bool = False  # Started or adopted by this agent.
+    sized_to: Limits | None = None  # The limits that this agent last gave its driver.
 
     async def prepare(self, setup: AllocSetup, task: Task, number: int) -> None:
         """Run the hooks and the driver's `prepare`, and make the run's id durable."""
@@ -85,6 +87,20 @@ class Run:
             if self.task_run is not None:
                 self.task_run = attrs.evolve(self.task_run, kill_signal=self._kill_signal)
             self.add_to_inventory()
+
+    @property
+    def limits(self) -> Limits:
+        """The limits that the task is to have, as its job now stands."""
+        driver, task_run = self.attached()
+        return driver.spec.limits(task_run.config, self.owner.limits)
+
+    async def resize(self, limits: Limits) -> None:
+        if limits != self.sized_to:
+            await self._context.cores.resizes.set_limits(self.id, limits)
+            driver, task_run = self.attached()
+            self.task_run, self.sized_to = attrs.evolve(task_run, limits=limits), None
+            await driver.resize(self.task_run)
+            self.sized_to = limits
 
     @property
     def _key(self) -> str:
@@ -163,6 +179,7 @@ class Run:
     async def launch(self) -> None:
         driver, task_run = self.attached()
         cores, began = self._context.cores, ticks_since_boot()
+        task_run = attrs.evolve(task_run, limits=self.limits)  # It may have been resized by now.
         async with cores.starting(task_run.cgroup, task_run.limits, self._pin) as cpus:
             self.task_run = task_run = attrs.evolve(task_run, cpus=cpus)
             self.started = started = await driver.start(task_run)
@@ -170,6 +187,7 @@ class Run:
                 self.task_run = attrs.evolve(self.task_run, handle=started.handle)
                 self._save(attrs.evolve(self._spec, handle=started.handle))
             await self._locate(started.pid, cpus)
+        self.sized_to, self.is_launched = task_run.limits, True
         if started.pid and (escape := await cores.find_escape(self.task_run.cgroup, started.pid)):
             # Neither the cgroup nor such a driver can be relied on to end it.
             kill = functools.partial(kill_escaped, born_since=began, timeout_s=KILL_TIMEOUT_S)
@@ -191,7 +209,7 @@ class Run:
                 raise DriverError(str(error)) from None
             if found:
                 await self._locate(found.pid, self._context.cores.partitions.usable)
-        self.started = found or self.started
+        self.started, self.is_launched = found or self.started, found is not None
         return found is not None
 
     async def _locate(self, pid: int | None, born_on: CpuSet) -> None:

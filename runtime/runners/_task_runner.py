@@ -118,6 +118,8 @@ class TaskRunner:
             self.record = record
             self._context.store.stage(TASKS, task_key(alloc.id, self.task.name), record)
             self._report(self.task.name, record)
+        elif input_ == "launched":  # An adoption, for which a resize may be waiting.
+            self._report(self.task.name, record)
         if input_ == "launched" and record.phase in ALIVE:
             self._begin(self._watch)
         if effect is not None:

@@ -18,6 +18,7 @@ from corelet.cgroupslib import (
     RunQueueTimes,
     Split,
     TaskCgroup,
+    Usage,
     allowed_cpus,
 )
 from corelet.drivers import DriverError
@@ -116,6 +117,7 @@ class FakePartitions:
         self.refuses = False
         self.online = usable  # What the next look at the machine will find.
         self.nodes, self.killed = [usable], []
+        self.used_mb, self.written_limits, self.applied = 1, {}, []
         self.physical_cores, self.why_no_lending = (), ""
         self.waits, self.wait_readings = lambda: RunQueueTimes(), 0  # Of every owner.
 
@@ -125,6 +127,12 @@ class FakePartitions:
         self.total = self.waits()
 
     total = RunQueueTimes()
+
+    def set_limits(self, task, limits):
+        self.written_limits[task.name] = limits
+
+    def usage(self, task):
+        return Usage(memory_bytes=(self.used_mb + 500) << 20, reclaimable_bytes=500 << 20)
 
     def prepare_lending(self, task, split):
         return self.why_no_lending
@@ -149,6 +157,7 @@ class FakePartitions:
             raise CgroupError("cannot write cpuset.cpus: refused")
         self.split = split
         self.cgroups |= {task.name: task for task in tasks if task.name in self.cgroups}
+        self.applied.append((split, dict(self.cgroups)))
 
     def audit(self, split, tasks, limits):
         self.limits = limits
@@ -163,7 +172,7 @@ class FakePartitions:
         assert split == self.split, "a task was born before the kernel knew of the split"
         assert task.reserved <= split.reserve and allowed_cpus(task, split)
         assert not any(task.reserved & other.reserved for other in self.cgroups.values())
-        self.cgroups[task.name] = task
+        self.cgroups[task.name], self.written_limits[task.name] = task, limits
 
     def remove(self, task):
         assert not self.pids(task)

@@ -6,12 +6,13 @@ import attrs
 
 from corelet import hooks
 from corelet.agent._inventory import load_cgroup_parents, save_cgroup_parents
+from corelet.cgroupslib import CpuSet
 from corelet.model import DriverInfo, Node
 from corelet.registry import Catalogue
 from corelet.runtime import Client, Clock, Context, CpuManager, LoadedDriver, Orphans
 from corelet.scheduler import Scheduler, SchedulerSettings
 from tests.runtime.harness import lowest
-from tests.simulation.cgroups import MachineMonitor, open_partitions
+from tests.simulation.cgroups import MachineMonitor, WaitCounter, open_partitions
 from tests.simulation.jobs import DRIVER, PINNING_DRIVER
 from tests.simulation.ports import Driver, PinningDriver, Store
 
@@ -65,6 +66,8 @@ class Agent:
             confine_agent=lambda split: None,
             machine=MachineMonitor(world.usable),
             blocking=self.life.blocking,
+            physical_cores=lambda: tuple(CpuSet.of([cpu, cpu ^ 1]) for cpu in world.cpus),
+            new_wait_counter=lambda: WaitCounter(self._clock.rng),
         )
         await nursery.start(cores.run)
         context = Context(

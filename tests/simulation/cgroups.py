@@ -4,8 +4,18 @@ from pathlib import Path
 from signal import Signals
 
 import attrs
+import trio
 
-from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, Drift, TaskCgroup, allowed_cpus
+from corelet.cgroupslib import (
+    NO_CPUS,
+    CgroupError,
+    CpuSet,
+    Drift,
+    RunQueueTimes,
+    TaskCgroup,
+    Usage,
+    allowed_cpus,
+)
 from corelet.cgroupslib.backends._former import FormerTrees, WithFormerTrees
 from corelet.cgroupslib.backends._tree import CgroupTree
 from tests.simulation.world import Tree, short
@@ -32,6 +42,17 @@ class MachineMonitor:
 
     def near(self, cpus):
         return self.usable
+
+
+class WaitCounter:
+    """Some lenders are held up from their start, and so get their cpus back for a while."""
+
+    def __init__(self, rng):
+        self._is_held_up, self.total = rng.random() < 0.4, RunQueueTimes()
+
+    def read(self, pids):
+        timeslices = int(100 * trio.current_time()) * self._is_held_up
+        self.total = RunQueueTimes(wait_ns=timeslices * 10**6, timeslices=timeslices)
 
 
 @CgroupTree.register
@@ -104,15 +125,46 @@ class Cgroups:
                 raise CgroupError(f"cannot reserve every cpu: {task.name} still runs in share")
 
     def shrink_share(self, split, tasks):
-        if split.reserve & self._tree.sides["share"]:
-            self._write("share", split.share)
+        if self._is_open(split.reserve, split):
+            self._set_share(split)
+
+    def _is_open(self, cpus, split):
+        sides = self._tree.sides
+        return cpus & (sides["share"] | sides.get("borrow", NO_CPUS) - split.lent)
+
+    def _set_share(self, split):
+        self._write("share", split.share)
+        if "borrow" in self._tree.sides:
+            self._write("borrow", split.borrow)
+
+    def prepare_lending(self, task, split):
+        try:
+            self._open_borrow(split)
+        except CgroupError as error:
+            return str(error)
+        return "" if self.holds(task) else "it has no cgroup here"
+
+    def _open_borrow(self, split):
+        if "borrow" not in (sides := self._tree.sides):
+            self._cross(f"create {self._parent}/borrow")
+            sides["borrow"] = sides["share"] | split.lent
+
+    def as_borrower(self, task):
+        return attrs.evolve(task, partition="borrow", path=f"{self._parent}/borrow/{task.name}")
+
+    def set_limits(self, task, limits):
+        self._cross(f"write the limits of cgroup {short(task.name)}")
+
+    def usage(self, task):
+        """The smallest size has to wait for a task that is in its first seconds."""
+        return Usage(memory_bytes=40 << 20 if trio.current_time() < 4 else 0)
 
     def apply(self, split, tasks):
         self.check_split(split, tasks)
         sides, owners = self._tree.sides, list(self._owners(split, tasks))
         in_use = CpuSet.union(cpus for _, cpus in owners)
-        if in_use & sides["share"]:
-            self._write("share", split.share)
+        if self._is_open(in_use, split):
+            self._set_share(split)
         self._write("reserve", sides["reserve"] | in_use)
         for task, cpus in owners:
             if cpus and cpus != task.reserved:
@@ -120,12 +172,13 @@ class Cgroups:
                 self._tree.cgroups[task.path] = attrs.evolve(task, reserved=cpus)
                 self._world.after_change()
         self._write("reserve", sides["reserve"] & split.reserve)
-        self._write("share", split.share)
+        self._set_share(split)
         self._write("reserve", split.reserve)
 
     def audit(self, split, tasks, limits):
         has_drifted = any(cpus and cpus != one.reserved for one, cpus in self._owners(split, tasks))
-        if self._tree.sides == {"share": split.share, "reserve": split.reserve} and not has_drifted:
+        is_right = all(cpus == getattr(split, side) for side, cpus in self._tree.sides.items())
+        if is_right and not has_drifted:
             return []
         self.apply(split, tasks)
         return [Drift(None, "the cgroups had other cpus")]
@@ -135,8 +188,11 @@ class Cgroups:
         return TaskCgroup(name=name, reserved=reserved, preferred=preferred, path=path)
 
     def create(self, task, limits, split):
-        sides = self._tree.sides
-        granted = sides["reserve"] - sides["share"] if task.reserved else sides["share"]
+        if task.partition == "borrow":
+            self._open_borrow(split)
+        granted = self._tree.sides[task.partition]
+        if task.reserved:
+            granted -= self._is_open(granted, split)
         if not allowed_cpus(task, split) or (
             task.path and not allowed_cpus(task, split) <= granted
         ):

@@ -63,8 +63,24 @@ class TaskPlan:
     script: dict
     shutdown_delay_s: int
     edits: frozenset = frozenset()
+    joins_lending: bool = False  # It lends if it has cores, and borrows otherwise.
+    is_resizable: bool = False
+    memory_mb: int = 32
+
+    @property
+    def lends(self):
+        return self.joins_lending and bool(self.cores)
+
+    @property
+    def borrows(self):
+        return self.joins_lending and not self.cores
 
     def wire(self, edition):
+        meta = {
+            "corelet_lend": "idle" * self.lends,
+            "corelet_borrow": "idle" * self.borrows,
+            "corelet_resize": "live" * self.is_resizable,
+        }
         wire = {
             "Name": self.name,
             "Driver": self.driver,
@@ -74,7 +90,9 @@ class TaskPlan:
             "Lifecycle": {"Hook": self.hook, "Sidecar": self.sidecar}
             if self.hook != "main"
             else None,
-            "Resources": {"Cores": self.cores} if self.cores else {"CPU": 10},
+            "Resources": {"MemoryMB": self.memory_mb}
+            | ({"Cores": self.cores} if self.cores else {"CPU": 10}),
+            "Meta": {key: value for key, value in meta.items() if value},
             "KillTimeout": 2 * S,
             "ShutdownDelay": self.shutdown_delay_s * S,
         }
@@ -171,6 +189,19 @@ def edit_in_place(plan, rng, most=2):
     group = edit(rng.choice(plan.groups), GROUP_EDITS)
     group = attrs.evolve(group, tasks=tuple(edit(one, TASK_EDITS) for one in group.tasks))
     return edit(plan, JOB_EDITS).with_group(group)
+
+
+def resize(plan, rng, most_cores):
+    """Every task that can be resized in place gets more or less of something."""
+
+    def resized(task):
+        counts = [count for count in range(1, most_cores + 1) if count != task.cores]
+        cores = task.cores and rng.choice(counts or [task.cores])
+        memory_mb = rng.choice([size for size in (32, 48, 64) if size != task.memory_mb])
+        return attrs.evolve(task, cores=cores, memory_mb=memory_mb) if task.is_resizable else task
+
+    groups = (attrs.evolve(one, tasks=tuple(map(resized, one.tasks))) for one in plan.groups)
+    return attrs.evolve(plan, groups=tuple(groups))
 
 
 def reorder(plan, rng):

@@ -181,6 +181,7 @@ class Driver(ScriptedDriver):
             timer=self.world.processes[run.id],
             cgroup=run.cgroup.path,
             mask=run.cpus,
+            memory_mb=run.limits.memory_mb,
         )
         self._host.born(process)
         await trio.sleep(run.config.start_for)
@@ -207,6 +208,13 @@ class Driver(ScriptedDriver):
             await ScriptedDriver.destroy(self, run)
 
         await self._call("destroy", run, remove)
+
+    async def resize(self, run):
+        async def set_limits():
+            if process := self._host.find(run.id):
+                process.memory_mb = run.limits.memory_mb
+
+        await self._call("resize", run, set_limits)
 
     async def recover(self, run):
         # After any other fault the runtime would watch the task by its real pid, which it lacks.

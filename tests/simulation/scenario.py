@@ -15,6 +15,7 @@ from tests.simulation.jobs import (
     TaskPlan,
     edit_in_place,
     reorder,
+    resize,
 )
 
 _HELPERS = [
@@ -27,7 +28,7 @@ _HELPERS = [
 # These leave the job as it is written.
 _ORDERS = ("stop", "purge", "stop-alloc", "restart", "restart-task", "kill", "gc")
 _CHANGES = ("update", "update", "edit", "edit", "reorder", "reorder", "regroup", "scale", "revert")
-SUBMISSIONS = ("run", *_CHANGES)
+SUBMISSIONS = ("run", "resize", *_CHANGES)
 # The agent is down for these.
 HOST_VERBS = ("restart-agent", "change-cpus", "change-parent", "put-back-state", "lose-state")
 VERBS = (*SUBMISSIONS, *_ORDERS, *HOST_VERBS, "promote", "fail-deployment", "back-up-state")
@@ -65,6 +66,13 @@ class Scenario:
     def group(self, name, edition):
         return next(one for one in self.groups if (one.name, one.edition) == (name, edition))
 
+    def sizes_of(self, group, task):
+        """Each count of cores that the task is asked to have, in that edition."""
+        alike = (
+            one for one in self.groups if (one.name, one.edition) == (group.name, group.edition)
+        )
+        return {one.task(task.name).cores for one in alike}
+
     def has_canaries(self, name):
         return any(one.has_canary for one in self.groups if one.name == name)
 
@@ -78,18 +86,26 @@ def _cpus_for(plans):
     for name in {group.name for group in groups}:
         own = [group for group in groups if group.name == name]
         count = max(one.count for one in own) + any(one.has_canary for one in own)
-        cores += count * max(one.cores for one in own)
+        tasks = [task for group in own for task in group.tasks]
+        # Tasks that trade cores hold both sizes for a while.
+        live = {task.name for task in tasks if task.is_resizable}
+        most = sum(max(task.cores for task in tasks if task.name == name) for name in live)
+        fixed = (sum(task.cores for task in one.tasks if not task.is_resizable) for one in own)
+        cores += count * (most + max(fixed))
     return cores + any(not task.cores for group in groups for task in group.tasks)
 
 
 @functools.lru_cache(1)
 def draw_scenario(seed):
-    return _Drawing(random.Random(f"scenario {seed}")).scenario()
+    return _Drawing(seed).scenario()
 
 
 class _Drawing:
-    def __init__(self, rng):
-        self._rng = rng
+    def __init__(self, seed):
+        self._rng = rng = random.Random(f"scenario {seed}")
+        # A seed's last digit says which part of its tasks lend or borrow, and are resized.
+        self._cores_rng = random.Random(f"cores {seed}")
+        self._lending, self._resizing = 0.7 * (seed[-1] in "389"), 0.8 * (seed[-1] in "489")
         self._drivers = [DRIVER, PINNING_DRIVER, PINNING_DRIVER] if rng.random() < 0.3 else [DRIVER]
         self._acts = []
         self._versions = {}  # By job, oldest first.
@@ -99,6 +115,7 @@ class _Drawing:
         rng = self._rng
         for id_ in "abc"[: rng.choice([1, 1, 2, 2, 2, 3])]:
             self._add("run", self._job(id_))
+        self._resizes()
         if rng.random() < 0.25:
             self._wrong_records()
         else:
@@ -130,6 +147,15 @@ class _Drawing:
             else:
                 self._add(verb, plan := getattr(self, f"_{verb}")(plan))
                 self._follow_up(plan)
+        self._resizes()
+
+    def _resizes(self):
+        rng = self._cores_rng
+        for _ in range(rng.choice([0, 1, 1, 2])):
+            plan = rng.choice(list(self._versions.values()))[-1]
+            if (resized := resize(plan, rng, most_cores=3)) != plan:
+                self._acts.append(Act(rng.choice([0, 0.002, 0.3, 1, 3]), "resize", resized))
+                self._versions[plan.id].append(resized)
 
     def _follow_up(self, plan):
         """What an update has left wrong may show only under the next agent, or in the next run."""
@@ -237,6 +263,8 @@ class _Drawing:
                 cores=rng.choice([0, 0, 1, 1, 1, 2]) if is_pinned else 0,
                 driver=rng.choice(self._drivers),
                 script=script,
+                joins_lending=self._cores_rng.random() < self._lending,
+                is_resizable=self._cores_rng.random() < self._resizing,
                 shutdown_delay_s=int(rng.random() < 0.1),
                 **fields,
             )

@@ -15,6 +15,7 @@ from tests.simulation.jobs import GroupPlan, TaskPlan
 
 TWO_OWNERS = "no cpu has two owners"
 SHARED_ON_RESERVED = "no shared task is on a reserved cpu"
+BORROWS_UNLENT = "a borrower is on a reserved cpu only while its owner lends it"
 RUNS_TWICE = "no task runs twice"
 WRONG_TASK = "a task keeps its identity"
 DISTURBED = "no task is stopped without cause"
@@ -44,6 +45,7 @@ class Process:
     timer: object  # The scripted driver's, which says when it ends and how.
     cgroup: str  # Its path. Empty if it has none,
     mask: CpuSet  # and then this is where it runs.
+    memory_mb: int  # As its driver was last told.
     was_signalled: bool = False
     has_missed_a_signal: bool = False  # The agent sent it, and a fault in the driver dropped it.
     may_repeat: bool = False  # Its driver lost it, or it was told to run again.
@@ -163,9 +165,17 @@ class World:
         if not process.cgroup:
             return process.mask or self.cpus
         tree = self.tree_of(process.cgroup)
-        reserved = tree.cgroups[process.cgroup].reserved
-        side = tree.sides["reserve" if reserved else "share"] or self.cpus
-        return (reserved & side) or side
+        cgroup = tree.cgroups[process.cgroup]
+        side = tree.sides[cgroup.partition] or self.cpus
+        return (cgroup.reserved & side) or side
+
+    def _may_borrow(self, borrower, owner, cpus):
+        """Whether both consent, idle priority holds, and no sibling thread's owner objects."""
+        if not (owner.task.lends and "/borrow/" in borrower.cgroup):
+            return False
+        closed = (one for one in self.alive() if one.task.cores and not one.task.lends)
+        siblings = CpuSet.of(cpu ^ 1 for one in closed for cpu in self.mask_of(one))
+        return self.tree_of(owner.cgroup) is self.tree_of(borrower.cgroup) and not cpus & siblings
 
     def after_change(self):
         masks = [(process, self.mask_of(process)) for process in self.alive()]
@@ -175,11 +185,15 @@ class World:
             for other, theirs in masks:
                 if owner.has_lost_cpus and other.awaits_pin:
                     continue  # Best effort: a cpu in place of a lost one does not wait for a pin.
-                if other is not owner and own & theirs:
+                if other.task.borrows and other.cgroup and (both := own & theirs):
+                    if not self._may_borrow(other, owner, both):
+                        self.fail(BORROWS_UNLENT, f"{other} is on cpus {both} of {owner}")
+                elif other is not owner and own & theirs:
                     invariant = TWO_OWNERS if other.task.cores else SHARED_ON_RESERVED
                     self.fail(invariant, f"{owner} is on cpus {own}, and {other} on {theirs}")
-            if len(own) != owner.task.cores and not owner.has_lost_cpus:
-                self.fail(TWO_OWNERS, f"{owner} asked for {owner.task.cores} cpus, and has {own}")
+            sizes = self.scenario.sizes_of(owner.group, owner.task)
+            if len(own) not in sizes and not owner.has_lost_cpus:
+                self.fail(TWO_OWNERS, f"{owner} asked for {sizes} cpus, and has {own}")
         self.wake()
 
     def wake(self):
@@ -303,6 +317,10 @@ class World:
                 count = sum(one.is_alive for one in runs)
                 if count != group.count:
                     return f"{count} of {task.name} run, and not {group.count}"
+                for one in (one for one in runs if one.is_alive and task.is_resizable):
+                    size = task.cores and len(self.mask_of(one)), one.memory_mb
+                    if size != (task.cores, task.memory_mb):
+                        return f"{one} has the size {size}, and not {task.cores, task.memory_mb}"
         return ""
 
     def why_not_pinned(self):

@@ -1,6 +1,6 @@
 # Two backends for traefik.nomad.hcl, which count their visitors in Redis. They find Redis in Consul,
-# and all three get its password from Vault. A new release starts beside the old one, and takes over
-# once it is healthy, so no request fails.
+# and all three get its password from Vault. A new release starts beside the old one, which stops only
+# once the new one is healthy, so no request fails.
 #
 # The agent needs a `consul` and a `vault` block, and Vault must be set up as in docs/vault.md.
 #
@@ -81,10 +81,7 @@ job "shop" {
       port = "http"
       tags = ["traefik.enable=true", "traefik.http.routers.shop.rule=PathPrefix(`/`)"]
 
-      # A canary gets no requests until it is promoted.
-      canary_tags = ["traefik.enable=false"]
-
-      # Nor is a backend in Consul at all until its check has passed.
+      # A backend enters Consul, and so gets requests, only once its check has passed.
       meta {
         corelet_register = "healthy"
       }
@@ -104,6 +101,8 @@ job "shop" {
         command = "busybox"
         args    = ["httpd", "-f", "-p", "${NOMAD_ADDR_http}", "-h", "${NOMAD_TASK_DIR}"]
       }
+
+      consul {} # Where Consul has ACLs, the template below needs a token to find Redis.
 
       secret "db" {
         provider = "vault"

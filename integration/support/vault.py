@@ -31,8 +31,16 @@ class Vault(Api):
 
     @property
     def agent_config(self):
-        """The block that tells an agent, or a Nomad server, of this Vault."""
-        return f'vault {{\n  enabled = true\n  address = "{self.address}"\n}}\n'
+        """The block that tells an agent of this Vault."""
+        return self._block("")
+
+    @property
+    def server_config(self):
+        """The same for a Nomad server, which reads `default_identity` only from that one block."""
+        return self._block('default_identity {\naud = ["vault.io"]\nttl = "1h"\n}\n')
+
+    def _block(self, more):
+        return f'vault {{\nenabled = true\naddress = "{self.address}"\n{more}}}\n'
 
     @property
     def settings(self):

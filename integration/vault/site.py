@@ -7,14 +7,6 @@ import attrs
 from integration.cluster.harness import open_cluster
 from integration.support.agent import open_agent, wait_until
 
-_SERVERS = """vault {
-  enabled = true
-  address = "%s"
-  default_identity {
-    aud = ["vault.io"]
-    ttl = "1h"
-  }
-}"""
 # Each run prints its token, and on SIGUSR1 the one that is in the file.
 SCRIPT = (
     "trap 'echo signalled $(/bin/busybox cat secrets/vault_token)' USR1; "
@@ -102,7 +94,7 @@ class Alloc:
         return self.lines(task)
 
     def state(self, task="t"):
-        states = self.site.api.get(f"/v1/allocation/{self.id}")["TaskStates"] or {}
+        states = self.site.api.get(f"/v1/allocation/{self.id}").get("TaskStates") or {}
         return states.get(task) or {"Events": []}
 
     def events(self, task="t"):
@@ -120,7 +112,7 @@ def open_site(vault, *, is_joined, config=None):
     config = config or vault.agent_config
     with contextlib.ExitStack() as stack:
         if is_joined:
-            cluster = stack.enter_context(open_cluster(server_config=_SERVERS % vault.address))
+            cluster = stack.enter_context(open_cluster(server_config=vault.server_config))
             site = Site(vault, cluster.add_node(config=config), cluster.api, cluster)
         else:
             agent = stack.enter_context(open_agent(config=config))

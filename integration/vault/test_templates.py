@@ -25,7 +25,7 @@ LOGIN = """
       change_signal = "SIGUSR1"
       splay         = "0s"
       wait { min = "1ms" }
-      data = "{{ with secret `database/creds/app` }}{{ .Data.username }} {{ .Data.password }}{{ end }}"
+      data = "{{with secret `database/creds/app`}}{{.Data.username}} {{.Data.password}}{{end}}"
     }
 """
 

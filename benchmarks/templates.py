@@ -4,6 +4,7 @@ Run it as root: `python -m benchmarks.templates`. The time is the agent's and it
 process's, less what the same job costs while no template watches.
 """
 
+import functools
 import statistics
 import time
 from pathlib import Path
@@ -47,6 +48,7 @@ def _offering(name: str, count: int) -> str:
 
 def _cpu_s(agent: Agent) -> float:
     """Add up the threads of the agent and of its children."""
+    assert agent.process is not None
     own = Path(f"/proc/{agent.process.pid}")
     children = [pid for file in own.glob("task/*/children") for pid in file.read_text().split()]
     processes = [own, *(Path("/proc", pid) for pid in children)]
@@ -55,14 +57,15 @@ def _cpu_s(agent: Agent) -> float:
 
 
 def _cost_s(agent: Agent, name: str, watchers: int) -> float:
-    def files() -> list[str]:
-        return [file.read_text() for file in agent.data_dir.glob("alloc/*/t/local/out")]
+    def is_everywhere(text: str) -> bool:
+        files = agent.data_dir.glob("alloc/*/t/local/out")
+        return sum(text in file.read_text() for file in files) == watchers
 
     costs = []
     for number in range(ROUNDS):
         before = _cpu_s(agent)
         agent.run(_offering(job := f"{name}{number}", 1))
-        wait_until(lambda job=job: sum(f"{job}-0 " in text for text in files()) == watchers)
+        wait_until(functools.partial(is_everywhere, f"{job}-0 "))
         time.sleep(0.5)
         costs.append(_cpu_s(agent) - before)
     return statistics.median(costs)

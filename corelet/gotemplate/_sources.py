@@ -55,6 +55,7 @@ class TemplateDataSource(Protocol):
 
     def keep_only(self, queries: Set[Query]) -> None:
         """Stop following whatever only other queries need."""
+        return
 
     def doubts(self, query: Query, earlier_mark: str) -> bool:
         """Whether the answer may have less than an earlier one only because of an outage."""

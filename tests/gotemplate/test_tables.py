@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 from corelet.gotemplate import LOOKUPS
@@ -26,3 +28,16 @@ def test_the_manual_lists_every_function():
         if f"`{name}`" not in manual and f"`{name} " not in manual
     ]
     assert unlisted == []
+
+
+def test_checking_a_template_loads_nothing_of_consul_or_vault():
+    script = """
+import sys
+import corelet.agent._templates
+from corelet.gotemplate.engine import check_syntax
+check_syntax("{{ nomadServices }}", ("{{", "}}"))
+print(*sys.modules)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "corelet.hooks.templates._hook" in loaded
+    assert [name for name in loaded if {"consul", "vault", "sockaddr"} & {*name.split(".")}] == []

@@ -294,6 +294,13 @@ async def test_a_task_with_no_vault_block_is_told_to_add_one(agent, vault, autoj
         assert (site.status(), "add a vault block" in site.messages("t")) == ("failed", True)
 
 
+@pytest.mark.parametrize(("size", "status"), [(16384, "running"), (16385, "failed")])
+async def test_the_words_of_a_write_are_limited(agent, size, status, autojump_clock):
+    async with agent() as site:
+        await site.run(alloc(reading(f'{{{{ pkiCert "p" "a={"x" * (size - 3)}" }}}}')), seconds=1)
+        assert site.status() == status
+
+
 @pytest.mark.parametrize(("most", "status"), [(2, "running"), (1, "failed")])
 async def test_the_number_of_secrets_is_limited(agent, monkeypatch, most, status, autojump_clock):
     monkeypatch.setattr(_source, "MAX_SECRETS", most)

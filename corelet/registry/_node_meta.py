@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 
@@ -19,6 +20,7 @@ class _Applied:
 
 
 _KIND = Kind("cluster-meta", _Applied)
+_Records = Mapping[Kind[Any], Mapping[str, _Applied]]
 
 
 @attrs.define(eq=False)
@@ -37,6 +39,16 @@ class DynamicMeta:
     def effective(self) -> dict[str, str]:
         merged = {**self.static, **self.dynamic}
         return {key: value for key, value in merged.items() if value is not None}
+
+    def records(self) -> _Records:
+        return {_KIND: {_KIND.name: _Applied(self.dynamic)}}
+
+    def prepare(self, given: _Records) -> _Records:
+        return {_KIND: {_KIND.name: given[_KIND].get(_KIND.name, _Applied())}}
+
+    def adopt(self, records: _Records) -> None:
+        self.dynamic = records[_KIND][_KIND.name].values
+        self._on_change()
 
     def to_wire(self) -> dict[str, object]:
         return {"Meta": self.effective, "Dynamic": dict(self.dynamic), "Static": dict(self.static)}

@@ -5,7 +5,9 @@ import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from typing import Any
 
+import attrs
 import trio
 
 from corelet.concurrency import Wakeup
@@ -17,6 +19,7 @@ from corelet.store import Kind, Store, StoreError
 
 _VARIABLES, _LOCKS = Kind("variable", Variable), Kind("variable-lock", Lock)
 _RETRY_S = 1.0
+_Records = Mapping[Kind[Any], Mapping[str, Variable]]
 
 MAX_VARIABLE_BYTES = 64 << 10
 MAX_VARIABLES = 10_000
@@ -38,7 +41,7 @@ class Variables(Indexed):
     def __init__(self, store: Store) -> None:
         super().__init__(store, _VARIABLES.name)
         self._saved: dict[str, Variable] = {}
-        self._write_lock = trio.Lock()
+        self.write_lock = trio.Lock()
         self._locks: dict[str, Lock] = {}
         self._lost_at: dict[str, float] = {}  # When each lock's TTL runs out, by trio's clock.
         self._locks_changed = Wakeup()
@@ -57,6 +60,27 @@ class Variables(Indexed):
     def get(self, namespace: str, path: str) -> Variable | None:
         return self._saved.get(_key(namespace, path))
 
+    def records(self) -> _Records:
+        return {_VARIABLES: dict(self._saved)}
+
+    def prepare(self, given: _Records) -> _Records:
+        """Give a snapshot's variables the indexes of a change, so that their readers wake."""
+        rows, index = {}, self.index + 1
+        for variable in given[_VARIABLES].values():
+            _check(variable.path, _problem_with(variable.path, variable.items))
+            old = self._saved.get(key := _key(variable.namespace, variable.path))
+            created = old.create_index if old else index
+            new = attrs.evolve(variable, create_index=created, modify_index=index)
+            rows[key] = old if old and old.items == new.items else new
+        return {_VARIABLES: rows}
+
+    def adopt(self, records: _Records) -> None:
+        self._saved = dict(records[_VARIABLES])
+        for key in self._locks.keys() - self._saved.keys():
+            self._store.stage(_LOCKS, key, None)
+            self._set_lock(key, None)
+        self._announce(self._stage_next_index())
+
     def lock_of(self, variable: Variable) -> Lock | None:
         return self._locks.get(_key(variable.namespace, variable.path))
 
@@ -72,7 +96,7 @@ class Variables(Indexed):
         """Save a variable. One that is locked, or was thought to be, needs the lock's id."""
         key = _key(namespace, path)
         _check(path, _problem_with(path, items) or (None if items else "give it at least one item"))
-        async with self._write_lock:
+        async with self.write_lock:
             lock = self._held(namespace, path, lock_id) if lock_id or key in self._locks else None
             old = self._expect(namespace, path, if_index)
             if old and old.items == items:
@@ -80,7 +104,7 @@ class Variables(Indexed):
             return await self._write(namespace, path, items, lock)
 
     async def delete(self, namespace: str, path: str, *, if_index: int | None = None) -> None:
-        async with self._write_lock:
+        async with self.write_lock:
             self._check_unlocked(namespace, path)
             if self._expect(namespace, path, if_index):
                 await self._commit(_key(namespace, path), None, None)
@@ -93,7 +117,7 @@ class Variables(Indexed):
             id=str(uuid.uuid4()), ttl_ns=ttl_ns or DEFAULT_NS, delay_ns=delay_ns or DEFAULT_NS
         )
         _check(path, _problem_with(path, items) or lock.problem())
-        async with self._write_lock:
+        async with self.write_lock:
             self._check_unlocked(namespace, path)
             old = self.get(namespace, path)
             return await self._write(
@@ -107,7 +131,7 @@ class Variables(Indexed):
 
     async def release(self, namespace: str, path: str, lock_id: str) -> Variable:
         key = _key(namespace, path)
-        async with self._write_lock:
+        async with self.write_lock:
             self._held(namespace, path, lock_id, even_if_lost=True)
             return await self._write(namespace, path, self._saved[key].items, None)
 
@@ -117,7 +141,7 @@ class Variables(Indexed):
             with trio.move_on_at(min(map(self._free_at, self._locks), default=math.inf)):
                 await self._locks_changed.wait()
             try:
-                async with self._write_lock:
+                async with self.write_lock:
                     now = trio.current_time()
                     for key in [key for key in self._locks if self._free_at(key) <= now]:
                         old = self._saved[key]

@@ -33,7 +33,7 @@ from corelet.scheduler.actor import _saving
 from corelet.scheduler.actor._committer import Committer
 from corelet.scheduler.actor._job_backoff import JobBackoff
 from corelet.scheduler.state._records import Preemption, ScalingEvent, Submission
-from corelet.scheduler.state._state import State
+from corelet.scheduler.state._state import PREEMPTION, State
 from corelet.scheduler.state._transaction import Transaction
 from corelet.scheduler.writes import (
     _collection,
@@ -48,12 +48,11 @@ from corelet.scheduler.writes._evaluate import by_priority, evaluate_jobs
 from corelet.scheduler.writes._node_changes import NodeChange
 from corelet.scheduler.writes._requests import CommandResult
 from corelet.scheduler.writes._statuses import take_statuses
-from corelet.store import Kind, Store, StoreError
-
-_PREEMPTION = Kind("preemption", Preemption)
+from corelet.store import Store, StoreError
 
 T = TypeVar("T")
 _Commit = Callable[[Transaction], Awaitable[None]]
+_Around = Callable[[Callable[[], Awaitable[None]]], Awaitable[None]]
 
 RETRY_S = 1.0
 _TIMER_SLACK_S = 0.001  # So that rounding never wakes us just before a deadline.
@@ -104,7 +103,7 @@ class Scheduler:
         state = self.state
         await _saving.restore(self._store, state)
         default = Preemption(types=self.settings.preempting)
-        state.preemption = (await self._store.load(_PREEMPTION)).get(_PREEMPTION.name, default)
+        state.preemption = (await self._store.load(PREEMPTION)).get(PREEMPTION.name, default)
         self._to_evaluate = state.jobs.keys() - state.dead.keys()
         self._to_collect = set(state.jobs)
         await self.node_meta.restore()
@@ -149,9 +148,12 @@ class Scheduler:
 
     async def check(self, job: Job) -> None:
         """Raise `InvalidError` if this host would not run the job."""
+        await self.check_host(job)
+        _parents.check_parent(self.state, job)
+
+    async def check_host(self, job: Job) -> None:
         if problems := [*unsupported(job), *await self._check_job(job)]:
             raise InvalidError(problems)
-        _parents.check_parent(self.state, job)
 
     async def register(
         self,
@@ -232,6 +234,17 @@ class Scheduler:
         await self._request(change.write, commit)
         return self.state.index
 
+    async def rewrite(self, change: Callable[[Transaction], None], around: _Around) -> None:
+        """Make a change of any size. `around` calls the commit, and may stage more for it."""
+
+        async def commit(txn: Transaction) -> None:
+            committer = self._committer
+            await around(lambda: committer.apply_once_durable(txn, committer.prepare(txn)))
+            self._to_evaluate |= self.state.waiting
+            self._wakeup.set()
+
+        await self._request(change, commit, slots=_INLINE_WORK)
+
     async def set_preemption(self, types: frozenset[JobType], *, if_index: int | None) -> bool:
         """Override the configured job types, unless `if_index` is stale. Gives whether it did."""
 
@@ -240,7 +253,7 @@ class Scheduler:
             if if_index not in (None, last_index):
                 return False
             self.state.preemption = Preemption(types=types, modify_index=last_index + 1)
-            self._store.stage(_PREEMPTION, _PREEMPTION.name, self.state.preemption)
+            self._store.stage(PREEMPTION, PREEMPTION.name, self.state.preemption)
             self._to_evaluate |= self.state.waiting
             self._wakeup.set()
             await self._committer.commit_regardless(self._committer.begin())

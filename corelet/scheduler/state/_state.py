@@ -91,6 +91,7 @@ EVALUATIONS = Kind("evaluation", Evaluation)
 DEPLOYMENTS = Kind("deployment", Deployment)
 NAMESPACES = Kind("namespace", Namespace)
 NODE_POOLS = Kind("node-pool", NodePool)
+PREEMPTION = Kind("preemption", Preemption)
 MAINTENANCE = Kind("node-maintenance", Maintenance)
 
 

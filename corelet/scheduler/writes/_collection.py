@@ -101,7 +101,7 @@ def _trim_job(txn: Transaction, job: JobRecord, settings: SchedulerSettings) -> 
         for alloc in txn.allocs.of(job.uid):
             if not alloc.is_live:
                 txn.allocs.delete(alloc.id)
-    versions = txn.versions.of(job.uid)
+    versions = sorted(txn.versions.of(job.uid), key=lambda version: version.number)
     if job.is_purged or len(versions) > settings.max_versions:
         in_use = {alloc.version for alloc in txn.allocs.of(job.uid)}
         if not job.is_purged and (stable := last_stable(versions)):

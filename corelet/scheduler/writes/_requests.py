@@ -60,10 +60,10 @@ def register(
         uid = add_job(txn, job, submission)
     else:
         uid, old = before.record.uid, before.version.job
-        if _kind(old) != _kind(job):
+        if kind_of(old) != kind_of(job):
             raise ConflictError(
-                f"cannot change the job {quote(job.id)} from type {_kind(old)} to {_kind(job)}. "
-                "Purge it first, or use another ID."
+                f"cannot change the job {quote(job.id)} from type {kind_of(old)} to "
+                f"{kind_of(job)}. Purge it first, or use another ID."
             )
         if preserve_counts:
             job = _with_valid_counts(job, counts_of(old))
@@ -194,7 +194,7 @@ def delete_namespace(txn: Transaction, name: str) -> None:
     txn.namespaces.delete(name)
 
 
-def _kind(job: Job) -> str:
+def kind_of(job: Job) -> str:
     blocks = {"periodic": job.periodic, "parameterized": job.parameterized_job}
     return " ".join([*(name for name, block in blocks.items() if block), job.type])
 

@@ -1,1 +1,0 @@
-from corelet.registry import DynamicMeta as DynamicMeta

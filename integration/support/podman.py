@@ -105,6 +105,7 @@ class Podman:
                     f"unix://{self.socket}",
                 ],
                 env=self.env,
+                cwd=self.directory,  # conmon leaves a file there when memory runs out.
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

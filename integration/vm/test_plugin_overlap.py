@@ -25,7 +25,7 @@ def guest(request):
         "systemd": request.param == "systemd",
     }
     seen = Seen(run_in_vm(command, docker=True, env=ENV | {"PATH": os.environ["PATH"]}, **layout))
-    print(dict(seen))
+    print(dict(seen), seen.errors[-6000:])
     assert seen["backend"] == request.param
     return seen
 

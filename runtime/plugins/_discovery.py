@@ -114,7 +114,7 @@ DriverSource = DriverEntryPoint | DriverBinary
 
 def driver_sources(binaries: Sequence[DriverBinary] = ()) -> tuple[DriverSource, ...]:
     """List the entry points, and then the binaries, which get only names that nothing else has."""
-    sources = (*driver_entry_points(), *binaries)
+    sources: tuple[DriverSource, ...] = (*driver_entry_points(), *binaries)
     for binary in binaries:
         if others := [one.package for one in sources if one.name == binary.name and one != binary]:
             binary.refusal = f"the name is also claimed by {', '.join(others)}. Keep only one"

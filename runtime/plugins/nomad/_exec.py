@@ -46,7 +46,7 @@ class _Input(trio.abc.SendStream):
 
     async def send(self, **fields: object) -> None:
         with contextlib.suppress(GrpcError):  # `wait` reports it.
-            await self._call.send(**fields)
+            await self._call.send(is_last=False, **fields)
 
     async def wait_send_all_might_not_block(self) -> None:
         await trio.lowlevel.checkpoint()

@@ -107,7 +107,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, int | float | Fraction) and not isinstance(value, bool):
-        return int(value) if abs(value) <= _LARGEST_WHOLE and value % 1 == 0 else float(value)
+        is_whole = -_LARGEST_WHOLE <= value <= _LARGEST_WHOLE and value % 1 == 0
+        return int(value) if is_whole else float(value)
     return value
 
 
@@ -203,8 +204,8 @@ class _Reader:
     def _convert(self, kind: hcl.Expression, value: Any, path: WirePath) -> Any:
         if value is None or (self._is_preview and isinstance(value, str) and "${" in value):
             return value
-        collection = getattr(kind, "name", "") if hasattr(kind, "arguments") else ""
-        inner: Any = kind.arguments[0] if collection else None  # type: ignore[union-attr]
+        arguments: Any = getattr(kind, "arguments", None)  # A type such as `list(T)` is a call.
+        collection, inner = (getattr(kind, "name", ""), arguments[0]) if arguments else ("", kind)
         if collection in ("list", "set"):
             if isinstance(value, Mapping) and getattr(inner, "name", "") in ("map", "object"):
                 return [self._convert(inner, value, path)]

@@ -21,6 +21,7 @@ from corelet.hooks._interface import (
 from corelet.hooks._job_checks import HookChecks, unmet_by_driver
 from corelet.hooks._prestop import Prestop
 from corelet.hooks._shutdown_delay import GroupShutdownDelay
+from corelet.hooks._size_file import SizeFiles
 from corelet.hooks._tuning import Tuning
 from corelet.hooks._vault_checks import NoVault
 from corelet.hooks.artifacts._hook import Artifacts, ArtifactStore

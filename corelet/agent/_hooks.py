@@ -28,6 +28,7 @@ def list_hooks(
     catalogues = dict.fromkeys(providers, catalogue)
     provider = consul.services if consul else None
     services = hooks.ServiceRegistrar(catalogues, node, results, provider)
+    size_files = hooks.SizeFiles(is_joined=cluster is not None)
     alloc_hooks = (
         hooks.StickyDisk(cluster.disks.fetch if cluster else None),
         orphans,
@@ -45,6 +46,7 @@ def list_hooks(
         hooks.UnresolvedInUpdates(node),
         hooks.Checks(results, node, services=services),
         hooks.DeploymentHealth(results, judges_migrations=cluster is not None),
+        size_files,
         hooks.GroupShutdownDelay(),
     )
     task_hooks = (
@@ -58,6 +60,7 @@ def list_hooks(
         resources.vault.tokens if resources.vault else hooks.NoVault(),
         resources.secret_blocks,
         hooks.Environment(dict(os.environ), cgroup_parent, config.denied_env),
+        size_files.for_tasks(),
         hooks.Devices(),
         hooks.VolumeMounter(),
         hooks.DispatchPayloadWriter(),

@@ -48,7 +48,7 @@ CHANGES = [
     ((*T, "Vault", "AllowTokenExpiration"), True, True),
     ((*T, "Vault", "Policies"), ["p"], False),
     (("Consul",), {}, False),
-    (("Consul",), {"Namespace": "n"}, True),
+    (("Consul",), {"Namespace": "default"}, False),
     ((*T, "Consul"), {}, False),
     ((*T, "Identity"), {"Env": True}, True),
     ((*T, "Identities", 0, "TTL"), 3600 * S, True),

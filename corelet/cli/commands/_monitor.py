@@ -1,6 +1,7 @@
 """The command that follows an agent's log."""
 
 import sys
+from typing import Any
 
 from corelet.cli._flags import flag, one_of, option
 from corelet.cli._format import CliError, byte_writer
@@ -9,7 +10,7 @@ from corelet.cli.client._command import client_command
 from corelet.cli.client._find import complete_node, find_node
 
 _LEVELS = one_of("trace", "debug", "info", "warn", "error")
-_ANY_CASE = _LEVELS | {"read": lambda text: _LEVELS["read"](text.lower())}
+_ANY_CASE: dict[str, Any] = _LEVELS | {"read": lambda text: _LEVELS["read"](text.lower())}
 
 
 @client_command(unsupported="log-include-location")

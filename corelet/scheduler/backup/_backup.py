@@ -46,7 +46,8 @@ class Backup:
 
     def __init__(self, scheduler: Scheduler, store: Store, others: Sequence[Part] = ()) -> None:
         self._scheduler, self._store = scheduler, store
-        self._parts = (scheduler.variables, scheduler.node_meta, _Settings(scheduler), *others)
+        own: list[Part] = [scheduler.variables, scheduler.node_meta, _Settings(scheduler)]
+        self._parts = (*own, *others)
 
     async def save(self) -> bytes:
         state, now_ns = self._scheduler.state, time.time_ns()

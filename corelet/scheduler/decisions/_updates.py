@@ -58,9 +58,9 @@ def _task_fields(task: Task, is_live: bool) -> dict[str, object]:
 
 def _fields(block: Task | TaskGroup, left_out: set[str]) -> dict[str, object]:
     fields = attrs.asdict(block, recurse=False, filter=lambda field, _: field.name not in left_out)
-    # An empty `consul` block asks for nothing new, and Vault's policies have had no effect since
-    # tasks log in by their identity.
-    fields["consul"] = block.consul or Consul()
+    # An empty `consul` block asks for nothing new, Consul has only one namespace, and Vault's
+    # policies have had no effect since tasks log in by their identity.
+    fields["consul"] = attrs.evolve(block.consul or Consul(), namespace="")
     if isinstance(block, Task) and block.vault:
         fields["vault"] = attrs.evolve(block.vault, policies=())
     return fields

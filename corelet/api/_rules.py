@@ -26,6 +26,12 @@ class Rule:
 
         return Rule(f"{self.need}, or {other.need}", allows, self.subject)
 
+    def __and__(self, other: "Rule") -> "Rule":
+        def allows(permissions: Permissions, namespace: str, name: str) -> bool:
+            return all(rule.allows(permissions, namespace, name) for rule in (self, other))
+
+        return Rule(f"both {self.need} and {other.need}", allows, self.subject)
+
 
 def in_namespace(*capabilities: str, of: Subject = "query") -> Rule:
     """Demand any one of these capabilities."""
@@ -75,7 +81,7 @@ WORKLOAD = Rule("to be a workload identity", lambda held, *_: held.workload is n
 NODE_READ, NODE_WRITE = section("node", "read"), section("node", "write")
 AGENT_READ, AGENT_WRITE = section("agent", "read"), section("agent", "write")
 OPERATOR_READ, OPERATOR_WRITE = section("operator", "read"), section("operator", "write")
-METRICS = section("metrics", "read") | NODE_READ | AGENT_READ
+METRICS = section("metrics", "read") | NODE_READ
 
 READ_JOB = in_namespace("read-job")
 READ_SERVICES = READ_JOB | WORKLOAD

@@ -10,7 +10,7 @@ from tests.api.route_rules import GRANTS, expected
 
 pytestmark = pytest.mark.full
 
-WEB = job("web", task("t", IDLE), type="service")
+WEB = job("web", task("t", IDLE), type="service", group="scaling { max = 2 }")
 _ABOUT_WEB = {"JobID": "web", "JobVersion": 9}
 # Each is allowed or refused as a real one would be, and changes nothing that a later one needs.
 WRITES = {
@@ -32,6 +32,10 @@ WRITES = {
     "PUT var/new": lambda _: {"Items": {"a": "b"}},
     "PUT namespace/new": lambda _: {"Name": "new"},
     "PUT acl/token": lambda _: {"Type": "client", "Policies": ["none"]},
+    "PUT job/web/versions/v/tag": lambda _: {"Version": 9},
+    "PUT node/pool/new": lambda _: {"Name": "new"},
+    "PUT node/{node}/eligibility": lambda _: {"Eligibility": "eligible"},
+    "DELETE node/pool/none": lambda _: None,
     "DELETE var/none": lambda _: None,
     "DELETE job/none": lambda _: None,
     "DELETE job/none?purge=true": lambda _: None,
@@ -59,6 +63,7 @@ class Site:
         self.job = api.call("PUT", "/v1/jobs/parse", {"JobHCL": WEB, "Canonicalize": True})
         self.ids = {"allocation": alloc["ID"], "evaluation": alloc["EvalID"], "job": "web"}
         self.ids |= {"deployment": alloc["DeploymentID"], "node": alloc["NodeID"]}
+        self.ids["scaling"] = api.get("/v1/scaling/policies")[0]["ID"]
         self.tokens = {
             name: self._token(name, rules)
             for name, rules in GRANTS.items()
@@ -73,6 +78,7 @@ class Site:
     def allowed(self, request):
         method, path = request.split()
         body = WRITES[request](self) if request in WRITES else None
+        path = path.replace("pool/:id", "pool/default")
         path = path.replace(":id", self.ids.get(path.split("/")[0], "default"))
         names = set()
         for name, token in self.tokens.items():

@@ -52,9 +52,10 @@ ROWS = {
         PUT allocation/:id/stop client/allocation/:id/signal client/allocation/:id/restart""",
     "alloc-exec": "GET client/allocation/:id/exec WEBSOCKET client/allocation/:id/exec",
     "alloc-exec in-body": "WEBSOCKET job/:id/action",
-    "submit-job": "PUT job/:id/versions/:name/tag DELETE job/:id/versions/:name/tag",
-    "read-job list-scaling-policies": "GET scaling/policies",
-    "read-job read-scaling-policy in-body": "GET scaling/policy/:id",
+    "submit-job tag-job-version": """
+        PUT job/:id/versions/:name/tag DELETE job/:id/versions/:name/tag""",
+    "list-scaling-policies": "GET scaling/policies",
+    "read-scaling-policy in-body": "GET scaling/policy/:id",
     "pool-read": "GET node/pool/:id node/pool/:id/nodes node/pool/:id/jobs",
     "pool-write": "PUT node/pools node/pool/:id",
     "pool-delete": "DELETE node/pool/:id",
@@ -71,7 +72,7 @@ ROWS = {
         GET nodes node/:id node/:id/allocations agent/members client/stats client/metadata
             corelet/cores corelet/cores/why corelet/cores/verify corelet/allocations""",
     AGENT_READ: "GET agent/self agent/monitor",
-    f"metrics-read {NODE_READ} {AGENT_READ}": "GET metrics",
+    f"metrics-read {NODE_READ}": "GET metrics",
     "operator-read operator-write": "GET operator/scheduler/configuration",
     "operator-write": "PUT operator/scheduler/configuration",
 }

@@ -10,7 +10,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import trio
@@ -43,6 +43,7 @@ _NAME = re.compile(r"[a-zA-Z0-9-]{1,128}")
 _UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 
 R = TypeVar("R", Policy, Role, Token)
+_Records = Mapping[Kind[Any], Mapping[str, Any]]
 
 
 @attrs.frozen(kw_only=True)
@@ -76,6 +77,23 @@ class HostAcl:
         self._roles = await self._store.load(ROLES)
         self._tokens = await self._store.load(TOKENS)
         self._accessors = {token.secret_sha256: id_ for id_, token in self._tokens.items()}
+
+    def records(self) -> _Records:
+        """Give all that a snapshot holds of the ACLs."""
+        tables: _Records = {POLICIES: self._policies, ROLES: self._roles, TOKENS: self._tokens}
+        return {kind: dict(rows) for kind, rows in tables.items()} | {STATE: {"state": self._state}}
+
+    def prepare(self, given: _Records) -> _Records:
+        saved = given[STATE].get("state", AclState())
+        state = attrs.evolve(saved, index=max(saved.index, self.index) + 1)
+        return {kind: given[kind] for kind in (POLICIES, ROLES, TOKENS)} | {STATE: {"state": state}}
+
+    def adopt(self, records: _Records) -> None:
+        self._state, self._policies = records[STATE]["state"], dict(records[POLICIES])
+        self._roles, self._tokens = dict(records[ROLES]), dict(records[TOKENS])
+        self._accessors = {token.secret_sha256: id_ for id_, token in self._tokens.items()}
+        self._sums.clear()
+        self._changes.announce()
 
     @property
     def index(self) -> int:

@@ -23,6 +23,7 @@ from corelet.api.ui import PAGE_PATHS
 from corelet.descriptors import why_out_of_descriptors
 
 _BOOTSTRAP = "/v1/acl/bootstrap"
+_SNAPSHOT = "/v1/operator/snapshot"
 _CALLER_LEFT = (ClientDisconnect, WebSocketDisconnect)
 
 log = structlog.get_logger()
@@ -47,6 +48,11 @@ class Gate:
             limit_bytes = self._limits.body_bytes
             if await self._admit(scope, connection) == "anonymous":
                 limit_bytes, send = self._limits.anonymous_body_bytes, _closing(send)
+            elif (
+                scope["path"] == _SNAPSHOT
+                and (await scope["credentials"].permissions()).is_unlimited
+            ):
+                limit_bytes = self._limits.snapshot_bytes
             if scope["type"] == "http":
                 receive = await self._read_ahead(Headers(scope=scope), receive, limit_bytes)
         except ApiError as error:

@@ -34,6 +34,7 @@ class ApiLimits:
 
     body_bytes: int = MAX_BODY_BYTES
     anonymous_body_bytes: int = 64 << 10  # Enough to log in with.
+    snapshot_bytes: int = 256 << 20  # For a caller who may restore one.
     header_bytes: int = 64 << 10
     message_bytes: int = 1 << 20  # Of one websocket message.
     connections: int = 512  # For each listener, so TCP callers cannot fill the Unix socket's.

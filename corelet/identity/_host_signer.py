@@ -2,11 +2,13 @@
 
 import time
 import uuid
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
 
+from corelet.concurrency import Changes
 from corelet.identity._claims import Claims, claims_for, key_id_of, verify
 from corelet.identity._workload import Workload
 from corelet.model import Identity
@@ -27,6 +29,7 @@ class _SavedKey:
 
 _KIND = Kind("signing-key", _SavedKey)
 _CURRENT = "current"
+_Records = Mapping[Kind[Any], Mapping[str, _SavedKey]]
 
 
 @attrs.frozen
@@ -44,11 +47,24 @@ class HostSigner:
     _saved: _SavedKey | None = attrs.field(default=None, init=False)
     _key: _Key | None = attrs.field(default=None, init=False)
     _loading: trio.Lock = attrs.field(factory=trio.Lock, init=False)
+    _replaced: Changes = attrs.field(factory=Changes, init=False)
 
     signs_undeclared = True
 
     async def restore(self) -> None:
         self._saved = (await self._store.load(_KIND)).get(_CURRENT)
+
+    def records(self) -> _Records:
+        return {_KIND: {_CURRENT: self._saved} if self._saved else {}}
+
+    def prepare(self, given: _Records) -> _Records:
+        """Take a snapshot's key, which Vault and Consul trust. If it has none, ours stays."""
+        return {_KIND: given[_KIND]} if given[_KIND] else self.records()
+
+    def adopt(self, records: _Records) -> None:
+        if (saved := records[_KIND].get(_CURRENT, self._saved)) != self._saved:
+            self._saved, self._key = saved, None
+            self._replaced.announce()
 
     async def sign(self, workload: Workload, identity: Identity) -> str:
         key = await self._obtain_key()
@@ -62,8 +78,9 @@ class HostSigner:
         return await self.sign(workload, workload.task.identity)
 
     async def wait_new_default(self, workload: Workload, old: str) -> str:
-        while True:  # It has no end, and the key never changes.
-            await trio.sleep_forever()
+        # It has no end, so only a restored snapshot's key calls for another.
+        await self._replaced.wait_until(lambda: self._saved and self._saved.id != key_id_of(old))
+        return await self.default_token(workload)
 
     async def public_keys(self) -> list[dict[str, str]]:
         """Give the keys of the JWKS. Vault wants one as soon as it is configured."""
@@ -83,7 +100,9 @@ class HostSigner:
             if self._saved is None:
                 self._saved = await trio.to_thread.run_sync(_make_key)
                 self._store.stage(_KIND, _CURRENT, self._saved)
-            if self._key is None:
+            while (
+                self._key is None or self._key.id != self._saved.id
+            ):  # A restore may come between.
                 await wait_durable(self._store)  # Nobody may trust a key that a crash could lose.
                 self._key = await trio.to_thread.run_sync(_load_key, self._saved)
             return self._key

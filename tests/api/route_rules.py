@@ -17,7 +17,7 @@ ROWS = {
         PUT search""",
     "management": """
         GET acl/tokens
-        PUT namespace namespace/:id system/gc
+        PUT namespace namespace/:id system/gc operator/snapshot
             acl/bootstrap acl/policy/:id acl/role acl/role/:id acl/token acl/token/:id
         DELETE namespace/:id acl/policy/:id acl/role/:id acl/token/:id""",
     " ".join(NAMESPACE_CAPABILITIES): "GET namespace/:id",
@@ -74,6 +74,7 @@ ROWS = {
     AGENT_READ: "GET agent/self agent/monitor",
     f"metrics-read {NODE_READ}": "GET metrics",
     "operator-read operator-write": "GET operator/scheduler/configuration",
+    "snapshot-save operator-write": "GET operator/snapshot",
     "operator-write": "PUT operator/scheduler/configuration",
 }
 

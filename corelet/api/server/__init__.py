@@ -17,6 +17,7 @@ from corelet.api.server import (
     _version_tags,
 )
 from corelet.api.server._acl import acl_routes
+from corelet.api.server._snapshots import snapshot_routes
 from corelet.api.server._wire.allocs import own_stub
 from corelet.scheduler import Scheduler
 

@@ -11,7 +11,7 @@ SIDE_BY_SIDE := --numprocesses 3 --dist loadfile
 PROGRAMS := nomad consul vault nomad-driver-podman traefik prometheus
 export PATH := $(PATH)$(subst $() ,,$(PROGRAMS:%=:$(TOOLS)/%/bin)):/usr/sbin:/sbin
 
-.PHONY: run test test-full bench lint test-tools old-nomads path constraints
+.PHONY: run test test-full test-docker-26 bench lint test-tools old-nomads path constraints
 
 run: $(VENV)/has-corelet
 	$(BIN)/corelet run examples/lifecycle.nomad.hcl
@@ -20,9 +20,18 @@ test: lint test-tools
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not vm and not full"
 	$(BIN)/pytest -m "vm and not full" integration
 
-test-full: lint test-tools old-nomads
+test-full: lint test-tools old-nomads test-docker-26
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not vm"
 	$(BIN)/pytest -m vm integration
+
+# Debian 13's engine, with each of its two image stores. Its runc needs a newer C library.
+test-docker-26: $(VENV)/has-dev-tools test-tools
+	[ -x $(TOOLS)/docker-26/bin/dockerd ] || \
+		scripts/unpack-debian trixie "docker.io docker-cli containerd" $(TOOLS)/docker-26
+	for store in classic containerd; do \
+		PATH=$(TOOLS)/docker-26/bin:$$PATH CORELET_TEST_IMAGE_STORE=$$store \
+			$(BIN)/pytest $(SIDE_BY_SIDE) -m "not vm" integration/docker || exit; \
+	done
 
 # As root. For some parts or other sizes: make bench BENCH='starts weight --runs 5'
 bench: $(VENV)/has-bench-tools test-tools

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+NEWEST_TESTED_API = "1.45"  # Docker Engine 26.
+
 # Starts a task that lives as long as the driver serves.
 Spawn = Callable[[Callable[[], Awaitable[None]]], None]
 ErrorKind = Literal["unchanged", "invalid", "gone", "conflict", "other"]
@@ -182,7 +184,7 @@ class Engine:
 
     async def _api_version(self, action: str) -> str:
         if not self._version:
-            self._version = (await self._get(action, "/version")).get("ApiVersion", "")
+            self._version = choose_api_version(await self._get(action, "/version"))
         return self._version
 
     def _call(self, action: str, request: "Callable[[APIClient], T]", version: str) -> T:
@@ -345,3 +347,13 @@ def _ssl_context(tls: EngineTls | None) -> ssl.SSLContext:
     except OSError as error:
         raise ValueError(f"{tls.ca}, {tls.cert} or {tls.key} is unusable ({error})") from error
     return context
+
+
+def choose_api_version(engine: Mapping[str, Any]) -> str:
+    """Give the engine's own version, but none newer than was tested unless it takes no other."""
+
+    def numbers(version: str) -> list[int]:
+        return [int(part) for part in re.findall(r"[0-9]{1,9}", version)]
+
+    capped: str = min(engine.get("ApiVersion", ""), NEWEST_TESTED_API, key=numbers)
+    return max(capped, engine.get("MinAPIVersion", ""), key=numbers)

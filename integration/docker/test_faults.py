@@ -62,7 +62,7 @@ async def test_a_new_driver_adopts_what_the_old_one_started(bench):
     await end(bench, ended)
 
     assert await bench.driver.recover(running) == started
-    assert await bench.driver.recover(ended) == Started(None, handle=handle)
+    assert await bench.driver.recover(ended) == Started(None, handle=handle, advertises=False)
     assert await bench.driver.recover(attrs.evolve(running, handle=started.handle)) == started
     assert await bench.driver.recover(attrs.evolve(running, handle=handle)) is None  # A copy.
     assert await bench.driver.recover(created) is None
@@ -328,8 +328,8 @@ async def test_a_start_that_never_reached_the_engine_is_asked_for_again(
         await trio.testing.wait_all_tasks_blocked(0.05)
         await trio.to_thread.run_sync(docker_engine.start)
 
-    async def capture_and_lose_the_engine(*arguments):
-        await capture(*arguments)
+    async def capture_and_lose_the_engine(*arguments, **options):
+        await capture(*arguments, **options)
         bench.host.keeper.capture = capture
         await trio.to_thread.run_sync(docker_engine.kill)
         with pytest.raises(DriverError):  # So the next call begins by asking for its version.

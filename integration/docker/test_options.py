@@ -215,7 +215,5 @@ async def test_a_link_planted_by_a_task_is_not_mounted(bench, tmp_path):
 
 
 async def test_the_engines_refusal_is_passed_on(bench):
-    with pytest.raises(
-        DriverError, match=r"cannot create the container: .*(?i:storage.opt|unknown)"
-    ):
-        await bench.start(bench.new_run(storage_opt={"colour": "red"}))
+    with pytest.raises(DriverError, match=r"cannot create the container: .*no-such-log-driver"):
+        await bench.start(bench.new_run(logging=[{"type": "no-such-log-driver"}]))

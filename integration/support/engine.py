@@ -24,6 +24,7 @@ from integration.support.running import PATIENCE_S
 from tests.support import require
 
 IMAGE = "busybox:local"
+USES_CONTAINERD_STORE = os.environ.get("CORELET_TEST_IMAGE_STORE") == "containerd"
 
 _BUSYBOX = "/bin/busybox"
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -125,6 +126,8 @@ class Engine:
             "ip-forward": False,
             "live-restore": live_restore,
         }
+        if USES_CONTAINERD_STORE:
+            settings["features"] = {"containerd-snapshotter": True}
         path = directory / "daemon.json"
         path.write_text(json.dumps(settings | self._settings))
         return path

@@ -12,7 +12,7 @@ from corelet.agent.config._cluster import ClusterConfig, cluster_config
 from corelet.agent.config._files import config_files
 from corelet.agent.config._host import artifact_settings, bridge_settings, cni_settings
 from corelet.agent.config._placement import alignment, preempting_types
-from corelet.agent.config._settings import Settings
+from corelet.agent.config._settings import Settings, describe_mistake
 from corelet.agent.config._telemetry import TOKEN_FOR_METRICS, telemetry_settings
 from corelet.agent.config._templates import template_settings
 from corelet.agent.config._vault import vault_settings
@@ -110,7 +110,7 @@ def load_config(paths: Sequence[Path], flags: Mapping[str, object] | None = None
     for name, reader in readers.items():
         with settings.noting_mistakes():
             parts[name] = reader(settings)
-    if mistakes := list(dict.fromkeys(map(str, settings.mistakes))):
+    if mistakes := list(dict.fromkeys(map(describe_mistake, settings.mistakes))):
         more = len(mistakes) - MAX_SHOWN_MISTAKES
         shown = [*mistakes[:MAX_SHOWN_MISTAKES], *[f"and {more} more"] * (more > 0)]
         raise ConfigError("\n".join(shown))

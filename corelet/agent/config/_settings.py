@@ -1,6 +1,8 @@
 """Checks configuration files against the schema, and merges them as Nomad does."""
 
 import contextlib
+import difflib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +25,8 @@ if TYPE_CHECKING:  # An agent that has no Consul never imports it.
     from corelet.consul import ConsulSettings
 
 _OPTIONS = "client.options"
+_SECRET_WORDS = ("token", "password", "secret", "auth", "encrypt")
+_VALUE = re.compile(r'([=:]\s*")((?:[^"\\]|\\.)*)')
 
 
 class _Conflict(HclError):
@@ -222,6 +226,15 @@ class Settings:
             for problem in error.problems:
                 self.mistakes.append(HclError(problem.message, locate(config, problem.path)))
         return data
+
+
+def describe_mistake(error: HclError) -> str:
+    """Show a mistake with its line, less any value there that may be a secret."""
+    heading, _, line = str(error).partition("\n")
+    words = re.findall("[a-z]+", line.lower())
+    if any(difflib.get_close_matches(word, _SECRET_WORDS, cutoff=0.75) for word in words):
+        line = _VALUE.sub(lambda found: found[1] + "*" * len(found[2]), line)
+    return f"{heading}\n{line}" if line else heading
 
 
 def _names_in(block: str) -> set[str]:

@@ -131,3 +131,18 @@ def test_address_templates_are_filled_in_wherever_nomad_does(load):
     node = config.client.node
     assert node.network_interface == node.host_networks["own"].interface == "lo"
     assert config.cluster.rpc.servers == ("127.0.0.1",)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'consul { tokne = "hunter2" }',
+        'consul { token = "hunter2 }',
+        'consul { timeout = 7, token = "hunter2" }',
+        '{"consul": {"token": "hunter2", "timeout": 7}}',
+    ],
+)
+def test_a_mistake_shows_no_secret_on_its_line(load, text):
+    with pytest.raises(ConfigError, match=r'"\*{7}') as caught:
+        load(text)
+    assert "hunter2" not in str(caught.value)

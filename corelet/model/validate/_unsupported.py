@@ -47,7 +47,7 @@ REFUSED: Mapping[type, Mapping[str, str]] = {
         "csi_plugin_config": "csi_plugin",
         "kind": "kind",
     },
-    Resources: {"disk_mb": "disk", "iops": "iops"},
+    Resources: {"iops": "iops"},
     Volume: {"mount_options": "mount_options"},
     VolumeMount: {"selinux_label": "selinux_label"},
     # What only Consul does is judged by the hooks, which know whether the agent has one.

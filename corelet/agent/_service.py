@@ -43,7 +43,7 @@ from corelet.api import (
 )
 from corelet.api.metrics import metrics_routes
 from corelet.api.node import lone_routes, migration_routes
-from corelet.api.server import acl_routes, server_routes
+from corelet.api.server import acl_routes, server_routes, snapshot_routes
 from corelet.cgroupslib import Claim, Topology, claim_cpus, read_topology, usable_cpus
 from corelet.concurrency import keep_running
 from corelet.hooks import remove_tree
@@ -263,6 +263,8 @@ class _Agent:
                 routes, settings = self._joining.join_api(routes, settings, operations, workloads)
             elif scheduler:
                 routes += acl_routes(scheduler, resources.acl)
+                others = (resources.acl, resources.host_signer)
+                routes += snapshot_routes(scheduler, runtime.context.store, others)
                 settings = with_host_acl(settings, resources.acl, workloads, scheduler)
             routes = [*page_routes(is_joined=self._joining is not None), *routes]
             try:

@@ -57,7 +57,7 @@ from corelet.model._resources import (
     Volume,
     VolumeMount,
 )
-from corelet.model._services import Check, CheckRestart, Identity, Service, Vault
+from corelet.model._services import Check, CheckRestart, Consul, Identity, Service, Vault
 from corelet.model._status import (
     BRIDGE_INTERFACE,
     AllocHealth,

@@ -67,6 +67,10 @@ class Api(NamedTuple):
     def put(self, path: str, body: Wire, /, **query: object) -> Any:
         return self._call("PUT", path, body, query)[0]
 
+    def upload(self, path: str, data: bytes, /) -> None:
+        headers = {"Content-Type": "application/octet-stream"}
+        self._open("PUT", path, {}, data, headers).close()
+
     def delete(self, path: str, /, **query: object) -> Any:
         return self._call("DELETE", path, None, query)[0]
 

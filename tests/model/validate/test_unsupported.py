@@ -5,8 +5,9 @@ import pytest
 
 from corelet import model
 from corelet.model import job_from_wire, unsupported
-from corelet.model._services import Consul, ServiceWeights
-from corelet.model._task import Action
+from corelet.model._resources import Cni
+from corelet.model._services import Consul, ServiceWeights, Vault
+from corelet.model._task import Action, Secret
 from corelet.model.validate._unsupported import REFUSED
 from tests.model.jobs import VALID, G, T, job, with_group, with_task
 
@@ -23,8 +24,12 @@ SUPPORTED = {
     model.Task: "name driver user config env meta leader lifecycle kill_signal kill_timeout_ns "
     "shutdown_delay_ns restart_policy log_config resources constraints affinities "
     "services templates artifacts volume_mounts scaling_policies actions "
-    "dispatch_payload literals "
-    "consul",
+    "dispatch_payload literals consul vault secrets identity identities",
+    model.Identity: "name audience change_mode change_signal env file filepath service_name ttl_ns",
+    Vault: "role policies namespace cluster env disable_file change_mode change_signal "
+    "allow_token_expiration",
+    Secret: "name provider path config env",
+    Cni: "args",
     model.JobUpdate: "stagger_ns max_parallel",
     model.UpdateStrategy: "stagger_ns max_parallel health_check min_healthy_time_ns canary "
     "healthy_deadline_ns progress_deadline_ns auto_revert auto_promote",
@@ -35,7 +40,7 @@ SUPPORTED = {
     model.DispatchPayload: "file",
     model.Service: "name task_name port_label address tags canary_tags checks meta canary_meta "
     "on_update provider namespace "
-    "address_mode enable_tag_override tagged_addresses weights kind",
+    "address_mode enable_tag_override tagged_addresses weights kind identity",
     model.Check: "name path protocol port_label interval_ns timeout_ns notes tls_server_name "
     "tls_skip_verify method header body check_restart task_name on_update "
     "type address_mode command args initial_status grpc_service grpc_use_tls "
@@ -45,7 +50,7 @@ SUPPORTED = {
     "once splay_ns perms uid gid left_delim right_delim envvars wait err_missing_key",
     model.ChangeScript: "command args timeout_ns fail_on_error",
     model.TemplateWait: "min_ns max_ns",
-    model.Resources: "cores cpu memory_mb memory_max_mb secrets_mb networks devices numa",
+    model.Resources: "cores cpu memory_mb memory_max_mb secrets_mb networks devices numa disk_mb",
     model.Device: "name count constraints affinities",
     model.Numa: "affinity devices",
     model.EphemeralDisk: "size_mb sticky migrate",
@@ -96,7 +101,7 @@ def test_a_supported_job_passes(name):
         (job(Stop=True), ("Stop",), "Stop"),
         (with_group(Networks=[{"Mode": "x"}]), (*G, "Networks", 0, "Mode"), "'x'"),
         (with_task(Services=[{"Connect": {}}]), (*T, "Services", 0, "Connect"), "connect"),
-        (with_task(Resources={"DiskMB": 1}), (*T, "Resources", "DiskMB"), "disk"),
+        (with_task(Resources={"IOPS": 1}), (*T, "Resources", "IOPS"), "iops"),
         (with_task(Consul={"Partition": "p"}), (*T, "Consul", "Partition"), "partition"),
     ],
 )

@@ -31,6 +31,7 @@ from corelet.hooks.environment._hook import DENIED_VARIABLES, Environment, FillC
 from corelet.hooks.environment._redaction import redact
 from corelet.hooks.environment._secret_blocks import Provider, SecretBlocks, VariableSecrets
 from corelet.hooks.environment._unresolved import UnresolvedInUpdates
+from corelet.hooks.environment._variables import filler_for
 from corelet.hooks.identity._hook import Identities
 from corelet.hooks.identity._task_api import TaskApi
 from corelet.hooks.network._cni_config import fingerprint_cni

@@ -43,6 +43,7 @@ from corelet.api import (
 )
 from corelet.api.metrics import metrics_routes
 from corelet.api.node import lone_routes, migration_routes
+from corelet.api.ui.overview import overview_routes
 from corelet.api.server import acl_routes, server_routes, snapshot_routes
 from corelet.cgroupslib import Claim, Topology, claim_cpus, read_topology, usable_cpus
 from corelet.concurrency import keep_running
@@ -253,6 +254,12 @@ class _Agent:
                 *client_routes(operations),
                 *identity_routes(runtime.resources.signer.public_keys),
                 *core_routes(operations, exclusions),
+                *overview_routes(
+                    operations,
+                    scheduler,
+                    runtime.resources.check_results,
+                    why_unhealthy=lambda: runtime.context.store.trouble,
+                ),
                 *(server_routes(scheduler) if scheduler else ()),
             ]
             if cluster := runtime.resources.cluster:
@@ -266,7 +273,7 @@ class _Agent:
                 others = (resources.acl, resources.host_signer)
                 routes += snapshot_routes(scheduler, runtime.context.store, others)
                 settings = with_host_acl(settings, resources.acl, workloads, scheduler)
-            routes = [*page_routes(is_joined=self._joining is not None), *routes]
+            routes = [*page_routes(), *routes]
             try:
                 api = await nursery.start(serve_api, routes, settings)
             except ApiStartError as error:

@@ -31,6 +31,7 @@ ROWS = {
             client/allocation/:id/stats client/allocation/:id/checks""",
     "read-job workload": "GET services service/:id",
     f"read-job workload {NODE_READ}": "GET event/stream",
+    f"read-job {NODE_READ}": "GET corelet/overview corelet/overview/usage",
     "read-job read-job-scaling": "GET job/:id/scale",
     "read-job in-body": "PUT validate/job",
     "submit-job register-job in-body": "PUT jobs job/:id",

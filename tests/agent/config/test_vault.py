@@ -106,7 +106,7 @@ def test_validate_dials_nothing_and_imports_vault_only_if_it_is_enabled(tmp_path
         atexit.register(lambda: print(dials, "corelet.vault" in sys.modules))
         sys.argv = ["corelet", "validate", "-config={config}", "{job}"]
         from corelet.cli import main
-        main()
+        sys.exit(main())
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.endswith(f"[] {is_enabled}\n"), done

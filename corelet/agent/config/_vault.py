@@ -86,7 +86,7 @@ def vault_settings(
         message = "cannot use only one of cert_file and key_file. Give both, or neither."
         raise mistake(message, "vault.cert_file", "vault.key_file")
     tls = TlsSettings(verify="vault.tls_skip_verify" not in given, **fields(_TLS))
-    plain = {"namespace": os.environ.get("VAULT_NAMESPACE", "")} | fields(_PLAIN)
+    plain: dict[str, Any] = {"namespace": os.environ.get("VAULT_NAMESPACE", "")} | fields(_PLAIN)
     settings = VaultSettings(tls=tls, **plain)
     if "vault.address" in given:
         try:

@@ -1,10 +1,10 @@
 """Which owners lend their cpus now, and the events that tell the tasks so."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 import attrs
 
-from corelet.cgroupslib import CpuSet, Ledger
+from corelet.cgroupslib import CpuSet, Ledger, Partitions
 from corelet.concurrency import Changes
 from corelet.runtime.cores._reports import CpuReports
 from corelet.runtime.cores._run_cgroups import RunCgroup
@@ -14,6 +14,8 @@ from corelet.runtime.cores._run_cgroups import RunCgroup
 class Lenders:
     """The runs that consent to lend, and can. Only the `CpuManager` actor changes it."""
 
+    _partitions: Partitions
+    _blocking: Callable[..., Awaitable[str]]
     _reports: CpuReports
     _physical_cores: Callable[[], tuple[CpuSet, ...]]
     _on_added: Callable[[str], None]  # It must watch that run's wait.
@@ -26,10 +28,32 @@ class Lenders:
     def __contains__(self, run_id: str) -> bool:
         return run_id in self._runs
 
-    def add(self, run: RunCgroup, *, is_restored: bool = False) -> None:
+    async def join(self, run: RunCgroup, ledger: Ledger) -> RunCgroup:
+        """Make an owner a lender, or a shared task a borrower, if the host allows it."""
+        if not await self._is_able(run, ledger):
+            return run
+        if run.is_shared:
+            self._reports.tell(run, "Borrowing: it runs at idle priority, on shared and lent cpus")
+            return attrs.evolve(run, cgroup=self._partitions.as_borrower(run.cgroup))
+        self._add(run)
+        return attrs.evolve(run, lends=True)
+
+    async def restore(self, runs: Iterable[RunCgroup], ledger: Ledger) -> None:
+        for run in runs:
+            if run.lends and await self._is_able(run, ledger):
+                self._told[run.id] = None
+                self._add(run)
+
+    async def _is_able(self, run: RunCgroup, ledger: Ledger) -> bool:
+        if why := await self._blocking(self._partitions.prepare_lending, run.cgroup, ledger.split):
+            what = (
+                "borrowing cpus, so it runs as any shared task" if run.is_shared else "lending cpus"
+            )
+            self._reports.tell(run, f"Not {what}: {why}")
+        return not why
+
+    def _add(self, run: RunCgroup) -> None:
         self._runs[run.id] = run
-        if is_restored:
-            self._told[run.id] = None
         self._on_added(run.id)
 
     def remove(self, run_id: str) -> None:
@@ -57,6 +81,8 @@ class Lenders:
     def report(self, ledger: Ledger) -> None:
         """Tell each lender of a change in what it lends. The ledger is in force."""
         for run in self._lending():
+            if (assignment := ledger.assignments.get(run.alloc_id)) and assignment.in_transit:
+                continue  # It is told once its resize is over.
             cpus = run.under(ledger).reserved
             lent = cpus & ledger.split.lent
             if run.id not in self._told or self._told[run.id] not in (None, lent):

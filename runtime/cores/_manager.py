@@ -35,6 +35,7 @@ from corelet.runtime.cores._reports import (
     CpuReports,
     log_cpu_change,
 )
+from corelet.runtime.cores._resize_steps import ResizeSteps
 from corelet.runtime.cores._resizing import Resizes
 from corelet.runtime.cores._run_cgroups import RunCgroup
 from corelet.runtime.cores._state import CpuManagerState, RunBlocking
@@ -74,7 +75,11 @@ class CpuManager:
         self._unconfirmed: set[str] = set()  # Restored allocations: see `grant`.
         self._new_wait_counter = new_wait_counter
         self._lenders = Lenders(
-            reports=self._reports, physical_cores=physical_cores, on_added=self._watch_lender
+            partitions=partitions,
+            blocking=blocking,
+            reports=self._reports,
+            physical_cores=physical_cores,
+            on_added=self._watch_lender,
         )
         self._state = CpuManagerState(
             partitions=partitions,
@@ -89,8 +94,17 @@ class CpuManager:
             lenders=self._lenders,
             on_reassigned=self._start_repinning,
         )
+        steps = ResizeSteps(
+            state=self._state,
+            partitions=partitions,
+            store=store,
+            inventory=inventory,
+            blocking=blocking,
+            reports=self._reports,
+        )
         self.resizes = Resizes(
             state=self._state,
+            steps=steps,
             calls=self._calls,
             move_neighbours_away=self._move_neighbours_away,
             widen_neighbours=self._repin_shared,

@@ -17,6 +17,7 @@ from corelet.cgroupslib import (
     without_transit,
 )
 from corelet.concurrency import CallQueue
+from corelet.runtime.cores._resize_steps import ResizeSteps
 from corelet.runtime.cores._state import CpuManagerState
 from corelet.store import StoreError
 
@@ -29,6 +30,7 @@ class Resizes:
     """
 
     _state: CpuManagerState
+    _steps: ResizeSteps
     _calls: CallQueue
     _move_neighbours_away: Callable[[], Awaitable[None]]
     _widen_neighbours: Callable[[], Awaitable[object]]
@@ -42,10 +44,10 @@ class Resizes:
 
     async def check_memory(self, run_id: str, limits: Limits) -> None:
         """Raise `CgroupError` if the run uses more memory than these limits would allow."""
-        await self._state.check_memory(run_id, limits)
+        await self._steps.check_memory(run_id, limits)
 
     async def set_limits(self, run_id: str, limits: Limits) -> None:
-        await self._calls.call(self._state.set_limits, run_id, limits)
+        await self._calls.call(self._steps.set_limits, run_id, limits)
 
     async def _grow(self, alloc_id: str) -> None:
         try:
@@ -57,7 +59,7 @@ class Resizes:
                 await self._release_transit(alloc_id)
             raise
         await self._move_owners(alloc_id)
-        await self._calls.call(self._state.widen_owners, alloc_id)
+        await self._calls.call(self._steps.widen_owners, alloc_id)
 
     async def _finish_narrowing(self, alloc_id: str) -> None:
         await self._move_owners(alloc_id)
@@ -87,11 +89,11 @@ class Resizes:
         new = begin_resize(self._state.ledger_for_decisions(), request)
         if isinstance(new, Shortage):
             raise CgroupError(new.message)
-        await self._state.change(new)  # Even with the same cpus, its bound memory may differ.
+        await self._steps.change(new)  # Even with the same cpus, its bound memory may differ.
         if not new.in_transit:
             return None
         return "grow" if new.cpus == old.cpus else "shrink"
 
     async def _step(self, alloc_id: str, step: Callable[[CpuAssignment], CpuAssignment]) -> None:
         if old := self._assignment(alloc_id):
-            await self._state.change(step(old))
+            await self._steps.change(step(old))

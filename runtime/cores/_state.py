@@ -26,7 +26,6 @@ from corelet.cgroupslib import (
     Shortage,
     Split,
     TaskCgroup,
-    hard_limit_mb,
 )
 from corelet.concurrency import Changes
 from corelet.runtime.cores._affinity_only import AffinityOnlyTasks
@@ -124,9 +123,7 @@ class CpuManagerState:
             if run.is_shared and not run.cgroup.path:
                 self.affinity_shared.expect(run.id)
         self._unclaimed = {run.alloc_id for run in self.run_cgroups.values() if run.is_unrecorded}
-        for run in self.run_cgroups.values():
-            if run.lends and await self._can_lend(run, "Not lending cpus"):
-                self._lenders.add(run, is_restored=True)
+        await self._lenders.restore(self.run_cgroups.values(), self.ledger)
         self.ledger = self._lenders.enter_into(self.ledger)
         await self._reassign(self._partitions.usable)
         await self._release_unclaimed()
@@ -214,76 +211,6 @@ class CpuManagerState:
         self._record_moved_runs({alloc_id})  # A rebuilt assignment may have had other cpus.
         self._reports.changed("reserved", assignment, after.split)
 
-    async def change(self, new: CpuAssignment) -> None:
-        """Save one step of a resize, for the caller to apply. If it raises, nothing has changed."""
-        if new == (old := self.ledger.assignments[new.alloc_id]):
-            return
-        resized = {task: cpus for task, cpus in new.cpus.items() if cpus != old.cpus[task]}
-        if resized and (decision := old.decision):
-            decision = attrs.evolve(decision, resized={**decision.resized, **resized})
-            new = attrs.evolve(new, decision=decision)
-        after = self.ledger.with_assignment(new)
-        runs = [run for run in self.run_cgroups.values() if run.alloc_id == new.alloc_id]
-        try:
-            # The evidence goes first: at every step it then agrees with the ledger that is saved.
-            for run in runs:
-                self._save(attrs.evolve(run, cgroup=run.to_record(after)))
-            await self._inventory.flush()
-            self._store.stage(GRANTS, new.alloc_id, new)
-            await self._store.flush()
-        except StoreError:
-            for run in runs:
-                self._save(run)
-            self._store.stage(GRANTS, new.alloc_id, old)
-            raise
-        self.ledger = after
-        if resized:
-            self._reports.count(resizes=len(resized))
-            self._reports.changed("resized", new, after.split, *resized)
-
-    async def widen_owners(self, alloc_id: str) -> None:
-        for run in list(self.run_cgroups.values()):
-            if run.alloc_id == alloc_id and not run.is_shared:
-                await self._blocking(self._partitions.widen, run.to_apply(self.ledger))
-
-    async def check_memory(self, run_id: str, limits: Limits) -> None:
-        """Refuse limits below what a run uses. It changes no record, so anyone may call it."""
-        run, most_mb = self.run_cgroups.get(run_id), hard_limit_mb(limits)
-        if run and run.limits and most_mb < hard_limit_mb(run.limits):
-            usage = await self._blocking(self._partitions.usage, run.cgroup)
-            if (used_mb := (usage.memory_bytes - usage.reclaimable_bytes) >> 20) >= most_mb:
-                raise CgroupError(
-                    f"cannot limit task {run.task} to {most_mb} MB of memory while it uses "
-                    f"{used_mb} MB. Have it free some, or restart it"
-                )
-
-    async def set_limits(self, run_id: str, limits: Limits) -> None:
-        """Give a run the cpu weight and memory of `limits`.
-
-        An audit enforces the record, so that never has a lower hard limit than the kernel.
-        """
-        if not (run := self.run_cgroups.get(run_id)) or not (old := run.limits):
-            return
-        sizes = {name: getattr(limits, name) for name in ("cpu_mhz", "memory_mb", "memory_max_mb")}
-        if (new := attrs.evolve(old, **sizes)) == old:
-            return
-        await self.check_memory(run_id, new)
-        try:
-            if hard_limit_mb(new) > hard_limit_mb(old):
-                await self._save_limits(run, new)
-            await self._blocking(self._partitions.set_limits, run.cgroup, new)
-        except (CgroupError, StoreError):
-            self._save(run)
-            with contextlib.suppress(CgroupError):  # The audit tries again.
-                await self._blocking(self._partitions.set_limits, run.cgroup, old)
-            raise
-        with contextlib.suppress(StoreError):  # It stays staged.
-            await self._save_limits(run, new)
-
-    async def _save_limits(self, run: RunCgroup, limits: Limits) -> None:
-        self._save(attrs.evolve(run, limits=limits))
-        await self._inventory.flush()
-
     async def mark_stopping(self, alloc_id: str) -> None:
         if assignment := self.ledger.assignments.get(alloc_id):
             self.ledger = self.ledger.with_assignment(attrs.evolve(assignment, stopping=True))
@@ -341,33 +268,17 @@ class CpuManagerState:
             cgroup = cgroup.without_cgroup() if is_affinity_only else cgroup
             cgroup = attrs.evolve(cgroup, foreign=ForeignPlace()) if is_foreign else cgroup
             run = RunCgroup(alloc_id, task, cgroup)
-            self._save(await self._join_lending(run) if joins_lending else run)
+            self.save_run(await self._lenders.join(run, self.ledger) if joins_lending else run)
             await self._update_lenders()
         return self.run_cgroups[run_id].cgroup
 
     async def locate(self, cgroup: TaskCgroup, pid: int | None, born_on: CpuSet) -> TaskCgroup:
         found = await self._blocking(locate, self.current(cgroup), pid, born_on, self.ledger.split)
         if run := self.run_cgroups.get(cgroup.name):
-            self._save(attrs.evolve(run, cgroup=attrs.evolve(run.cgroup, foreign=found.foreign)))
+            self.save_run(attrs.evolve(run, cgroup=attrs.evolve(run.cgroup, foreign=found.foreign)))
         if found.foreign and found.foreign.kind == "pinned":
             await self._apply(self.ledger)
         return found
-
-    async def _join_lending(self, run: RunCgroup) -> RunCgroup:
-        """Make an owner a lender, or a shared task a borrower, if the host allows it."""
-        if not run.is_shared:
-            if await self._can_lend(run, "Not lending cpus"):
-                self._lenders.add(run := attrs.evolve(run, lends=True))
-        elif await self._can_lend(run, "Not borrowing cpus, so it runs as any shared task"):
-            self._reports.tell(run, "Borrowing: it runs at idle priority, on shared and lent cpus")
-            return attrs.evolve(run, cgroup=self._partitions.as_borrower(run.cgroup))
-        return run
-
-    async def _can_lend(self, run: RunCgroup, otherwise: str) -> bool:
-        why = await self._blocking(self._partitions.prepare_lending, run.cgroup, self.ledger.split)
-        if why:
-            self._reports.tell(run, f"{otherwise}: {why}")
-        return not why
 
     async def pause_lending(self, run_id: str, why: str) -> None:
         self._lenders.pause(run_id, why)
@@ -383,7 +294,7 @@ class CpuManagerState:
             await self.reapply()
         self._lenders.changed.announce()
 
-    def _save(self, run: RunCgroup) -> None:
+    def save_run(self, run: RunCgroup) -> None:
         self.run_cgroups[run.id] = run
         if not run.is_unrecorded:
             self._store.stage(RUN_CGROUPS, run.id, run)
@@ -394,7 +305,7 @@ class CpuManagerState:
         moved = []
         for run in [run for run in self.run_cgroups.values() if run.alloc_id in alloc_ids]:
             if (cgroup := run.to_record(self.ledger)) != run.cgroup:
-                self._save(attrs.evolve(run, cgroup=cgroup))
+                self.save_run(attrs.evolve(run, cgroup=cgroup))
                 moved.append(run.to_apply(self.ledger))
         return moved
 

@@ -62,9 +62,9 @@ BUGS = [
     ("runtime.Orphans.hold_for", lambda *_: None, world.RUNS_TWICE, 134),
     ("runtime.runners._run.Run.interrupt", does_nothing, world.NOT_ASKED_TO_STOP, 30),
     ("cgroupslib.backends._former.FormerTrees.in_use", lambda _: [], world.SHARED_ON_RESERVED, 276),
-    ("cgroupslib.Ledger._lent", lends_every_reserved_cpu, world.BORROWS_UNLENT, 0),
-    ("runtime.cores._resizing.Resizes._move_owners", does_nothing, world.TWO_OWNERS, 0),
-    ("runtime.runners._run.Run.resize", does_nothing, world.JOB_LOST, 0),
+    ("cgroupslib.Ledger._lent", lends_every_reserved_cpu, world.BORROWS_UNLENT, 29),
+    ("runtime.cores._resizing.Resizes._move_owners", does_nothing, world.SHARED_ON_RESERVED, 118),
+    ("runtime.runners._run.Run.resize", does_nothing, world.JOB_LOST, 19),
 ]
 
 

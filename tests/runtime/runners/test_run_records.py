@@ -19,7 +19,7 @@ def test_the_names_that_are_copied_match():
     """A field with a default that was renamed on one side would be dropped without an error."""
     saved = set(attrs.fields_dict(RunSpec))
     assert saved - {*dir(hooks.TaskSetup), *dir(hooks.AllocSetup)} == {"number", "cgroup", "handle"}
-    assert saved - set(attrs.fields_dict(TaskRun)) == {"number"}
+    assert saved - set(attrs.fields_dict(TaskRun)) == {"number", "hidden"}
 
 
 async def test_a_drivers_handle_is_given_back_after_a_restart(machine, autojump_clock):

@@ -14,7 +14,6 @@ from integration.support.consul import open_consul
 from integration.support.vault import vault_server
 
 FOLDER = Path(__file__).parents[1] / "scenarios"
-VAULT_IDENTITY = 'vault {\ndefault_identity {\naud = ["vault.io"]\nttl = "1h"\n}\n}\n'
 # The list of nomad.hcl, less Consul and Vault, which are on loopback here.
 FINGERPRINTS = """client {
   options = { "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean" }
@@ -63,7 +62,8 @@ def test_scenarios_with_consul_and_vault(client, tmp_path):
         if client == "lone":
             api = stack.enter_context(open_agent(config=config))
         else:
-            cluster = stack.enter_context(open_cluster(server_config=config + VAULT_IDENTITY))
+            of_server = consul.block() + vault.server_config
+            cluster = stack.enter_context(open_cluster(server_config=of_server))
             api = cluster.api
             if client == "joined":
                 cluster.add_node(config=config)

@@ -254,3 +254,25 @@ def test_a_port_is_mapped_and_a_service_gets_the_containers_address():
         fetch = [*podman.entering, "busybox", "wget", "-qO-", f"http://127.0.0.1:{port['Value']}"]
         wait_until(lambda: subprocess.run(fetch, capture_output=True).stdout == b"hello\n")
         agent.purge()
+
+
+@pytest.mark.full
+def test_a_live_resize_reaches_the_adopted_cgroup_also_under_a_new_agent(agent):
+    def resize(cores, memory_mb):
+        body = f"resources {{\ncores = {cores}\nmemory = {memory_mb}\n}}\n"
+        body += 'meta { corelet_resize = "live" }'
+        return agent.submit(job(named("sized"), podman_task("t", IDLE, body=body), type="service"))
+
+    def size():
+        memory = cgroup_of(pid, "memory")
+        (limit,) = [*memory.glob("memory.limit_in_bytes"), *memory.glob("memory.max")]
+        return len(mask_of(pid)), int(limit.read_text()) >> 20
+
+    pid = first_pid(agent.wait_alloc(resize(1, 64)))
+    assert size() == (1, 64)
+    resize(2, 256)
+    wait_until(lambda: size() == (2, 256), "the growth")
+    agent.kill()
+    agent.start()
+    resize(1, 32)
+    wait_until(lambda: size() == (1, 32), "the shrinking")

@@ -10,7 +10,8 @@ import pytest
 from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, Split
 from integration.cores.test_partitions import LIMITS, cgroups, masks, parent, run  # noqa: F401
 from integration.support.agent import wait_until
-from integration.support.running import IDLE, job, mask_of, pids_of, task
+from integration.support.counter import shells_of
+from integration.support.running import IDLE, job, mask_of, task
 from tests.support import require
 
 SPIN = "while :; do :; done"
@@ -85,7 +86,7 @@ def test_a_borrower_in_a_former_tree_gets_no_lent_cpu(cgroups):  # noqa: F811
 def start(agent, name, script, body, driver="raw_exec"):
     name = f"{name}-{uuid.uuid4().hex[:8]}"
     agent.run(job(name, task("t", script, driver=driver, body=body), type="service"))
-    return name, wait_until(lambda: pids_of(name))[0]
+    return name, wait_until(lambda: shells_of(name))[0]
 
 
 def messages(agent, name):

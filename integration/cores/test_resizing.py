@@ -10,7 +10,8 @@ from integration.guest_scripts.resizing import (
     resize_beside_neighbours,
 )
 from integration.support.agent import open_agent, wait_until
-from integration.support.running import mask_of, pids_of
+from integration.support.counter import shells_of
+from integration.support.running import mask_of
 from tests.support import require
 
 
@@ -28,7 +29,7 @@ def test_a_task_grows_and_shrinks_through_a_crash_with_the_same_pid(agent):
     assert set(db.wait_told(128)) == mask_of(db.pid) > first and db.memory_limits_mb() == [128]
     db.ask(1, 48)
     assert set(db.wait_told(48)) == mask_of(db.pid) == first and db.memory_limits_mb() == [48]
-    assert pids_of(db.name)[0] == db.pid and len(agent.allocs(db.name)) == 1
+    assert shells_of(db.name)[0] == db.pid and len(agent.allocs(db.name)) == 1
     assert "made from outside" not in agent.log
 
 
@@ -53,4 +54,4 @@ def test_a_shrink_waits_for_memory_in_use_but_not_for_the_page_cache(agent):
     assert db.memory_limits_mb() == [200]
     agent.call("PUT", f"/v1/client/allocation/{db.alloc_id}/signal", {"Signal": "SIGUSR1"})
     db.wait_told(40)
-    assert db.memory_limits_mb() == [40] and pids_of(db.name)[0] == db.pid
+    assert db.memory_limits_mb() == [40] and shells_of(db.name)[0] == db.pid

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from corelet.cgroupslib import CpuSet
 from integration.support.agent import open_agent, wait_until
-from integration.support.running import IDLE, LOOP, job, mask_of, pids_of, task
+from integration.support.counter import shells_of
+from integration.support.running import IDLE, LOOP, job, mask_of, task
 
 SAYS_ITS_SIZE = (
     "trap 'exit 0' INT TERM; trap '. $CORELET_SIZE_FILE; "
@@ -32,7 +33,7 @@ class Resizable:
         agent.wait_driver(driver)
         self.alloc_id = agent.run(self.text(cores, memory_mb))["ID"]
         wait_until(lambda: "ready" in agent.logs(self.alloc_id, "t"), "the task's handlers")
-        self.pid = pids_of(self.name)[0]
+        self.pid = shells_of(self.name)[0]
 
     def text(self, cores, memory_mb):
         body = f"resources {{\ncores = {cores}\nmemory = {memory_mb}\n}}\nmeta {{\n{META}\n}}"
@@ -95,7 +96,7 @@ def watching_for_overlap(owner, neighbour):
 def start_shared(agent, driver, meta=""):
     name, body = f"web-{uuid.uuid4().hex[:8]}", f"resources {{ memory = 32 }}\nmeta {{ {meta} }}"
     agent.run(job(name, task("t", IDLE, driver=driver, body=body), type="service"))
-    return wait_until(lambda: pids_of(name))[0]
+    return wait_until(lambda: shells_of(name))[0]
 
 
 def resize_beside_neighbours(agent, driver, sizes):
@@ -106,7 +107,7 @@ def resize_beside_neighbours(agent, driver, sizes):
     def look(told):
         pids = {"owner": db.pid, "neighbour": neighbour, "borrower": borrower}
         masks = {name: sorted(mask_of(pid)) for name, pid in pids.items()}
-        return masks | {"told": told, "pid": pids_of(db.name)[0], "memory": db.memory_limits_mb()}
+        return masks | {"told": told, "pid": shells_of(db.name)[0], "memory": db.memory_limits_mb()}
 
     moments = [look(None)]
     with watching_for_overlap(db.pid, neighbour) as overlaps:

@@ -27,7 +27,7 @@ def guest(request, tmp_path_factory):
         docker=True,
         cores=2,
         memory="2G",
-        env={"CI": "1", "CORELET_TEST_BACKEND": backend, "CORELET_TEST_PATIENCE_S": 120},
+        env={"CI": "1", "CORELET_TEST_BACKEND": backend, "CORELET_TEST_PATIENCE_S": 90},
         out=out,
     )
     print(done.stdout, done.stderr)

@@ -44,7 +44,8 @@ class Scraper:
         allocations, cores, node = operations.allocations(), operations.cores, operations.node
         usages = await operations.usage([alloc.id for alloc, _ in allocations])
         host = await operations.host_usage() if telemetry.publishes_node else None
-        labels, counts = client.node_labels(node, is_eligible=True), cores.counts()
+        is_eligible = state is None or state.node.maintenance.is_eligible
+        labels, counts = client.node_labels(node, is_eligible=is_eligible), cores.counts()
         with_dispatched = telemetry.has_dispatched_summaries
         return itertools.chain(
             client.allocation_samples(allocations, labels, waiting_for_cpus=counts.waiting),

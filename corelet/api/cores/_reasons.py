@@ -133,6 +133,9 @@ def _of_owner(facts: Facts, owner: TaskCpus) -> Iterator[_Reason]:
         yield "Memory", f"Bound to {_ids('NUMA node', mems)}"
     if devices := assignment.devices.get(owner.task):
         yield "Devices", ", ".join(devices)
+    if decision and (resized := decision.resized.get(owner.task)):
+        yield "Resized", f"To {_cpus(resized)}, by an update in place."
+        granted = resized
     if lost := granted - owner.cpus:
         text = f"It lost {_cpus(lost)}, which stopped being usable, and was given "
         yield "Since then", f"{text}{_cpus(owner.cpus - granted)} instead."

@@ -32,6 +32,7 @@ from corelet.scheduler._settings import SchedulerSettings
 from corelet.scheduler.actor import _saving
 from corelet.scheduler.actor._committer import Committer
 from corelet.scheduler.actor._job_backoff import JobBackoff
+from corelet.scheduler.actor._waiting import WaitingJobs
 from corelet.scheduler.state._records import Preemption, ScalingEvent, Submission
 from corelet.scheduler.state._state import PREEMPTION, State
 from corelet.scheduler.state._transaction import Transaction
@@ -94,7 +95,7 @@ class Scheduler:
         # What the runtime has reported, and the state does not show yet.
         self._node = node
         self._statuses: dict[str, AllocStatus] = {}
-        self._wakeup = Wakeup()
+        self._wakeup, self._waiting = Wakeup(), WaitingJobs(self.state)
         self._to_evaluate: set[str] = set()
         self._to_collect: set[str] = set()
         self._backoff, self._collection_backoff = JobBackoff(), JobBackoff()
@@ -240,6 +241,7 @@ class Scheduler:
         async def commit(txn: Transaction) -> None:
             committer = self._committer
             await around(lambda: committer.apply_once_durable(txn, committer.prepare(txn)))
+            self._waiting.forget(self.state.waiting)
             self._to_evaluate |= self.state.waiting
             self._wakeup.set()
 
@@ -253,6 +255,7 @@ class Scheduler:
             if if_index not in (None, last_index):
                 return False
             self.state.preemption = Preemption(types=types, modify_index=last_index + 1)
+            self._waiting.forget(self.state.waiting)
             self._store.stage(PREEMPTION, PREEMPTION.name, self.state.preemption)
             self._to_evaluate |= self.state.waiting
             self._wakeup.set()
@@ -293,9 +296,11 @@ class Scheduler:
         if txn.changes_maintenance:  # Deployments have deadlines only while the node is eligible.
             self._to_evaluate |= self.state.jobs.keys() - self.state.dead.keys()
             self._wakeup.set()
+        self._waiting.forget(txn.jobs.changes)
         rows = (*txn.jobs.changes.values(), *txn.evals.changes.values())
         if uids := {row.uid for row in rows if row}:
             self._to_collect |= uids
+            self._waiting.forget(uids)
             self._wakeup.set()  # The next deadline may have moved, too.
         for version in filter(None, txn.versions.changes.values()):
             if version.uid in self._backoff.due_at_ns:  # The change may have removed the cause.
@@ -402,11 +407,13 @@ class Scheduler:
         txn = self._committer.begin()
         changed = take_statuses(txn, statuses)
         _maintenance.update_node(txn, self._node)
-        if changed.ended or changed.resized or txn.changes_node:
+        if txn.changes_node:
             self._to_evaluate |= self.state.waiting
         self._to_evaluate |= changed.ended | changed.judged
         self._to_collect |= changed.ended | changed.moved_disk
         self._committer.commit_nowait(txn)
+        if changed.ended or changed.resized:
+            self._to_evaluate |= self._waiting.may_fit()
 
     async def _watch_disk(self) -> None:
         begin, collect = self._committer.begin, partial(self._calls.call, self._collect_oldest)

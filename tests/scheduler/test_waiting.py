@@ -1,0 +1,34 @@
+"""Many waiting jobs cost nothing until one of them may fit."""
+
+from corelet.scheduler.actor._waiting import ALL_TRIED_UP_TO
+from corelet.scheduler.writes import _evaluate
+from tests.scheduler.harness import Site
+
+ELSEWHERE = [{"LTarget": "${meta.rack}", "Operand": "=", "RTarget": "x"}]
+
+
+async def test_only_the_jobs_that_may_fit_are_tried(autojump_clock, monkeypatch):
+    async with Site().running() as site:
+        room = site.node.memory_mb - site.node.reserved_memory_mb
+        await site.run("large", memory=room - 100, Type="batch")
+        await site.run("small", memory=100, Type="batch")
+        for number in range(ALL_TRIED_UP_TO):
+            await site.run(f"huge{number}", memory=room + 1)
+        await site.run("elsewhere", Constraints=ELSEWHERE)
+        await site.run("next", memory=room)
+        tried, evaluate = [], _evaluate.evaluate
+
+        def record(txn, uid):
+            tried.append(txn.jobs[uid].id)
+            return evaluate(txn, uid)
+
+        monkeypatch.setattr(_evaluate, "evaluate", record)
+        await site.end("small")
+        assert tried == ["small"]
+        await site.end("large")
+        assert (sorted(tried), site.states("next")) == (["large", "next", "small"], ["run/pending"])
+
+        await site.run("huge0", memory=room)  # What it needs is worked out afresh.
+        await site.stop("next")
+        await site.end("next")
+        assert site.states("huge0") == ["run/pending"]

@@ -9,8 +9,9 @@ from corelet.api.server._routing import READ, ApiCall, Endpoint
 from corelet.api.server._wire.scaling import PolicyView, policies_of, policy_in_full, policy_stub
 from corelet.model import quote
 
-_LIST = in_namespace("list-scaling-policies", "read-job")
-_READ = in_namespace("read-scaling-policy", "read-job", of="body")
+_SEES_JOBS = in_namespace("list-jobs") & in_namespace("read-job")
+_LIST = in_namespace("list-scaling-policies") | _SEES_JOBS
+_READ = in_namespace("read-scaling-policy", of="body") | _SEES_JOBS
 
 
 def visible_policies(call: ApiCall) -> list[PolicyView]:

@@ -12,7 +12,7 @@ from corelet.api.server._wire.jobs import tag_to_wire
 from corelet.scheduler import Tag, Untag
 
 _PATH = "/job/{id:path}/versions/{name}/tag"
-_SUBMIT = in_namespace("submit-job")
+_SUBMIT = in_namespace("submit-job", "tag-job-version")
 
 
 class _Tag(ApiBody):

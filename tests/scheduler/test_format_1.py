@@ -24,4 +24,5 @@ async def test_an_allocation_keeps_what_was_allocated_to_it(tmp_path):
 
     assert saved and records.keys() == saved.keys()
     for key, record in records.items():
-        assert to_plain(record.allocated) == {name: saved[key][name] for name in ALLOCATED}
+        expected = {name: saved[key][name] for name in ALLOCATED} | {"resizes": 0}
+        assert to_plain(record.allocated) == expected

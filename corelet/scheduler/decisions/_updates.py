@@ -2,8 +2,7 @@
 
 import attrs
 
-from corelet.model import Job, Task, TaskGroup, resizes_live
-from corelet.model._services import Consul
+from corelet.model import Consul, Job, Task, TaskGroup, resizes_live
 
 # Every other field replaces the allocation, so a field that is added later is safe by default.
 _BOTH = ("constraints", "affinities", "services", "restart_policy", "shutdown_delay_ns")

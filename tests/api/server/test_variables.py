@@ -28,7 +28,8 @@ async def test_check_and_set(api, autojump_clock):
         ("var/a", {}, "at least one item"),
         ("var/a", {"Items": {"a": "x" * 65536}}, "65537 bytes"),
         ("var/a?namespace=none", ITEMS, "namespace 'none'"),
-        ("var/a?lock-acquire", ITEMS, "lock-acquire"),
+        ("var/a?lock-acquire&cas=0", ITEMS, "more than one of"),
+        ("var/a?lock-release", ITEMS, "write them first"),
     ],
 )
 async def test_refusals(api, url, body, words, autojump_clock):

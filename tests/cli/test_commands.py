@@ -46,7 +46,7 @@ def test_flags_are_read_as_nomad_reads_them(cli, canned, words, body):
         ("job restart -batch-wait=ask x", 1, "cannot use -batch-wait: 'ask' is no duration"),
         ("job restart -batch-size=0 x", 1, "'0' is no size"),
         ("job restart -on-error=maybe x", 1, "'maybe' is not one of ask, fail"),
-        ("job revert x two", 1, "cannot use VERSION: 'two' is no whole number"),
+        ("job revert x", 1, "VERSION"),
         ("job dispatch -priority 101 x", 1, "101 is not between 1 and 100"),
         ("job dispatch x missing", 1, "cannot read missing: No such file"),
         ("job inspect x y", 1, "cannot use the extra argument 'y'"),

@@ -7,4 +7,5 @@ from corelet.api._serve import ApiHandle, serve_api
 from corelet.api._settings import ApiLimits, ApiSettings, ApiStartError, TlsSettings
 from corelet.api._tokens import HostTokens, Workloads
 from corelet.api.cores import Exclusions, core_routes
+from corelet.api.metrics import metrics_routes
 from corelet.api.ui import page_routes

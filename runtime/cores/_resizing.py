@@ -68,7 +68,6 @@ class Resizes:
 
     async def _release_transit(self, alloc_id: str) -> None:
         await self._calls.call(self._step, alloc_id, without_transit)
-        await self._calls.call(self._state.reapply)
         await self._widen_neighbours()
         await self._calls.call(self._state.serve_waiters)
 
@@ -92,8 +91,11 @@ class Resizes:
         await self._steps.change(new)  # Even with the same cpus, its bound memory may differ.
         if not new.in_transit:
             return None
+        await self._state.reapply()
         return "grow" if new.cpus == old.cpus else "shrink"
 
     async def _step(self, alloc_id: str, step: Callable[[CpuAssignment], CpuAssignment]) -> None:
+        """Save and apply in one call, or an audit in between would blame an outside change."""
         if old := self._assignment(alloc_id):
             await self._steps.change(step(old))
+            await self._state.reapply()

@@ -143,9 +143,10 @@ class AllocRunner:
             if self._resizer:
                 resizing.start_soon(keep_running, "the resizing of tasks", self._resizer.serve)
             while self._state.stage != "postrun":
-                self._step(*await self._mailbox.receive())
+                input_, handled = await self._mailbox.receive()
+                self._step(input_, handled)
                 self._publish()
-                if self._resizer:
+                if self._resizer and not isinstance(input_, machine.Resized):
                     self._resizer.wakeup.set()
             resizing.cancel_scope.cancel()
         self._background.cancel()

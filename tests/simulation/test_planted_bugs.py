@@ -5,7 +5,10 @@ import pytest
 
 from corelet.cgroupslib import CpuAssignment, CpuSet, Ledger
 from tests.simulation import run_id_fault, world
+from tests.simulation.jobs import PINNING_DRIVER
+from tests.simulation.scenario import Act, Scenario
 from tests.simulation.schedule import run_schedule
+from tests.simulation.test_scenarios import GROUP, JOB, TASK
 
 _decide = Ledger.decide
 
@@ -62,9 +65,6 @@ BUGS = [
     ("runtime.Orphans.hold_for", lambda *_: None, world.RUNS_TWICE, 134),
     ("runtime.runners._run.Run.interrupt", does_nothing, world.NOT_ASKED_TO_STOP, 30),
     ("cgroupslib.backends._former.FormerTrees.in_use", lambda _: [], world.SHARED_ON_RESERVED, 276),
-    ("cgroupslib.Ledger._lent", lends_every_reserved_cpu, world.BORROWS_UNLENT, 29),
-    ("runtime.cores._resizing.Resizes._move_owners", does_nothing, world.SHARED_ON_RESERVED, 118),
-    ("runtime.runners._run.Run.resize", does_nothing, world.JOB_LOST, 19),
 ]
 
 
@@ -77,6 +77,41 @@ def test_a_planted_bug_is_found(monkeypatch, where, bug, invariant, seed):
 def test_run_ids_that_follow_the_order_of_the_tasks_are_found(monkeypatch):
     run_id_fault.plant(monkeypatch.setattr)
     assert is_broken(world.WRONG_TASK, 87)
+
+
+def run_of(id_, **fields):
+    group = attrs.evolve(
+        GROUP, job_id=id_, name=id_, tasks=(attrs.evolve(TASK, name=id_, **fields),)
+    )
+    return attrs.evolve(JOB, id=id_, groups=(group,))
+
+
+PINNED = {"driver": PINNING_DRIVER, "is_resizable": True}
+LENDS_AND_RESIZES = Scenario(
+    CpuSet.parse("0-5"),
+    (
+        Act(0, "run", run_of("lender", cores=2, joins_lending=True)),
+        Act(1, "run", run_of("borrower", joins_lending=True)),
+        Act(1, "run", run_of("shared")),
+        Act(1, "run", run_of("pinned", cores=2, **PINNED)),
+        Act(5, "resize", run_of("pinned", cores=1, memory_mb=64, **PINNED)),
+    ),
+)
+
+
+@pytest.mark.parametrize(
+    ("where", "bug", "invariant"),
+    [
+        ("cgroupslib.Ledger._lent", lends_every_reserved_cpu, world.BORROWS_UNLENT),
+        ("runtime.cores._resizing.Resizes._move_owners", does_nothing, world.SHARED_ON_RESERVED),
+        ("runtime.runners._run.Run.resize", does_nothing, world.JOB_LOST),
+    ],
+)
+def test_a_bug_in_lending_or_resizing_is_found_at_once(monkeypatch, where, bug, invariant):
+    monkeypatch.setattr("tests.simulation.schedule.draw_scenario", lambda _: LENDS_AND_RESIZES)
+    assert run_schedule("0").violation is None
+    monkeypatch.setattr(f"corelet.{where}", bug)
+    assert run_schedule("0").violation.invariant == invariant
 
 
 def is_broken(invariant, seed):

@@ -46,6 +46,20 @@ async def test_neighbours_leave_before_growth_and_a_shrink_narrows_first(machine
         assert "Resized to cpus 0-2 and 10 MB of memory" in machine.messages("db")
 
 
+async def test_an_audit_between_its_steps_finds_nothing_to_repair(machine, autojump_clock):
+    async def audit_until(resizes):
+        while machine.statuses["a"].resizes_done < resizes:
+            await machine.cores.audit()
+
+    async with machine.agent():
+        await machine.run(latest := DB)
+        for cores in 3, 1:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(audit_until, latest.resizes + 1)
+                await machine.run(latest := resized(latest, db=cores))
+        assert machine.cores.counts().drifts == 0
+
+
 async def test_two_tasks_trade_cpus_on_a_full_machine(machine, autojump_clock):
     both = alloc(task("x", cores=1), task("y", cores=3), meta=LIVE)
     async with machine.agent():

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from signal import Signals
 from typing import Any, TypeVar
 
+import attrs
 import trio
 
 from corelet.cgroupslib import TaskCgroup, Usage
@@ -14,6 +15,9 @@ from corelet.drivers import DriverError, ExecSession, TaskRun
 from corelet.hooks import CheckResults
 from corelet.model import Allocation, AllocStatus, EventType, Node, quote
 from corelet.runtime.cores._manager import CpuManager
+from corelet.runtime.cores._reports import CpuEvent
+from corelet.runtime.noise._monitor import NoiseMonitor
+from corelet.runtime.noise._shares import mean
 from corelet.runtime.operations import _streams as streams
 from corelet.runtime.operations._errors import OperationError
 from corelet.runtime.operations._files import AllocFiles, FileInfo
@@ -53,6 +57,7 @@ class Operations:
         self._sampler = Sampler(
             context.cores.partitions, self._blocking, self._running_cgroups, self._driver_statistics
         )
+        self.noise = NoiseMonitor(context.cores, self._blocking, self._report_cpu_event)
 
     @property
     def node(self) -> Node:
@@ -189,14 +194,36 @@ class Operations:
         """Give the use of each running task, by allocation and then by task."""
         cgroups = {alloc_id: _cgroups(self._runner(alloc_id)) for alloc_id in alloc_ids}
         names = {cgroup.name for tasks in cgroups.values() for cgroup in tasks.values()}
-        usages = await self._sampler.tasks(names, self._mhz_per_cpu())
+        usages: dict[str, TaskUsage] = {}
+
+        async def sample() -> None:
+            usages.update(await self._sampler.tasks(names, self._mhz_per_cpu()))
+
+        async with trio.open_nursery() as nursery:  # Each may have to wait for a second sample.
+            nursery.start_soon(sample)
+            percents, waits = await self.noise.measure(names)
+        owners = self.noise.cpus.owners()
+
+        def with_noise(alloc_id: str, task: str, run_id: str) -> TaskUsage:
+            cpus = owners[alloc_id, task][0] if (alloc_id, task) in owners else ()
+            own = mean([percents[cpu] for cpu in cpus if cpu in percents])
+            return attrs.evolve(usages[run_id], waits=waits.get(run_id), reserved_percents=own)
+
         return {
-            alloc_id: {task: usages[run.name] for task, run in tasks.items() if run.name in usages}
+            alloc_id: {
+                task: with_noise(alloc_id, task, run.name)
+                for task, run in tasks.items()
+                if run.name in usages
+            }
             for alloc_id, tasks in cgroups.items()
         }
 
     async def host_usage(self) -> HostUsage:
         return await self._sampler.host(self._context.allocs_dir, self._mhz_per_cpu())
+
+    def _report_cpu_event(self, event: CpuEvent) -> None:
+        if runner := self._client.runners.get(event.alloc_id):
+            runner.report_cpu_event(event)
 
     def _mhz_per_cpu(self) -> float:
         return self.node.cpu_mhz / len(self.node.cpus)

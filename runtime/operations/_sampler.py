@@ -14,11 +14,9 @@ import trio
 
 from corelet.cgroupslib import CgroupError, Partitions, TaskCgroup, Usage
 from corelet.runtime.cores._state import RunBlocking
+from corelet.runtime.noise._meter import FRESH_S, LONGEST_SPAN_S, SHORTEST_SPAN_S, TaskWaits
+from corelet.runtime.noise._shares import CpuTime
 from corelet.runtime.operations import _host as host
-
-FRESH_S = 1.0  # A rate is served again for this long.
-SHORTEST_SPAN_S = 0.25
-LONGEST_SPAN_S = 30.0  # An older sample is no baseline for what is happening now.
 
 
 @attrs.frozen(kw_only=True)
@@ -30,6 +28,8 @@ class TaskUsage:
     system_percent: float
     mhz: float
     time_ns: int
+    waits: TaskWaits | None = None
+    reserved_percents: CpuTime | None = None  # The mean of the cpus that it owns.
 
 
 @attrs.frozen(kw_only=True)

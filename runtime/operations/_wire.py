@@ -10,6 +10,8 @@ import msgspec
 
 from corelet.hooks import CheckResult, DeclaredCheck
 from corelet.model import Allocation, Node
+from corelet.runtime.noise._meter import TaskWaits
+from corelet.runtime.noise._shares import CpuTime
 from corelet.runtime.operations._exec import ExecOutput
 from corelet.runtime.operations._files import FileInfo
 from corelet.runtime.operations._host import Disk
@@ -55,10 +57,32 @@ def alloc_usage_to_wire(tasks: Mapping[str, TaskUsage]) -> dict[str, Any]:
     return {
         "ResourceUsage": _total(tasks.values()),
         "Tasks": {
-            name: {"ResourceUsage": _total([usage]), "Timestamp": usage.time_ns, "Pids": None}
+            name: {
+                "ResourceUsage": _total([usage]),
+                "Timestamp": usage.time_ns,
+                "Pids": None,
+                "Interference": _interference(usage),  # corelet's own.
+            }
             for name, usage in tasks.items()
         },
         "Timestamp": max((usage.time_ns for usage in tasks.values()), default=0),
+    }
+
+
+def cpu_time_to_wire(percents: CpuTime | None) -> dict[str, float] | None:
+    if percents is None:
+        return None
+    return {name.title(): round(float(value), 1) for name, value in percents._asdict().items()}
+
+
+def _interference(usage: TaskUsage) -> dict[str, Any]:
+    waits = usage.waits or TaskWaits(times=None)
+    return {
+        "RunQueueWaitPercent": waits.times and round(waits.wait_percent, 2),
+        "RunQueueWaitSeconds": waits.times and waits.times.wait_ns / 1e9,
+        "InvoluntarySwitches": waits.times and waits.times.involuntary_switches,
+        "PressureSeconds": dict(waits.pressure_s),
+        "Time": cpu_time_to_wire(usage.reserved_percents),
     }
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -31,6 +31,10 @@ class TaskCpus:
     key: str = ""  # An owner's letters on the map.
 
     @property
+    def id(self) -> tuple[str, str]:
+        return self.assignment.alloc_id, self.task
+
+    @property
     def name(self) -> str:
         return f"{self.assignment.label}/{self.task}"
 
@@ -49,6 +53,8 @@ class Facts:
     waiting: int = 0
     allocations: Mapping[str, tuple[Allocation, AllocStatus]]
     shared_runs: Mapping[tuple[str, str], CpuSet]  # By allocation id and task.
+    borrowers: Collection[tuple[str, str]] = ()
+    noisy: Mapping[int, Sequence[str]] = attrs.field(factory=dict)  # The causes, by cpu.
 
     @functools.cached_property
     def owners(self) -> list[TaskCpus]:

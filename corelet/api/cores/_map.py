@@ -3,18 +3,38 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+import attrs
+
 from corelet.api.cores._facts import Facts, TaskCpus, Wire
 from corelet.cgroupslib import CpuSet, Topology
+from corelet.runtime.operations import CpuTime, cpu_time_to_wire, mean
 
 
-def map_to_wire(facts: Facts, loads: Mapping[int, float]) -> Wire:
+@attrs.frozen(kw_only=True)
+class Measured:
+    """What is measured for the map, beside each cpu's load."""
+
+    percents: Mapping[int, CpuTime] = attrs.field(factory=dict)  # By reserved cpu.
+    wait_percents: Mapping[tuple[str, str], float] = attrs.field(factory=dict)  # By owner.
+
+
+def map_to_wire(facts: Facts, loads: Mapping[int, float], measured: Measured | None = None) -> Wire:
     """Build the map. `loads` are percents, by cpu."""
+    percents, wait_percents = attrs.astuple(measured or Measured(), recurse=False)
     split, online = facts.ledger.split, facts.topology.cpus
     keys = {cpu: owner.key for owner in facts.owners for cpu in owner.cpus}
 
     def cpu_to_wire(cpu: int) -> Wire:
         state = "reserved" if cpu in keys else "shared" if cpu in split.share else "unusable"
-        return {"ID": cpu, "State": state, "Owner": keys.get(cpu), "Load": load(CpuSet.of([cpu]))}
+        return {
+            "ID": cpu,
+            "State": state,
+            "Owner": keys.get(cpu),
+            "Load": load(CpuSet.of([cpu])),
+            "Time": cpu_time_to_wire(percents.get(cpu) if cpu in keys else None),
+            "Lent": cpu in split.lent,
+            "Noisy": cpu in facts.noisy,
+        }
 
     def load(cpus: CpuSet) -> int:
         return round(sum(loads.get(cpu, 0) for cpu in cpus) / max(len(cpus), 1))
@@ -22,6 +42,19 @@ def map_to_wire(facts: Facts, loads: Mapping[int, float]) -> Wire:
     def task_to_wire(task: TaskCpus) -> Wire:
         names = {"AllocID": task.assignment.alloc_id, "Alloc": task.assignment.label}
         return names | {"Task": task.task, "Cpus": str(task.cpus), "State": facts.state_of(task)}
+
+    def owner_to_wire(owner: TaskCpus) -> Wire:
+        noisy = owner.cpus & CpuSet.of(facts.noisy)
+        return {
+            "Key": owner.key,
+            **task_to_wire(owner),
+            "Load": load(owner.cpus),
+            "Time": cpu_time_to_wire(mean([percents[c] for c in owner.cpus if c in percents])),
+            "Lent": str(owner.cpus & split.lent),
+            "Noisy": str(noisy),
+            "NoiseCauses": sorted({cause.title() for cpu in noisy for cause in facts.noisy[cpu]}),
+            "RunQueueWait": wait_percents.get(owner.id),
+        }
 
     def partition(cpus: CpuSet) -> Wire:
         return {"Cpus": str(cpus), "Count": len(cpus), "Load": load(cpus)}
@@ -33,6 +66,7 @@ def map_to_wire(facts: Facts, loads: Mapping[int, float]) -> Wire:
         "Waiting": facts.waiting,
         "Reserved": partition(split.reserve),
         "Shared": partition(split.share),
+        "Lent": partition(split.lent),
         "Unusable": partition(online - split.share - split.reserve),
         "Offline": partition(facts.offline),
         "Groups": [
@@ -40,11 +74,10 @@ def map_to_wire(facts: Facts, loads: Mapping[int, float]) -> Wire:
             | {"Cores": [[cpu_to_wire(cpu) for cpu in core] for core in cores]}
             for place, cores in _groups(facts.topology)
         ],
-        "Owners": [
-            {"Key": owner.key, **task_to_wire(owner), "Load": load(owner.cpus)}
-            for owner in facts.owners
+        "Owners": list(map(owner_to_wire, facts.owners)),
+        "Sharers": [
+            task_to_wire(task) | {"Borrows": task.id in facts.borrowers} for task in facts.sharers
         ],
-        "Sharers": list(map(task_to_wire, facts.sharers)),
     }
 
 

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
+from corelet.api._http import ApiError
 from corelet.api.cores._facts import Facts, TaskCpus, Wire
 from corelet.cgroupslib import NO_CPUS, CpuSet, DecisionRecord, Rules, Topology, list_some
+from corelet.model import quote
 
 SHORTEST_ID = 4  # Any shorter, and the start of an id is too easily a name or a cpu.
 
@@ -37,14 +39,25 @@ def explain(facts: Facts, subject: str) -> list[Wire]:
     cpus = {str(cpu): cpu for cpu in facts.topology.cpus | facts.offline}
     if subject in cpus:
         return [_explain_cpu(facts, cpus[subject])]
-    tasks = [*facts.owners, *facts.sharers]
-    named = [task for task in tasks if _is_named(facts, task, subject)]
     return [
         _answer(f"{task.name} owns {_cpus(task.cpus)}.", _of_owner(facts, task), task)
         if task.key
         else _answer(f"{task.name} shares {_cpus(task.cpus)}.", _of_sharer(facts, task), task)
-        for task in named or [task for task in facts.owners if task.key == subject]
+        for task in named_tasks(facts, subject)
     ]
+
+
+def named_tasks(facts: Facts, subject: str) -> list[TaskCpus]:
+    named = [task for task in (*facts.owners, *facts.sharers) if _is_named(facts, task, subject)]
+    return named or [task for task in facts.owners if task.key == subject]
+
+
+def unknown_subject(facts: Facts, subject: str) -> ApiError:
+    return ApiError(
+        404,
+        f"cannot find {quote(subject)} among this node's cpus ({facts.topology.cpus}) or the "
+        "tasks that have cpus now. Give a cpu, a task, a job, an allocation or JOB/TASK.",
+    )
 
 
 def _is_named(facts: Facts, task: TaskCpus, subject: str) -> bool:
@@ -111,14 +124,32 @@ def _of_unusable_cpu(facts: Facts, cpu: int) -> Iterator[_Reason]:
 
 
 def _of_sharer(facts: Facts, task: TaskCpus) -> Iterator[_Reason]:
-    share = facts.ledger.split.share
+    split, borrows = facts.ledger.split, task.id in facts.borrowers
+    share = split.borrow if borrows else split.share
     yield "Allocation", task.assignment.alloc_id
     yield "Because", "It does not set resources.cores, so it runs where no task has reserved."
+    if borrows:
+        lent = _owned(facts, task.cpus) or "nothing now, since no cpu is lent to it"
+        yield "Borrows", f"At idle priority, by corelet_borrow: {lent}"
     if task.cpus != share:
         yield "Narrowed", f"Its driver's config picks these out of the shared {_cpus(share)}."
-    if facts.owners:
-        owned = [f"{owner.cpus} ({owner.name})" for owner in facts.owners if owner.cpus]
-        yield "Kept off", list_some(owned)
+    if owned := _owned(facts, split.reserve - task.cpus):
+        yield "Kept off", owned
+
+
+def _owned(facts: Facts, cpus: CpuSet) -> str:
+    owners = (owner for owner in facts.owners if owner.cpus & cpus)
+    return list_some([f"{owner.cpus & cpus} ({owner.name})" for owner in owners])
+
+
+def _of_lender(facts: Facts, owner: TaskCpus) -> Iterator[_Reason]:
+    if lent := owner.cpus & facts.ledger.split.lent:
+        sharers = (task for task in facts.sharers if task.id in facts.borrowers)
+        names = list_some([task.name for task in sharers if task.cpus & lent])
+        to = f"to {names}" if names else "which no task borrows now"
+        yield "Lends", f"By corelet_lend, the idle time of {_cpus(lent)}, {to}"
+    if owner.id in facts.ledger.lenders and (kept := owner.cpus - lent):
+        yield "Not lent", f"{_cpus(kept)}: the owner of a sibling thread does not lend."
 
 
 def _of_owner(facts: Facts, owner: TaskCpus) -> Iterator[_Reason]:
@@ -143,6 +174,9 @@ def _of_owner(facts: Facts, owner: TaskCpus) -> Iterator[_Reason]:
         yield "Now", "Its allocation is stopping. The cpus are released once it has gone."
     elif facts.state_of(owner) != "running":
         yield "Now", "It is not running. An allocation holds all its tasks' cpus until it is over."
+    yield from _of_lender(facts, owner)
+    if noisy := owner.cpus & CpuSet.of(facts.noisy):
+        yield "Noisy", f"{_cpus(noisy)}: `corelet cores noise {min(noisy)}` names the cause."
     yield "Enforced", f"At level {facts.level}: {_LEVELS[facts.level]}."
 
 

@@ -1,5 +1,6 @@
-"""The three routes: the map, the reasons, and the check of the kernel."""
+"""The routes: the map, the reasons, the noise, and the check of the kernel."""
 
+import functools
 from pathlib import Path
 
 import trio
@@ -7,29 +8,52 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
-from corelet.api._guard import ApiRoute
-from corelet.api._http import ApiError, json_response
-from corelet.api._rules import NODE_READ
+from corelet.api._guard import ApiRoute, Guard
+from corelet.api._http import ApiError, json_response, until_disconnect
+from corelet.api._rules import NODE_READ, READ_JOB
+from corelet.api.cores._blocked import blocked_groups
 from corelet.api.cores._facts import Exclusions, Facts, Wire
-from corelet.api.cores._map import map_to_wire
-from corelet.api.cores._reasons import explain
+from corelet.api.cores._map import Measured, map_to_wire
+from corelet.api.cores._noise import cpus_to_survey, survey_length_s, survey_to_wire
+from corelet.api.cores._reasons import explain, unknown_subject
 from corelet.cgroupslib import CgroupError, CpuSet, allowed_cpus
-from corelet.model import quote
 from corelet.placement import topology_of
 from corelet.runtime import Reading
 from corelet.runtime.operations import Operations
+from corelet.scheduler import Scheduler
 
 NAMED_THREADS = 20  # Of one task. The rest are only counted.
 
 _PRESENT = Path("/sys/devices/system/cpu/present")
 
 
-def core_routes(operations: Operations, exclusions: Exclusions) -> list[BaseRoute]:
+def core_routes(
+    operations: Operations, exclusions: Exclusions, scheduler: Scheduler | None = None
+) -> list[BaseRoute]:
+    """`scheduler` is a lone host's, which knows the jobs that wait."""
+
     async def map_(request: Request) -> Response:
-        percents = (await operations.host_usage()).cpu_percents
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(operations.host_usage)  # So that the two wait for samples together.
+            measured = await _measure(operations)
+        host = await operations.host_usage()
+        percents = host.cpu_percents
         loads = {int(name.removeprefix("cpu")): 100 - cpu.idle for name, cpu in percents.items()}
         facts = await _gather(operations, exclusions)
-        return json_response(await trio.to_thread.run_sync(map_to_wire, facts, loads))
+        wire = await trio.to_thread.run_sync(map_to_wire, facts, loads, measured)
+        total, available = host.memory["MemTotal"], host.memory["MemAvailable"]
+        wire["Memory"] = {"Total": total, "Available": available, "Used": total - available}
+        may_read = functools.partial(Guard.of(request).allows, READ_JOB)
+        wire["Blocked"] = list(blocked_groups(scheduler.state, may_read)) if scheduler else []
+        return json_response(wire)
+
+    async def noise(request: Request) -> Response:
+        length_s = survey_length_s(request.query_params.get("duration"))
+        facts = await _gather(operations, exclusions)
+        cpus = cpus_to_survey(facts, request.query_params.get("subject"))
+        async with until_disconnect(request):
+            found = await operations.noise.survey(cpus, length_s)
+        return json_response(survey_to_wire(await _gather(operations, exclusions), found))
 
     async def why(request: Request) -> Response:
         if not (subject := request.query_params.get("subject")):
@@ -37,11 +61,7 @@ def core_routes(operations: Operations, exclusions: Exclusions) -> list[BaseRout
         facts = await _gather(operations, exclusions)
         if answers := await trio.to_thread.run_sync(explain, facts, subject):
             return json_response(answers)
-        raise ApiError(
-            404,
-            f"cannot find {quote(subject)} among this node's cpus ({facts.topology.cpus}) or the "
-            "tasks that have cpus now. Give a cpu, a task, a job, an allocation or JOB/TASK.",
-        )
+        raise unknown_subject(facts, subject)
 
     async def verify(request: Request) -> Response:
         before = _running(operations)
@@ -63,8 +83,22 @@ def core_routes(operations: Operations, exclusions: Exclusions) -> list[BaseRout
     return [
         ApiRoute("/v1/corelet/cores", map_, needs=NODE_READ),
         ApiRoute("/v1/corelet/cores/why", why, needs=NODE_READ),
+        ApiRoute("/v1/corelet/cores/noise", noise, needs=NODE_READ),
         ApiRoute("/v1/corelet/cores/verify", verify, needs=NODE_READ),
     ]
+
+
+async def _measure(operations: Operations) -> Measured:
+    owners = {run.id: run for run in operations.cores.run_cgroups() if not run.is_shared}
+    percents, waits = await operations.noise.measure(owners)
+    return Measured(
+        percents=percents,
+        wait_percents={
+            (owners[id_].alloc_id, owners[id_].task): round(found.wait_percent, 2)
+            for id_, found in waits.items()
+            if found.times
+        },
+    )
 
 
 async def _gather(operations: Operations, exclusions: Exclusions) -> Facts:
@@ -87,6 +121,8 @@ async def _gather(operations: Operations, exclusions: Exclusions) -> Facts:
             for run in cores.run_cgroups()
             if run.is_shared
         },
+        borrowers={(run.alloc_id, run.task) for run in cores.run_cgroups() if run.borrows},
+        noisy=operations.noise.intrusions.noisy,
     )
 
 

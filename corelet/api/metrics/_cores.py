@@ -1,11 +1,12 @@
 """corelet's own metrics of the node's cpus."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import get_args
 
-from corelet.api.metrics._samples import Sample
-from corelet.cgroupslib import Level, Split
+from corelet.api.metrics._samples import Labels, Sample
+from corelet.cgroupslib import CpuSet, Level, Split
 from corelet.runtime import CpuManagerCounts
+from corelet.runtime.operations import CpuTime
 
 # Each counter's field of `CpuManagerCounts`, and its help.
 _COUNTERS = {
@@ -17,6 +18,14 @@ _COUNTERS = {
     "moves": ("moves", "Changes to a task's reserved cpus."),
     "evictions": ("evictions", "Runs that were ended for want of a cpu."),
     "reclaims": ("reclaims", "Times that an owner took back the cpus that it lent."),
+}
+# The same for `CpuTime`.
+_TIMES = {
+    "owner": ("owner", "A reserved cpu's time in its owner."),
+    "borrowed": ("borrowers", "A reserved cpu's time in borrowers."),
+    "foreign": ("others", "A reserved cpu's time in other processes."),
+    "interrupt": ("interrupts", "A reserved cpu's time in interrupts."),
+    "steal": ("steal", "A reserved cpu's time that the hypervisor took."),
 }
 
 
@@ -31,3 +40,21 @@ def core_samples(split: Split, level: Level, counts: CpuManagerCounts) -> Iterat
     yield Sample("corelet.cpu.waiting", counts.waiting, {}, help="Allocations now waiting.")
     for name, (field, text) in _COUNTERS.items():
         yield Sample(f"corelet.cpu.{name}_total", getattr(counts, field), {}, True, text)
+
+
+def reserved_samples(seconds: Mapping[int, CpuTime], noisy: Collection[int]) -> Iterator[Sample]:
+    for cpu, time in seconds.items():
+        labels = {"cpu": str(cpu)}
+        for name, (field, text) in _TIMES.items():
+            yield Sample(
+                f"corelet.cpu.{name}_seconds_total", getattr(time, field), labels, True, text
+            )
+        yield Sample(
+            "corelet.cpu.noisy", int(cpu in noisy), labels, help="1 if an intrusion lasts."
+        )
+
+
+def owner_samples(labels: Labels, cpus: CpuSet) -> Iterator[Sample]:
+    for cpu in cpus:
+        own = {**labels, "cpu": str(cpu)}
+        yield Sample("corelet.cpu.owner_info", 1, own, help="The task that has reserved the cpu.")

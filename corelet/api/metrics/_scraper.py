@@ -12,9 +12,10 @@ from starlette.responses import Response
 
 from corelet.api.metrics import _client as client
 from corelet.api.metrics import _tasks as tasks
-from corelet.api.metrics._cores import core_samples
+from corelet.api.metrics._cores import core_samples, owner_samples, reserved_samples
 from corelet.api.metrics._jobs import job_samples
 from corelet.api.metrics._samples import Sample, as_json, as_prometheus
+from corelet.cgroupslib import Ledger
 from corelet.model import Node
 from corelet.runtime.operations import Operations, TaskUsage, Telemetry
 from corelet.scheduler import Scheduler
@@ -52,6 +53,10 @@ class Scraper:
             client.capacity_samples(node, allocations, labels),
             client.host_samples(host, labels) if host else (),
             core_samples(cores.statistics().split, cores.partitions.level, counts),
+            reserved_samples(
+                await operations.noise.cpus.totals(), operations.noise.intrusions.noisy
+            ),
+            _of_owners(allocations, cores.statistics()),
             self._of_tasks(node, allocations, usages, self._oom_kills.count(allocations)),
             list(job_samples(state, with_dispatched=with_dispatched)) if state else (),
         )
@@ -84,3 +89,10 @@ class Scraper:
             elif allows(sample.name):
                 own = {"host": host or node.name} if telemetry.has_host_label else {}
                 yield sample._replace(labels={**sample.labels, **own})
+
+
+def _of_owners(allocations: client.Allocations, ledger: Ledger) -> Iterator[Sample]:
+    for alloc, _ in allocations:
+        if assignment := ledger.assignments.get(alloc.id):
+            for task, cpus in assignment.cpus.items():
+                yield from owner_samples(tasks.task_labels(alloc, task), cpus)

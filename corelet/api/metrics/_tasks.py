@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from corelet.api.metrics._client import Allocations
 from corelet.api.metrics._samples import Labels, Sample
 from corelet.model import Allocation, Job, TaskResources, TaskState
-from corelet.runtime.operations import TaskUsage
+from corelet.runtime.operations import TaskUsage, TaskWaits
 
 _MB = 2**20
 _NOMAD = "nomad.client.allocs"
@@ -57,6 +57,22 @@ def own_task_samples(labels: Labels, state: TaskState, usage: TaskUsage | None) 
         for mode, ns in (("user", usage.counters.user_ns), ("system", usage.counters.system_ns)):
             own, text = {**labels, "mode": mode}, "Cpu time of this run."
             yield Sample("corelet.task.cpu_seconds_total", ns / 1e9, own, True, text)
+        throttled_s, text = usage.counters.throttled_ns / 1e9, "Time held back by a cpu quota."
+        yield Sample("corelet.task.throttled_seconds_total", throttled_s, labels, True, text)
+        yield from _wait_samples(labels, usage.waits) if usage.waits else ()
+
+
+def _wait_samples(labels: Labels, waits: TaskWaits) -> Iterator[Sample]:
+    if times := waits.times:
+        for name, value, text in (
+            ("runqueue_wait_seconds", times.wait_ns / 1e9, "Time ready to run, with no cpu."),
+            ("timeslices", times.timeslices, "Times that a thread was given a cpu."),
+            ("involuntary_switches", times.involuntary_switches, "Times that one was taken."),
+        ):
+            yield Sample(f"corelet.task.{name}_total", value, labels, True, text)
+    for resource, seconds in waits.pressure_s.items():
+        own, text = {**labels, "resource": resource}, "Time in which some thread was stalled."
+        yield Sample("corelet.task.pressure_seconds_total", seconds, own, True, text)
 
 
 def nomad_task_labels(alloc: Allocation, task: str, meta_keys: Sequence[str]) -> Labels:

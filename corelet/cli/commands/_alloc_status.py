@@ -121,6 +121,7 @@ def _task(alloc: Wire, task: Wire, usage: Wire | None) -> str:
         "CPU": f"{granted['Cpu']['CpuShares']} MHz",
         "Memory": size(granted["Memory"]["MemoryMB"] << 20),
         **(_usage_fields(usage["ResourceUsage"]) if usage else {}),
+        **_interference_fields((usage or {}).get("Interference") or {}),
         "Started At": wire_time(state.get("StartedAt")),
         "Finished At": wire_time(state.get("FinishedAt")),
         "Total Restarts": state.get("Restarts", 0),
@@ -143,3 +144,16 @@ def _usage_fields(usage: Wire) -> dict[str, object]:
         "CPU Throttled": f"{cpu.get('ThrottledTime', 0) / 1e9:.1f}s",
         "Memory Used": size(memory.get("Usage") or memory.get("RSS") or 0),
     }
+
+
+def _interference_fields(found: Wire) -> dict[str, object]:
+    """Nomad has none of these, and a server does not pass them on."""
+    shown: dict[str, object] = {}
+    if time := found.get("Time"):
+        shown["Reserved CPU Time"] = ", ".join(f"{k.lower()} {v:.1f}%" for k, v in time.items())
+    if (total_s := found.get("RunQueueWaitSeconds")) is not None:
+        shown["Run-Queue Wait"] = f"{found['RunQueueWaitPercent']:.1f}% now, {total_s:.2f}s in all"
+        shown["Involuntary Switches"] = found["InvoluntarySwitches"]
+    if pressure := found.get("PressureSeconds"):
+        shown["Pressure Stalls"] = ", ".join(f"{k} {v:.2f}s" for k, v in pressure.items())
+    return shown

@@ -10,6 +10,8 @@ from corelet.cli._format import plural, short, table
 from corelet.cli.client import Wire
 from corelet.terminal import one_line
 
+TIME_COLUMNS = ("Owner", "Borrowers", "Others", "Interrupts", "Steal")
+
 _BARS = "▁▂▃▄▅▆▇"  # The full block would run into the line above.
 _MARKS = {"shared": "·", "unusable": "x"}
 _COLOURS = (36, 33, 32, 35, 94, 91)  # Cyan, yellow, green, magenta, bright blue and red.
@@ -35,6 +37,7 @@ def draw_map(snapshot: Wire, *, width: int, has_colour: bool) -> str:
         wrap(_headline(snapshot), width),
         "\n".join(_machine(snapshot["Groups"], width, paint)),
         "\n".join(_legend(snapshot, width, paint)),
+        _time_table(snapshot["Owners"]),
         "\n".join(_notes(snapshot, width)),
     )
     return "\n\n".join(filter(None, sections))
@@ -75,7 +78,9 @@ def _machine(groups: Sequence[Wire], width: int, paint: _Paint) -> Iterator[str]
 
     def draw_cpu(cpu: Wire) -> str:
         bar = _BARS[min(cpu["Load"] * len(_BARS) // 100, len(_BARS) - 1)]
-        return paint(f"{cpu['ID']:>{id_width}} {_mark(cpu):>{mark_width}}{bar}", _mark(cpu))
+        gap, mark = "!" if cpu.get("Noisy") else " ", _mark(cpu)
+        key = mark.lower() if cpu.get("Lent") else mark
+        return paint(f"{cpu['ID']:>{id_width}}{gap}{key:>{mark_width}}{bar}", mark)
 
     for heading, alike in itertools.groupby(groups, _heading):
         yield heading
@@ -126,6 +131,20 @@ def _legend(snapshot: Wire, width: int, paint: _Paint) -> Iterator[str]:
         yield paint(mark, mark) + line.removeprefix(mark)
 
 
+def _time_table(owners: Sequence[Wire]) -> str:
+    """Divide each owner's load by who caused it."""
+    rows = [
+        (
+            owner["Key"],
+            *(f"{owner['Time'][name]:>{len(name) - 1}.0f}%" for name in TIME_COLUMNS),
+            "-" if owner["RunQueueWait"] is None else f"{owner['RunQueueWait']:>13.1f}%",
+        )
+        for owner in owners
+        if owner.get("Time")
+    ]
+    return table(("Key", *TIME_COLUMNS, "Run-Queue Wait"), rows) if rows else ""
+
+
 def _abridged(cpus: str, width: int) -> str:
     """Shorten a scattered list, which would push the names off the line."""
     room = max(width // 4, 16)
@@ -133,13 +152,26 @@ def _abridged(cpus: str, width: int) -> str:
 
 
 def _notes(snapshot: Wire, width: int) -> Iterator[str]:
-    if names := list(map(task_name, snapshot["Sharers"])):
-        more = f" and {left} more" if (left := len(names) - _NAMED_SHARERS) > 0 else ""
-        yield wrap(", ".join(names[:_NAMED_SHARERS]) + more, width, "Sharing: ")
+    for label, borrows in ("Sharing: ", False), ("Borrowing: ", True):
+        tasks = (task for task in snapshot["Sharers"] if task.get("Borrows", False) == borrows)
+        if names := list(map(task_name, tasks)):
+            more = f" and {left} more" if (left := len(names) - _NAMED_SHARERS) > 0 else ""
+            yield wrap(", ".join(names[:_NAMED_SHARERS]) + more, width, label)
+    if lent := snapshot.get("Lent", {}).get("Cpus"):
+        yield wrap(f"{lent}, drawn with a small letter", width, "Lent: ")
+    for owner in snapshot["Owners"]:
+        if cpus := owner.get("Noisy"):
+            hint = f"`corelet cores noise {owner['Key']}` names the cause."
+            yield wrap(f"{cpus} of {task_name(owner)}, drawn with a !. {hint}", width, "Noisy: ")
     if snapshot["Offline"]["Count"]:
         yield wrap(snapshot["Offline"]["Cpus"], width, "Offline: ")
     if snapshot["Waiting"]:
         yield f"Waiting for cpus: {plural(snapshot['Waiting'], 'allocation')}"
+    for group in snapshot.get("Blocked", ()):
+        which = f'{plural(group["Count"], "allocation")} of job "{group["JobID"]}"'
+        where = "" if group["Namespace"] == "default" else f' in "{group["Namespace"]}"'
+        text = f'{which}{where}, group "{group["Group"]}". {group["Reason"]}'
+        yield wrap(text, width, "Not placed: ")
     yield from (wrap(shortfall, width, "Note: ") for shortfall in snapshot["Shortfalls"])
     slow = " E: efficiency." if any(group["Efficiency"] for group in snapshot["Groups"]) else ""
     yield wrap(f"[ ] is a core. A cpu has its number, key and load (▁ to ▇).{slow}", width)

@@ -8,10 +8,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from corelet.cli._flags import UsageError, argument, flag
+from corelet.cli._flags import UsageError, argument, flag, option
 from corelet.cli._format import CliError, plural, say, say_json, say_sections, short, table
 from corelet.cli.client import Api, ResponseError, Wire, client_command, json_flag
 from corelet.cli.commands._core_map import draw_map, task_name, wrap
+from corelet.cli.commands._core_noise import describe_noise
 
 DIFFERS, UNSEEN = 2, 3  # Exit statuses.
 WATCH_EVERY_S = 1.0  # A load is a rate, so it has no event to wait for.
@@ -21,28 +22,47 @@ _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
 @client_command()
-@argument("words", metavar="[why TASK_OR_CPU]", multiple=True, required=False)
+@argument("words", metavar="[why TASK_OR_CPU | noise [TASK_OR_CPU]]", multiple=True, required=False)
 @flag("watch", help="Draw the map again every second, until Ctrl-C.")
 @flag("verify", help="Compare the ledger with the kernel's mask of every thread of every task.")
+@option("duration", metavar="TIME", help="How long `noise` watches, from 1s to 30s. Default: 3s.")
 @flag("no-color", help="Use no colour, as with $NO_COLOR.")
 @json_flag
 def cores(
-    api: Api, words: Sequence[str], watch: bool, verify: bool, no_color: bool, as_json: bool
+    api: Api,
+    words: Sequence[str],
+    watch: bool,
+    verify: bool,
+    duration: str | None,
+    no_color: bool,
+    as_json: bool,
 ) -> int | None:
     """Draw the machine, with each cpu's owner and load.
 
     `why` tells how the choice was made, for a cpu's number, a task, a job, an allocation,
-    JOB/TASK or a key on the map.
+    JOB/TASK or a key on the map. `noise` watches the reserved cpus, names the other processes and
+    the interrupts that ran there, and says how to keep each away.
     """
-    if words and (words[0] != "why" or len(words) != 2):
-        raise UsageError(f"cannot read {' '.join(words)!r}. Write: why TASK_OR_CPU")
+    if words and (words[0], len(words)) not in (("why", 2), ("noise", 1), ("noise", 2)):
+        raise UsageError(
+            f"cannot read {' '.join(words)!r}. Write: why TASK_OR_CPU, or noise [TASK_OR_CPU]"
+        )
+    is_noise = "noise" in words[:1]
+    if duration is not None and not is_noise:
+        raise UsageError("-duration goes only with noise.")
     if bool(words) + watch + verify > 1:
-        raise UsageError("-watch, -verify and why cannot go together. Keep one.")
+        raise UsageError("-watch, -verify, why and noise cannot go together. Keep one.")
     has_colour = sys.stdout.isatty() and not no_color and not os.environ.get("NO_COLOR")
     if verify:
         return _verify(_get(api, "/verify"), as_json)
     if watch:
         _watch(api, as_json, has_colour)
+    elif is_noise:
+        survey = _get(api, "/noise", subject="".join(words[1:]), duration=duration or "")
+        if as_json:
+            say_json(survey)
+        else:
+            say_sections(*describe_noise(survey, shutil.get_terminal_size().columns))
     elif as_json:
         say_json(_get(api, "/why", subject=words[1]) if words else _get(api))
     elif words:
@@ -58,7 +78,7 @@ def _get(api: Api, path: str = "", **query: str) -> Any:
     except ResponseError as error:
         if error.status != 404:
             raise
-        if path == "/why":
+        if query.get("subject"):
             _get(api)  # If the agent has the map, it is the subject that was not found.
             raise CliError(error.reason) from None
         raise CliError(

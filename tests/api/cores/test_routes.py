@@ -125,3 +125,19 @@ async def test_only_the_pages_own_files_need_no_token(node):
             await api.refused_upgrade("/ui"),
         ]
         assert [reply.status for reply in refused] == [403] * len(refused)
+
+
+@pytest.mark.parametrize(
+    ("query", "status", "text"),
+    [
+        ("subject=nobody", 404, "cannot find"),
+        ("subject=side", 400, "only reserved cpus"),
+        ("subject=1", 400, "only reserved cpus"),
+        ("duration=31s", 400, "from 1s to 30s"),
+        ("duration=0", 400, "from 1s to 30s"),
+        ("duration=soon", 400, "as a duration"),
+    ],
+)
+async def test_a_survey_of_noise_that_cannot_be_made(api, query, status, text):
+    reply = await api.get(f"/v1/corelet/cores/noise?{query}")
+    assert reply.status == status and text in reply.text

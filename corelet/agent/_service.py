@@ -43,8 +43,8 @@ from corelet.api import (
 )
 from corelet.api.metrics import metrics_routes
 from corelet.api.node import lone_routes, migration_routes
-from corelet.api.ui.overview import overview_routes
 from corelet.api.server import acl_routes, server_routes, snapshot_routes
+from corelet.api.ui.overview import overview_routes
 from corelet.cgroupslib import Claim, Topology, claim_cpus, read_topology, usable_cpus
 from corelet.concurrency import keep_running
 from corelet.hooks import remove_tree
@@ -234,6 +234,9 @@ class _Agent:
                 runtime.resources.check_results,
                 disable_remote_exec=runtime.config.disable_remote_exec,
             )
+            nursery.start_soon(
+                keep_running, "the watch on noise", operations.noise.intrusions.serve
+            )
             if self._joining and (cluster := runtime.resources.cluster):
                 nursery.start_soon(self._joining.serve_rpc, cluster, operations)
             exclusions = Exclusions(
@@ -253,7 +256,7 @@ class _Agent:
                 ),
                 *client_routes(operations),
                 *identity_routes(runtime.resources.signer.public_keys),
-                *core_routes(operations, exclusions),
+                *core_routes(operations, exclusions, scheduler),
                 *overview_routes(
                     operations,
                     scheduler,

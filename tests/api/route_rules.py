@@ -71,7 +71,8 @@ ROWS = {
     "variable-destroy": "DELETE var/:id",
     NODE_READ: """
         GET nodes node/:id node/:id/allocations agent/members client/stats client/metadata
-            corelet/cores corelet/cores/why corelet/cores/verify corelet/allocations""",
+            corelet/cores corelet/cores/why corelet/cores/noise
+            corelet/cores/verify corelet/allocations""",
     AGENT_READ: "GET agent/self agent/monitor",
     f"metrics-read {NODE_READ}": "GET metrics",
     "operator-read operator-write": "GET operator/scheduler/configuration",

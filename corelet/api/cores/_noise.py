@@ -147,7 +147,7 @@ def _fix_for_process(facts: Facts, cpu: int, intruder: Intruder) -> str:
         if facts.level == "host":
             return "It is in the reserve cgroup, or ran before the grant. Move it out, or stop it."
         return (
-            f"To close reserved cpus to the host's processes, {_HOST_LEVEL}. Or keep this one "
+            f"To close reserved cpus to the host's processes, {_HOST_LEVEL}. Or keep one "
             "away, with taskset or with CPUAffinity= in its unit."
         )
     if name.startswith("rcu"):
@@ -163,6 +163,8 @@ def _fix_for_source(facts: Facts, survey: Survey, cpu: int, source: Source) -> s
     if source.id in _TICK_WORK or source.name in _TICK_WORK:
         if cpu in survey.tickless:
             return "nohz_full is on, so timers cause these, or a second runnable thread does."
+        if cpu == 0:
+            return "The boot cpu keeps its tick. For nohz_full, give the task another cpu."
         return f"Boot with nohz_full={cpu} to stop the tick while one thread runs. Timers remain."
     if source.id == "RCU":
         return f"Boot with rcu_nocbs={cpu}, so that RCU's work can run elsewhere."

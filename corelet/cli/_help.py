@@ -19,7 +19,7 @@ def describe_command(name: str) -> str:
         for flag in command.flags.values()
         if flag.help
     )
-    return "\n\n".join([usage, *paragraphs, _listing("Flags", flags)])
+    return "\n\n".join([usage, *paragraphs, *([_listing("Flags", flags)] if command.flags else [])])
 
 
 def describe_group(name: str) -> str:

@@ -129,7 +129,7 @@ async def test_a_bad_message_ends_the_command(api, node):
         ("[]", 400, "empty"),
         ('["missing"]', 400, "cannot find the program"),
         ('["sh"]&task=init', 409, "Task not running"),
-        ('["sh"]&action=x', 400, "action"),
+        ('["sh"]&action=x', 404, "action"),
     ],
 )
 async def test_exec_refusals(api, query, status, why):

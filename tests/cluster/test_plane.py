@@ -7,7 +7,7 @@ import trio
 from corelet.cluster._hooks import StopWhenDisconnected, WaitForInitialSync
 from corelet.cluster.rpc import RpcError, TransportError
 from corelet.hooks import AllocSetup, Identities, NoAnswerYetError, TaskSetup
-from corelet.hooks.templates._inputs import TemplateInputs
+from corelet.hooks.templates._inputs import TemplateInputs, digest_of, has_changed
 from corelet.model import AllocHealth, Problem, Registration
 from corelet.runtime import DiskUsage
 from tests.cluster.scripted import SECOND, id_of, wire_alloc
@@ -367,24 +367,25 @@ async def test_a_variable_is_read_as_the_task_and_survives_every_failure(site, a
 async def test_what_a_template_read_stands_until_a_new_agent_has_another_answer(
     site, autojump_clock
 ):
-    def inputs():
+    def present_digest():
         source = site.cluster.lookups.data_source_of(site.alloc("a"), "t")
-        return TemplateInputs(alloc=site.alloc("a"), env={}, sources={"variables": source})
+        inputs = TemplateInputs(alloc=site.alloc("a"), env={}, sources={"variables": source})
+        return digest_of(inputs.outcome(query))
 
     query, site.servers.variables["p"] = ("variable", "p"), {"word": "old"}
     async with site.agent():
         await site.place(wire_alloc("a"))
-        unanswered = inputs().answer_digest(query)
+        unanswered = present_digest()
         await trio.sleep(1)
-        assert inputs().has_changed(query, unanswered)
-        read = inputs().answer_digest(query)
+        assert has_changed(present_digest(), unanswered)
+        read = present_digest()
     site.servers.is_up, site.servers.variables["p"] = False, {"word": "new"}
     async with site.agent():
-        assert not inputs().has_changed(query, read)
+        assert not has_changed(present_digest(), read)
         await trio.sleep(60)
-        assert not inputs().has_changed(query, read)
+        assert not has_changed(present_digest(), read)
         await site.cut_off(30)
-        assert inputs().has_changed(query, read)
+        assert has_changed(present_digest(), read)
 
 
 async def test_a_task_starts_with_its_saved_identity_when_no_server_can_renew_it(

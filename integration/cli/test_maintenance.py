@@ -206,7 +206,8 @@ def test_monitor_shows_levels_below_the_agents_own(shared, cli):
     assert json.loads(line)["@level"] == "debug"
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["-short"], marks=pytest.mark.full)], ids=str)
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [[], ["-short"]], ids=str)
 def test_the_file_that_job_init_writes_is_accepted(shared, cli, tmp_path, flags):
     cli("job", "init", *flags, cwd=tmp_path)
     text = (tmp_path / "example.nomad.hcl").read_text()

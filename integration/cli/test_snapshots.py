@@ -16,7 +16,8 @@ def job(name, script, kind="service"):
     job "{name}" {{
       type = "{kind}"
       task "t" {{
-        driver = "exec"
+        driver       = "exec"
+        kill_timeout = "100ms"
         config {{
           command = "/bin/busybox"
           args    = ["sh", "-c", "{script}"]
@@ -25,6 +26,7 @@ def job(name, script, kind="service"):
           destination = "local/password"
           data        = "{{{{ with nomadVar \\"nomad/jobs\\" }}}}{{{{ .password }}}}{{{{ end }}}}"
           change_mode = "noop"
+          splay       = "0s"
         }}
         identity {{ file = true }}
         resources {{ memory = 32 }}

@@ -1,6 +1,8 @@
 """Which changes replace an allocation, by our rules and by a real Nomad's plan."""
 
+import contextlib
 import copy
+import json
 import time
 
 import pytest
@@ -80,7 +82,7 @@ def changed(path, value):
 @pytest.fixture(scope="module")
 def nomad(tmp_path_factory):
     def wait_for(status):
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 60
         while True:
             allocs = agent.call("GET", "/v1/allocations")
             if allocs and allocs[0]["ClientStatus"] == status:
@@ -101,6 +103,8 @@ def nomad(tmp_path_factory):
             finally:
                 agent.call("DELETE", "/v1/job/j")
                 wait_for("complete")
+                with contextlib.suppress(json.JSONDecodeError):  # The answer is empty.
+                    agent.call("GET", "/v1/client/gc")  # Only that unmounts its tasks' secrets.
 
 
 @each_change

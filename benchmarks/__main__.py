@@ -12,7 +12,8 @@ import attrs
 from benchmarks._commands import commands
 from benchmarks._figures import HEADING, Figure
 from benchmarks._growth import growth, history
-from benchmarks._neighbours import PICTURE, neighbours
+from benchmarks._lending import lending
+from benchmarks._neighbours import neighbours
 from benchmarks._processes import BUSYBOX
 from benchmarks._sizes import Sizes
 from benchmarks._starts import docker, overlap, podman, starts
@@ -20,7 +21,18 @@ from benchmarks._weight import weight
 
 _PARTS: dict[str, Callable[[Sizes], Iterator[Figure]]] = {
     part.__name__: part
-    for part in (starts, weight, docker, overlap, podman, neighbours, growth, history, commands)
+    for part in (
+        starts,
+        weight,
+        docker,
+        overlap,
+        podman,
+        neighbours,
+        lending,
+        growth,
+        history,
+        commands,
+    )
 }
 
 
@@ -28,7 +40,7 @@ def _read_arguments() -> tuple[Sequence[str], Sizes]:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description="Measure corelet beside real Nomad, on a host that is otherwise quiet.",
-        epilog=f"`neighbours` also draws {PICTURE}. Exits with 1 if a target is missed.",
+        epilog="`neighbours` and `lending` draw in build/. Exits with 1 if a target is missed.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("parts", nargs="*", default=list(_PARTS), help="What to measure.")

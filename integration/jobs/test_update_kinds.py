@@ -1,15 +1,12 @@
 """Which changes replace an allocation, by our rules and by a real Nomad's plan."""
 
-import contextlib
 import copy
-import json
-import time
 
 import pytest
 
 from corelet.model import job_from_wire
 from corelet.scheduler.decisions._updates import needs_replacing
-from integration import peer
+from integration.cluster.harness import open_cluster
 from integration.support.consul import open_consul
 from tests.model.jobs import S, group, job, task
 
@@ -18,6 +15,11 @@ vault {
   enabled = true
   address = "http://127.0.0.1:1"
   default_identity { aud = ["vault.io"] }
+}
+"""
+_FINDS_CONSUL = """
+client {
+  options = { "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,vault" }
 }
 """
 _CHECK = {"Name": "c", "Type": "script", "Command": "x", "Interval": 9 * S, "Timeout": S}
@@ -80,31 +82,12 @@ def changed(path, value):
 
 
 @pytest.fixture(scope="module")
-def nomad(tmp_path_factory):
-    def wait_for(status):
-        deadline = time.monotonic() + 60
-        while True:
-            allocs = agent.call("GET", "/v1/allocations")
-            if allocs and allocs[0]["ClientStatus"] == status:
-                return
-            assert time.monotonic() < deadline, str(agent.call("GET", "/v1/evaluations"))
-            time.sleep(0.1)
-
-    with open_consul() as consul, pytest.MonkeyPatch.context() as patch:
-        settings = peer.safe_settings(server=True, client=True).replace(",consul,vault", ",vault")
-        address = f'consul {{\naddress = "127.0.0.1:{consul.port}"'
-        settings = settings.replace("\nconsul {", f"\n{address}") + _VAULT
-        patch.setattr(peer, "safe_settings", lambda **_: settings)
-        with peer.nomad_agent(tmp_path_factory.mktemp("nomad"), client=True) as agent:
-            agent.call("PUT", "/v1/jobs", {"Job": BASE})
-            try:
-                wait_for("running")
-                yield agent
-            finally:
-                agent.call("DELETE", "/v1/job/j")
-                wait_for("complete")
-                with contextlib.suppress(json.JSONDecodeError):  # The answer is empty.
-                    agent.call("GET", "/v1/client/gc")  # Only that unmounts its tasks' secrets.
+def nomad():
+    with open_consul() as consul, open_cluster(server_config=_VAULT) as cluster:
+        cluster.add_stock_client(config=consul.block() + _FINDS_CONSUL + _VAULT)
+        cluster.api.call("PUT", "/v1/jobs", {"Job": BASE})
+        cluster.api.wait_alloc("j")
+        yield cluster.api
 
 
 @each_change

@@ -1,6 +1,7 @@
 """Headless Chromium, driven through the DevTools protocol on a pair of pipes."""
 
 import base64
+import collections
 import contextlib
 import itertools
 import json
@@ -31,24 +32,22 @@ _FLAGS = (
 )
 
 
-class Browser:
-    """One tab."""
+_KEY_CODES = {"Enter": 13, "Escape": 27, "Tab": 9, "ArrowRight": 39}
+
+
+class _Pipes:
+    """The connection to Chromium, which its tabs share."""
 
     def __init__(self, process):
         self._process, self._unread, self._ids = process, b"", itertools.count(1)
-        self._session, self._events = {}, []
-        target = self.call("Target.createTarget", url="about:blank")
-        self._session = self.call("Target.attachToTarget", **target, flatten=True)
-        for domain in "Page", "Runtime", "Log", "Network":
-            self.call(f"{domain}.enable")
-        self.resize(1200, 900)
+        self.events = collections.defaultdict(list)  # By session.
 
-    def call(self, method, **params):
-        message = {"id": next(self._ids), "method": method, "params": params, **self._session}
+    def call(self, method, params, session):
+        message = {"id": next(self._ids), "method": method, "params": params, **session}
         self._process.stdin.write(json.dumps(message).encode() + b"\0")
         self._process.stdin.flush()
         while (reply := self._receive()).get("id") != message["id"]:
-            self._events.append(reply)
+            self.events[reply.get("sessionId")].append(reply)
         assert "error" not in reply, reply
         return reply["result"]
 
@@ -61,10 +60,53 @@ class Browser:
         text, _, self._unread = self._unread.partition(b"\0")
         return json.loads(text)
 
+
+class Browser:
+    """One tab, in a window of its own so that it is never hidden."""
+
+    def __init__(self, pipes):
+        self._pipes = pipes
+        self._target = pipes.call("Target.createTarget", {"url": "about:blank", "newWindow": True}, {})
+        self._session = pipes.call("Target.attachToTarget", self._target | {"flatten": True}, {})
+        self._events = pipes.events[self._session["sessionId"]]
+        for domain in "Page", "Runtime", "Log", "Network":
+            self.call(f"{domain}.enable")
+        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
+        self.resize(1200, 900)
+
+    def call(self, method, **params):
+        return self._pipes.call(method, params, self._session)
+
+    @contextlib.contextmanager
+    def another_tab(self):
+        tab = Browser(self._pipes)
+        try:
+            yield tab
+        finally:
+            self._pipes.call("Target.closeTarget", tab._target, {})
+
     def open(self, url):
+        """Loads the page afresh, even if only its fragment is new."""
+        self.call("Page.navigate", url="about:blank")
         self._events.clear()
         self.call("Page.navigate", url=url)
         self.wait("document.readyState == 'complete'")
+
+    def reload(self):
+        with self.leaving():
+            self.call("Page.reload")
+
+    @contextlib.contextmanager
+    def leaving(self):
+        """Waits for the document that the block loads."""
+        before = len(self._seen("Page.loadEventFired"))
+        yield
+
+        def has_loaded():
+            self._pipes.call("Browser.getVersion", {}, {})  # Events are read during a call.
+            return len(self._seen("Page.loadEventFired")) > before
+
+        wait_until(has_loaded, "the next page")
 
     def evaluate(self, script):
         reply = self.call(
@@ -82,9 +124,11 @@ class Browser:
         return self.evaluate(f"{found}.filter(e => e.checkVisibility()).map(e => e.textContent)")
 
     def wait_text(self, selector, text):
-        wait_until(
-            lambda: any(text in one for one in self.texts(selector)), f"{text} in {selector}"
-        )
+        try:
+            wait_until(lambda: any(text in one for one in self.texts(selector)), repr(text))
+        except AssertionError as error:
+            found = str(self.texts(selector))[-2000:]
+            raise AssertionError(f"{error} in {selector}: {found} {self.faults()}") from None
 
     def click(self, selector):
         self.evaluate(f"document.querySelector({json.dumps(selector)}).click()")
@@ -95,6 +139,14 @@ class Browser:
             field.value = {json.dumps(value)};
             field.dispatchEvent(new Event("input"));
         }}""")
+
+    def press(self, *keys):
+        """As the keyboard does, so that the browser's own actions follow."""
+        for key in keys:
+            fields = {"key": key, "windowsVirtualKeyCode": _KEY_CODES.get(key, 0)}
+            text = {"Enter": "\r"}.get(key, key if len(key) == 1 else "")
+            self.call("Input.dispatchKeyEvent", type="keyDown", text=text, **fields)
+            self.call("Input.dispatchKeyEvent", type="keyUp", **fields)
 
     def resize(self, width, height, scale=1):
         size = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
@@ -142,6 +194,6 @@ def open_browser():
         ) as process,
     ):
         try:
-            yield Browser(process)
+            yield Browser(_Pipes(process))
         finally:
             os.killpg(process.pid, signal.SIGKILL)

@@ -18,7 +18,9 @@ _TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-_FILES = {f"/ui/{path.name}": path for path in _STATIC.iterdir() if path.suffix in _TYPES}
+_FILES = {
+    f"/ui/{path.relative_to(_STATIC)}": path for path in _STATIC.rglob("*") if path.suffix in _TYPES
+}
 _FILES |= dict.fromkeys(("/ui", "/ui/"), _STATIC / "index.html")
 PAGE_PATHS = frozenset(_FILES)
 
@@ -40,10 +42,9 @@ _HEADERS = {
 }
 
 
-def page_routes(*, is_joined: bool = False) -> list[BaseRoute]:
-    files = _FILES | ({"/ui/source.js": _STATIC / "source-joined.js"} if is_joined else {})
+def page_routes() -> list[BaseRoute]:
     return [
-        ApiRoute(url, functools.partial(_serve, path), needs=PUBLIC) for url, path in files.items()
+        ApiRoute(url, functools.partial(_serve, path), needs=PUBLIC) for url, path in _FILES.items()
     ]
 
 

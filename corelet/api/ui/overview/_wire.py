@@ -5,7 +5,7 @@ from typing import Any
 
 from corelet.api.server._wire.deployments import deployment_to_wire
 from corelet.api.ui.overview._facts import Checks, Facts, JobFacts
-from corelet.hooks.environment._variables import filler_for
+from corelet.hooks import filler_for
 from corelet.model import Allocation, AllocStatus, Node, Task, TaskState
 from corelet.runtime.operations import TaskUsage
 from corelet.scheduler import AllocRecord, AllocView

@@ -238,8 +238,10 @@ def test_the_page_shows_this_nodes_allocations(cluster, careless, alloc):
         browser.wait_text("#link", "signed out")
         browser.fill("#token", token)
         browser.evaluate("document.querySelector('#sign-in').requestSubmit()")
+        browser.wait_text(".job h3", "near")
+        browser.press("l")
         browser.wait_text("#log", "hello")
-        assert browser.texts("#allocs .name") == ["near.g[0]"]
+        assert browser.texts(".job h3") == ["near"]
         assert browser.faults() == []
 
 

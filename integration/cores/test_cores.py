@@ -1,4 +1,4 @@
-"""`corelet cores` and the page at /ui, against a real agent."""
+"""`corelet cores`, against a real agent."""
 
 import json
 import os
@@ -10,17 +10,11 @@ import pytest
 from corelet.cgroupslib import CpuSet, read_layout
 from integration.cli.test_cli import SMALL, Cli
 from integration.support.agent import CORELET, open_agent, read_until, wait_until
-from integration.support.browser import open_browser
 from integration.support.running import IDLE, job, task
 from integration.support.terminal import on_a_terminal
 from tests.support import require
 
-MARKUP = "<img src=x onerror=alert(1)>"
-WITH_A_CHILD = f"sleep 600 & echo $!; echo '{MARKUP}'; echo warned >&2; {IDLE}"
-SET_HIDDEN = """
-    Object.defineProperty(document, "hidden", {value: %s, configurable: true});
-    document.dispatchEvent(new Event("visibilitychange"));
-"""
+WITH_A_CHILD = f"sleep 600 & echo $!; {IDLE}"
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +38,6 @@ def agent():
 @pytest.fixture
 def cli(agent, tmp_path):
     return Cli(CORELET, agent.address, tmp_path)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with open_browser() as browser:
-        yield browser
 
 
 def test_the_map_shows_the_cpu_that_the_kernel_gives(agent, cli):
@@ -103,65 +91,10 @@ def test_verify_fails_while_a_process_is_off_its_cpus(agent, cli):
     assert {one["Verdict"] for one in agent.get("/v1/corelet/cores/verify")} == {"ok"}
 
 
-def test_the_page_shows_the_map_a_timeline_events_and_logs(agent, browser):
-    browser.open(f"{agent.address}/ui")
-    browser.wait_text("#owners", "db.g[0]/main")
-    assert browser.texts(".cpu.reserved small") == [str(agent.cpu)]
-    browser.click(".cpu.reserved")
-    browser.wait_text("#why", "cores = 1")
-    browser.click("button.owner")
-    browser.wait_text("#log", MARKUP)
-    assert browser.texts("#timeline .name") == ["first", "main"]
-    first, main = browser.evaluate(
-        "[...document.querySelectorAll('#timeline .track .running')]"
-        ".map(bar => bar.getBoundingClientRect().toJSON())"
-    )
-    assert first["left"] < main["left"] and first["right"] < main["right"]
-    assert {"Received", "Started", "Terminated"} <= set(browser.texts("#events td"))
-    browser.fill("#log-stream", "stderr")
-    browser.wait_text("#log", "warned")
-
-    browser.evaluate(SET_HIDDEN % "true")
-    agent.run(job("unseen", task("t", "true", body=SMALL)), "complete")
-    assert "unseen.g[0]" not in browser.texts("#allocs .name")
-    browser.evaluate(SET_HIDDEN % "false")
-    browser.wait_text("#allocs .name", "unseen")
-
-    failed = agent.run(job(MARKUP.replace(" ", "_"), task("t", "exit 3", body=SMALL)), "failed")
-    browser.wait_text("#allocs .badge", "failed")
-    browser.click(f"[data-key='{failed['ID']}']")
-    browser.wait_text("#events .bad", "Exit Code: 3")
-    assert browser.texts("#alloc-name") == [failed["Name"]]
-    assert browser.texts("main img") == []
-    assert browser.faults() == []
-    assert all(url.startswith(f"{agent.address}/") for url in browser.requests())
-
-
-def test_after_a_restart_with_acls_the_page_asks_for_the_token_and_why_is_the_same(
-    agent, cli, browser
-):
+def test_after_a_restart_why_is_the_same(agent, cli):
     before = cli.text("cores", "why", "db/main")
     assert f"owns cpu {agent.cpu}." in before and "Free then" in before
-    browser.open(f"{agent.address}/ui")
-    browser.wait_text("#link", "live")
     agent.stop()
-    browser.wait_text("#link", "reconnecting")
     agent.config = "acl { enabled = true }"
     agent.start()
     assert cli.text("cores", "why", "db/main", f"-token={agent.token}") == before
-    browser.wait_text("#link", "signed out")
-
-    browser.open(f"{agent.address}/ui")
-    for token, selector, text in (
-        ("wrong", "#refusal", "not the operator's token"),
-        (agent.token, "#owners", "db.g[0]/main"),
-    ):
-        browser.wait_text("#sign-in", "Sign in")
-        assert browser.texts(".cpu") == []
-        browser.fill("#token", token)
-        browser.click("#sign-in button")
-        browser.wait_text(selector, text)
-    browser.click("button.owner")
-    browser.wait_text("#log", MARKUP)
-    assert not any(agent.token in url for url in browser.requests())
-    assert browser.faults() == []

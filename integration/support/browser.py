@@ -28,7 +28,7 @@ _FLAGS = (
     "--disable-component-update",
     "--disable-sync",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
 )
 
 
@@ -66,7 +66,9 @@ class Browser:
 
     def __init__(self, pipes):
         self._pipes = pipes
-        self._target = pipes.call("Target.createTarget", {"url": "about:blank", "newWindow": True}, {})
+        self._target = pipes.call(
+            "Target.createTarget", {"url": "about:blank", "newWindow": True}, {}
+        )
         self._session = pipes.call("Target.attachToTarget", self._target | {"flatten": True}, {})
         self._events = pipes.events[self._session["sessionId"]]
         for domain in "Page", "Runtime", "Log", "Network":

@@ -40,6 +40,7 @@ def usage_to_wire(usages: Mapping[str, Mapping[str, TaskUsage]]) -> list[Wire]:
             "Time": _ms(usage.time_ns),
             "Cpu": round(usage.user_percent + usage.system_percent, 1),
             "Memory": usage.counters.memory_bytes,
+            "Wait": usage.waits and usage.waits.times and round(usage.waits.wait_percent, 2),
         }
         for alloc_id, tasks in usages.items()
         for task, usage in tasks.items()

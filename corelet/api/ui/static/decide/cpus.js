@@ -38,11 +38,12 @@ export function noisyCores(map) {
     const taken = Object.entries(INTRUDERS)
       .filter(([field]) => worst.Time?.[field] >= 1)
       .map(([field, who]) => `${percent(Math.round(worst.Time[field]))} to ${who}`);
-    const now = taken.length ? `Cpu ${worst.ID} loses ${taken.join(" and ")}.` : "It is quiet at this moment.";
+    const causes = owner.NoiseCauses.map((field) => INTRUDERS[field]).join(" and ");
+    const now = taken.length ? `Cpu ${worst.ID} loses ${taken.join(" and ")}.` : `It has lost time to ${causes}.`;
     return {
       tone: "warn",
       kind: cpus.length > 1 ? "Noisy cores" : "Noisy core",
-      subject: `${ownerName(owner)}, ${cpuList(rangesOf(cpus.map(({ ID }) => ID)))}`,
+      subject: `${ownerName(owner)}, ${cpuList(owner.Noisy)}`,
       text: `${now} To find the cause, run: corelet cores noise ${worst.ID}`,
       opens: { cpu: String(worst.ID) },
     };
@@ -55,12 +56,3 @@ export const parseCpus = (text) =>
     const [first, last = first] = range.split("-").map(Number);
     return Array.from({ length: last - first + 1 }, (_, index) => first + index);
   });
-
-export function rangesOf(numbers) {
-  const ranges = [];
-  for (const number of numbers.toSorted((left, right) => left - right)) {
-    if (ranges.at(-1)?.[1] === number - 1) ranges.at(-1)[1] = number;
-    else ranges.push([number, number]);
-  }
-  return ranges.map(([first, last]) => (first === last ? first : `${first}-${last}`)).join(",");
-}

@@ -35,7 +35,7 @@ export function drawCharts(task, samples, now) {
   return [
     drawChart("Cpu", "Cpu", percent, 100 * (task.Cores || 1), task.Cores > 1 ? ` of ${100 * task.Cores}%` : " of a cpu"),
     drawChart("Memory", "Memory", bytes, limit || 1, limit ? ` of ${bytes(limit)}` : ""),
-    drawChart("Run-queue wait", "Wait", percent, 10, " of the time"),
+    drawChart("Run-queue wait", "Wait", percent, 10, " of a cpu's time"),
   ];
 }
 

@@ -39,7 +39,7 @@ export function drawMap({ map, whyNoMap, reasons }, view) {
   // Only one cpu is a stop of the Tab key, and the arrow keys reach the others.
   (byId("map").querySelector("[aria-current]") ?? byId("map").querySelector(".cpu")).tabIndex = 0;
   redraw(byId("map-legend"), Object.entries(KINDS).map(([kind, text]) => make("span", make(`i.${kind}`), text)));
-  redraw(byId("memory"), map.Memory && drawMemory(map.Memory));
+  redraw(byId("memory"), drawMemory(map.Memory));
   redraw(byId("owners"), [...owners.values()].map((owner) => drawOwner(owner, view)), drawRest(map));
   redraw(byId("why"), view.cpu ? drawReasons(view.cpu, cpus, reasons) : make("p.quiet", "Choose a cpu to see who has it, and why."));
 }
@@ -63,7 +63,7 @@ const drawTime = (time) =>
 
 function drawCpu(cpu, owner, view) {
   const [id, time] = [String(cpu.ID), cpu.State === "offline" ? {} : timeOf(cpu)];
-  const facts = [owner ? ownerName(owner) : cpu.State, describeTime(time), cpu.Noisy && "noisy"];
+  const facts = [owner ? ownerName(owner) : cpu.State, describeTime(time), cpu.Lent && "lent", cpu.Noisy && "noisy"];
   const title = `cpu ${id}: ${facts.filter(Boolean).join(", ")}`;
   return make(
     `a.cpu.${cpu.State}.${cpu.Noisy ? "noisy" : ""}`,
@@ -82,16 +82,20 @@ function drawCpu(cpu, owner, view) {
   );
 }
 
-function drawMemory({ Total, Available }) {
-  const used = Total - Available;
+function drawMemory({ Total, Available, Used }) {
   return [
-    make("div.heading", make("h3", "Memory"), make("span.quiet", `${bytes(used)} of ${bytes(Total)} in use, ${bytes(Available)} available`)),
-    drawTime({ busy: (100 * used) / Total }),
+    make("div.heading", make("h3", "Memory"), make("span.quiet", `${bytes(Used)} of ${bytes(Total)} in use, ${bytes(Available)} available`)),
+    drawTime({ busy: (100 * Used) / Total }),
   ];
 }
 
 function drawOwner(owner, view) {
-  const facts = [owner.Cpus ? cpuList(owner.Cpus) : "no cpu", describeTime(meanTime(owner.cpus)), owner.State !== "running" && owner.State];
+  const facts = [
+    owner.Cpus ? cpuList(owner.Cpus) : "no cpu",
+    describeTime(meanTime(owner.cpus)),
+    owner.Lent && "lends",
+    owner.State !== "running" && owner.State,
+  ];
   return make(
     "a.holder",
     {

@@ -45,7 +45,7 @@ export class Host {
     });
   }
 
-  // Both come from one sample, if they are asked for together.
+  // One sample serves both, since the second is asked for while it is fresh.
   readLoad() {
     return this.#read("load", async () => {
       const samples = await get("corelet/overview/usage", EVERYWHERE);

@@ -6,7 +6,7 @@ import sys
 
 from corelet.store import Kind
 
-_LOADED_WHEN_USED = (
+LOADED_WHEN_USED = (
     "corelet.cluster",
     "corelet.hooks.consul",
     "corelet.hooks.vault",
@@ -17,7 +17,7 @@ _LOADED_WHEN_USED = (
 def class_of(kind: str) -> type | None:
     """Give the class of a kind's values, or None if this release has no such kind."""
     if kind not in _kinds_found():
-        for module in _LOADED_WHEN_USED:
+        for module in LOADED_WHEN_USED:
             importlib.import_module(module)
         _kinds_found.cache_clear()
     return _kinds_found().get(kind)

@@ -6,7 +6,7 @@ import gc
 import os
 import signal
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,17 +14,14 @@ import attrs
 import structlog
 import trio
 
+from corelet.agent._api import open_api
 from corelet.agent._data_dir import DataDir
 from corelet.agent._drivers import fingerprint_drivers, watch_drivers
 from corelet.agent._log import Log, open_log
 from corelet.agent._log_file import LogFile
 from corelet.agent._serving import (
     advertised_address,
-    api_settings,
     collection_settings,
-    live_alloc,
-    names_of,
-    with_host_acl,
 )
 from corelet.agent._systemd import ServiceManager
 from corelet.agent._wiring import Runtime, open_runtime
@@ -32,19 +29,7 @@ from corelet.agent.config._agent import AgentConfig, ConfigError
 from corelet.api import (
     ApiHandle,
     ApiStartError,
-    Exclusions,
-    Workloads,
-    agent_routes,
-    client_routes,
-    core_routes,
-    identity_routes,
-    page_routes,
-    serve_api,
 )
-from corelet.api.metrics import metrics_routes
-from corelet.api.node import lone_routes, migration_routes
-from corelet.api.server import acl_routes, server_routes, snapshot_routes
-from corelet.api.ui.overview import overview_routes
 from corelet.cgroupslib import Claim, Topology, claim_cpus, read_topology, usable_cpus
 from corelet.concurrency import keep_running
 from corelet.hooks import remove_tree
@@ -52,11 +37,9 @@ from corelet.runtime import (
     Client,
     ControlPlane,
     installed_drivers,
-    open_watcher,
     run_event_loop,
     watch_for_crashes,
 )
-from corelet.runtime.operations import Operations
 from corelet.scheduler import Scheduler
 from corelet.store import StoreError
 
@@ -191,7 +174,14 @@ class _Agent:
                     follow = functools.partial(node.follow, fingerprint, plane.update_node)
                     nursery.start_soon(keep_running, "a fingerprint", follow)
                 async with (
-                    self._open_api(data, runtime, scheduler, client) as api,
+                    open_api(
+                        self._config,
+                        runtime,
+                        client,
+                        self._output,
+                        scheduler=scheduler,
+                        joining=joining,
+                    ) as api,
                     self._advertising(runtime),
                 ):
                     self._api, self._client = api, client
@@ -215,77 +205,6 @@ class _Agent:
 
         settings = consul.client.settings
         return consul.advertising(own_service(settings, self._config.http, runtime.node))
-
-    @contextlib.asynccontextmanager
-    async def _open_api(
-        self, data: DataDir, runtime: Runtime, scheduler: Scheduler | None, client: Client
-    ) -> AsyncIterator[ApiHandle]:
-        settings = await trio.to_thread.run_sync(api_settings, self._config.http, data)
-        settings, resources = (
-            attrs.evolve(settings, own_names=names_of(runtime.node)),
-            runtime.resources,
-        )
-        workloads = Workloads(resources.signer.verify, functools.partial(live_alloc, client))
-        async with open_watcher() as watcher, trio.open_nursery() as nursery:
-            operations = Operations(
-                client,
-                runtime.context,
-                watcher,
-                runtime.resources.check_results,
-                disable_remote_exec=runtime.config.disable_remote_exec,
-            )
-            nursery.start_soon(
-                keep_running, "the watch on noise", operations.noise.intrusions.serve
-            )
-            if self._joining and (cluster := runtime.resources.cluster):
-                nursery.start_soon(self._joining.serve_rpc, cluster, operations)
-            exclusions = Exclusions(
-                for_host=runtime.config.host_cpus, reservable=runtime.config.reservable_cpus
-            )
-            routes = [
-                *agent_routes(
-                    operations,
-                    why_unhealthy=lambda: runtime.context.store.trouble,
-                    is_server=scheduler is not None,
-                ),
-                *metrics_routes(
-                    operations,
-                    self._config.telemetry,
-                    scheduler,
-                    is_public=self._config.http.has_public_metrics,
-                ),
-                *client_routes(operations),
-                *identity_routes(runtime.resources.signer.public_keys),
-                *core_routes(operations, exclusions, scheduler),
-                *overview_routes(
-                    operations,
-                    scheduler,
-                    runtime.resources.check_results,
-                    why_unhealthy=lambda: runtime.context.store.trouble,
-                ),
-                *(server_routes(scheduler) if scheduler else ()),
-            ]
-            if cluster := runtime.resources.cluster:
-                routes += migration_routes(operations, data.allocs, cluster.disks.is_token_for)
-            else:
-                routes += lone_routes(operations, self._output.following)
-            if self._joining:
-                routes, settings = self._joining.join_api(routes, settings, operations, workloads)
-            elif scheduler:
-                routes += acl_routes(scheduler, resources.acl)
-                others = (resources.acl, resources.host_signer)
-                routes += snapshot_routes(scheduler, runtime.context.store, others)
-                settings = with_host_acl(settings, resources.acl, workloads, scheduler)
-            routes = [*page_routes(), *routes]
-            try:
-                api = await nursery.start(serve_api, routes, settings)
-            except ApiStartError as error:
-                raise ConfigError(str(error)) from None
-            assert isinstance(api, ApiHandle)
-            if resources.task_api:
-                resources.task_api.attach(api.serve_task_api)
-            yield api
-            nursery.cancel_scope.cancel()
 
     async def _handle_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:

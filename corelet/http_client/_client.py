@@ -3,9 +3,7 @@
 import importlib
 import json
 import logging
-import os
 import socket
-import ssl
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,6 +13,7 @@ import attrs
 import trio
 
 from corelet.addresses import host_and_port
+from corelet.errors import why_connection_failed
 from corelet.http_client._address import Address
 from corelet.http_client._errors import BadReplyError, HttpError, UnreachableError
 from corelet.http_client._tls import TlsError, TlsSettings, load_tls
@@ -105,7 +104,7 @@ class HttpClient:
         except httpcore.RemoteProtocolError:
             cause = "it hung up, or its answer is not HTTP"
         except (httpcore.NetworkError, OSError, UnicodeError) as error:
-            cause = _cause_of(error)
+            cause = why_connection_failed(error)
         raise UnreachableError(f"cannot reach {self._server}: {cause}")
 
     async def aclose(self) -> None:
@@ -167,14 +166,3 @@ class HttpClient:
 async def _close(connection: "AsyncHTTPConnection") -> None:
     with trio.CancelScope(shield=True, deadline=trio.current_time() + 1):
         await connection.aclose()
-
-
-def _cause_of(error: BaseException) -> str:
-    """Describe a failure without a library's message, which may quote a header."""
-    while deeper := error.exceptions[0] if isinstance(error, ExceptionGroup) else error.__cause__:
-        error = deeper
-    if isinstance(error, ssl.SSLError):
-        return f"TLS failed: {getattr(error, 'verify_message', None) or error.reason}"
-    if isinstance(error, OSError) and error.errno:
-        return (os.strerror(error.errno) if error.errno > 0 else str(error.strerror)).lower()
-    return "the connection was closed"

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import ipaddress
 import math
-import os
 import socket
 import ssl
 import time
@@ -14,6 +13,7 @@ import h11
 import trio
 
 from corelet.addresses import host_and_port
+from corelet.errors import why_connection_failed
 from corelet.hooks.services._check_requests import (
     MAX_REDIRECTS,
     CheckRequest,
@@ -166,10 +166,4 @@ def _cause_of(error: BaseException) -> str:
         return "the answer is not HTTP"
     if isinstance(error, h11.ProtocolError | UnicodeError):
         return "the check's address, method or header cannot be sent"
-    while deeper := error.exceptions[0] if isinstance(error, ExceptionGroup) else error.__cause__:
-        error = deeper
-    if isinstance(error, ssl.SSLError):
-        return f"TLS failed: {getattr(error, 'verify_message', None) or error.reason}"
-    if isinstance(error, OSError) and error.errno:
-        return (os.strerror(error.errno) if error.errno > 0 else str(error.strerror)).lower()
-    return "the connection was closed"
+    return why_connection_failed(error)

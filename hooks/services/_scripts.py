@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 import attrs
-import trio
 
-from corelet.drivers import DriverError
-from corelet.errors import first_error
+from corelet.hooks._commands import run_command
 from corelet.hooks._interface import TaskControl
 from corelet.model import format_duration
 
@@ -22,27 +20,13 @@ class ScriptResult:
 
 
 async def run_script(control: TaskControl, argv: Sequence[str], timeout_ns: int) -> ScriptResult:
-    output = bytearray()
-
-    async def collect(stream: trio.abc.ReceiveStream) -> None:
-        async for chunk in stream:
-            output.extend(chunk)
-            del output[:-MAX_OUTPUT_BYTES]
-
-    code, why = None, f"the script took over {format_duration(timeout_ns)}"
-    try:
-        with trio.move_on_after(timeout_ns / 1e9):
-            async with control.exec(argv) as session, trio.open_nursery() as nursery:
-                nursery.start_soon(collect, session.stdout)
-                nursery.start_soon(collect, session.stderr)
-                await session.stdin.aclose()
-                code = await session.wait()
-    except* (DriverError, trio.BrokenResourceError) as faults:
-        why = f"cannot run the script: {str(first_error(faults)) or 'its connection broke'}"
-    if code is None:
+    outcome = await run_command(control, argv, timeout_ns, kept_bytes=MAX_OUTPUT_BYTES)
+    if (code := outcome.exit_code) is None:
+        why = f"the script took over {format_duration(timeout_ns)}"
+        why = f"cannot run the script: {outcome.fault}" if outcome.fault else why
         return ScriptResult("critical", why, why)
     return ScriptResult(
         "passing" if code == 0 else "warning" if code == 1 else "critical",
         f"the script exited with code {code}",
-        output.decode(errors="replace"),
+        outcome.output.decode(errors="replace"),
     )

@@ -22,7 +22,7 @@ from nacl.bindings import (
     crypto_aead_xchacha20poly1305_ietf_encrypt,
 )
 
-from corelet.agent._saved_kinds import declared_kinds
+from corelet.agent._saved_kinds import LOADED_WHEN_USED, declared_kinds
 from corelet.model import Job
 from corelet.store._schema import schema_of
 
@@ -32,8 +32,8 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 def present_schema():
     """Every field of every kind of record, one to a line."""
-    for part in "agent._service", "cluster":
-        importlib.import_module(f"corelet.{part}")
+    for part in "corelet.agent._service", *LOADED_WHEN_USED:
+        importlib.import_module(part)
     classes = {"Job": Job} | dict(sorted(declared_kinds().items()))
     return [name + line[1:] for name, cls in classes.items() for line in schema_of(cls)]
 

@@ -9,7 +9,8 @@ import attrs
 
 from corelet import api
 from corelet.agent.config import _schema as settings
-from corelet.api import node, server
+from corelet.api import metrics, node, server
+from corelet.api.ui import overview
 from corelet.jobspec._schema import LABEL, SCHEMA
 from corelet.model import Job, Task
 from corelet.model.validate._unsupported import _ALSO_ACCEPTED, REFUSED
@@ -67,7 +68,7 @@ def job_fields(block, table, cls):
 
 
 def served_routes():
-    for package in (api, node, server):
+    for package in (api, metrics, node, overview, server):
         for make in (
             getattr(package, name) for name in dir(package) if re.fullmatch("[a-z]+_routes", name)
         ):

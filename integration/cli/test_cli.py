@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import select
 import shutil
 import signal
@@ -278,7 +279,7 @@ def test_our_agent_explains_more(cli):
 
     name, alloc = cli.run_service(body="resources { cores = 1 }")
     [cpu] = mask_of(min(pids_of(name)))
-    assert f"Reserved CPUs  = {cpu}\n" in cli.text("alloc", "status", "-stats", alloc)
+    assert re.search(rf"Reserved CPUs += {cpu}\n", cli.text("alloc", "status", "-stats", alloc))
     assert f"\n{cpu}     {alloc}" in cli.text("node", "status", "-self", "-stats", "-verbose")
     # This is no variable of Nomad's, so it runs only if the file's $${ } reached the agent.
     cli("job", "run", cli.write_job("test ${UNSET:-a} = a", type="batch")[1])

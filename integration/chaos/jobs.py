@@ -8,12 +8,15 @@ from typing import Literal
 
 import attrs
 
+from integration.chaos import plugin_losses
 from integration.chaos.observer import CORES, LENDING, MARK
 from integration.guest_scripts.overlap import print_mask
 from integration.support.counter import NO_RESCHEDULING
+from integration.support.podman import podman_task
 from integration.support.running import job, parse_cpus, task
 
 DRIVERS = ("raw_exec", "exec", "docker")
+CHURNED_DRIVERS = (*DRIVERS, "podman")
 _FOR_EVER = 10**9
 _WAIT_FOR_ENGINE_S = 25  # The driver gives up a pause short of its 30 s.
 
@@ -49,10 +52,10 @@ class Plan:
 
     @classmethod
     def draw(cls, rng, name, *, cores, neighbours, borrowers=()):
-        driver = rng.choice(DRIVERS)
+        driver = rng.choice(CHURNED_DRIVERS)
         ending = rng.choice(["exits", "exits", "restarts once", "is stopped"])
         sees_host = rng.random() < 0.5 or driver == "raw_exec"
-        joins_lending = rng.random() < 0.4
+        joins_lending = rng.random() < 0.4 and driver != "podman"
         neighbours += () if joins_lending else borrowers
         return cls(
             name=name,
@@ -71,6 +74,8 @@ class Plan:
 
     def hcl(self, mark, tick_s):
         looks = [print_mask("theirs", pid) for pid in self.neighbours]
+        if self.driver == "podman":  # Its plugin has no `pid_mode`.
+            looks = [look.replace("/proc/", "/host/proc/") for look in looks]
         looks.append(print_mask("mine", "self"))
         script = _SCRIPT.format(
             first=f"{{ {'; '.join(looks)}; }} >> $NOMAD_ALLOC_DIR/edges",
@@ -88,6 +93,9 @@ class Plan:
         """
         config = 'pid_mode = "host"' if self.neighbours and self.driver != "raw_exec" else ""
         main = task("main", script, driver=self.driver, body=body, config=config)
+        if self.driver == "podman":
+            config = 'network_mode = "host"\nvolumes = ["/proc:/host/proc:ro"]'
+            main = podman_task("main", script, body=body, config=config)
         return job(self.name, main, group=NO_RESCHEDULING)
 
 
@@ -145,7 +153,7 @@ class _Excuse(str):
 def _judge_runs(plan, outcome, kills):
     begun, ends = len(outcome.moments("begin")), outcome.moments("end")
     cut_starts = _cut_starts(plan, outcome, kills)
-    yield from [_Excuse("start that failed as the engine died")] * len(cut_starts)
+    yield from [_Excuse("start that failed as the engine or the plugin died")] * len(cut_starts)
     due = plan.runs - len(cut_starts)
     exits = [event for event in outcome.events if event.type == "Terminated"]
     if outcome.allocations > 1 or begun > plan.runs:
@@ -165,6 +173,12 @@ def _judge_runs(plan, outcome, kills):
             )
             if is_in_doubt and ("engine" in victims or was_forgotten):
                 yield _Excuse("exit status that is unknown since the engine died")
+            elif (
+                plan.driver == "podman"
+                and event.is_unknown
+                and plugin_losses.was_unwatched(end_s, event, outcome, kills)
+            ):
+                yield _Excuse("exit status that is unknown since the plugin died")
             else:
                 yield f"lost exit code: {event.exit_code} for {plan.exit_code}"
 
@@ -184,7 +198,11 @@ def _cut_starts(plan, outcome, kills):
     return [
         (before.at_s, after.at_s)
         for before, event, after in zip(events, events[1:], events[2:] + events[-1:], strict=False)
-        if event.type == "Driver Failure" and any(is_cut_by(one, before, event) for one in deaths)
+        if event.type == "Driver Failure"
+        and (
+            any(is_cut_by(one, before, event) for one in deaths)
+            or plugin_losses.is_start_cut(before, event, kills)
+        )
     ]
 
 
@@ -199,6 +217,8 @@ def _judge_log(plan, outcome, kills):
         is_last = any(0 <= end_s - written_s <= 1 for end_s in ends)
         if plan.driver == "docker" and "engine" in victims:
             yield _Excuse("line written while the engine was away")
+        elif plan.driver == "podman" and plugin_losses.had_no_reader(written_s, kills):
+            yield _Excuse("line of a plugin's task while the agent and the keeper were dead")
         elif any(first_s <= written_s <= last_s for first_s, last_s in cut_starts):
             yield _Excuse("line of a start that failed")
         elif plan.driver != "docker" and is_last and {"agent", "keeper"} <= victims:

@@ -37,6 +37,7 @@ def find_leftovers(agent, engine, mark, descriptors_when_new):
         "descriptor": (count_descriptors(agent) - allowed).items(),
         "process": [one for pid in list_pids() for one in read_process(pid, mark)],
         "helper": agent.helpers("keeper")[1:] + agent.helpers("reaper")[1:],
+        "plugin's record": list(agent.data_dir.glob("corelet/drivers/podman/runs/*")),
         "file": [*agent.data_dir.glob("alloc/*"), *agent.data_dir.glob("corelet/keeper/run.*")],
     }
     return [f"leftover {kind}: {one}" for kind, some in found.items() for one in some]

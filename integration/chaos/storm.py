@@ -1,4 +1,4 @@
-"""Kills the agent, the keeper and the Docker Engine while jobs come and go, and are operated on.
+"""Kills the agent, the keeper, the Docker Engine and podman's plugin while jobs come and go.
 
     python -m integration.chaos.storm KILLS SEED
 
@@ -23,22 +23,24 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 
 from integration.chaos.churn import Churn, uptime_s
-from integration.chaos.jobs import DRIVERS, Kill, Plan
+from integration.chaos.jobs import CHURNED_DRIVERS, DRIVERS, Kill, Plan
 from integration.chaos.leftovers import count_descriptors, find_leftovers, remove_leftovers
 from integration.chaos.observer import observing
 from integration.chaos.operator import OPERATIONS, Operator
+from integration.chaos.plugin_losses import restarts_by_the_agent
 from integration.support.agent import has_ended, open_agent, wait_until
 from integration.support.counter import shells_of
 from integration.support.engine import open_engine
+from integration.support.podman import open_podman
 from integration.support.running import PATIENCE_S
 from tests.support import require
 
 # Each act has its part of the kills, and its victims. A leak dies with its process, so the keeper
 # lives through the first act and the agent through the second.
 ACTS = (
-    (0.2, ("agent", "agent", "engine")),
+    (0.2, ("agent", "agent", "engine", "plugin")),
     (0.2, ("keeper", "keeper", "engine")),
-    (0.6, ("agent", "keeper", "both", "both", "engine")),
+    (0.6, ("agent", "keeper", "both", "both", "engine", "plugin")),
 )
 _CONSENT_TO_HOST_PIDS = """
     plugin "docker" {
@@ -58,7 +60,8 @@ _HASTE = 0.2  # How often a kill does not wait for the last victim to be back.
 
 
 class Killer:
-    def __init__(self, agent, engine, rng, slowness):
+    def __init__(self, agent, engine, podman, rng, slowness):
+        self._podman = podman
         self.kills = []
         self.strikes = collections.Counter()
         self._agent, self._engine, self._rng, self._slowness = agent, engine, rng, slowness
@@ -76,6 +79,8 @@ class Killer:
             at_s = uptime_s()
             self._engine.kill()
             self._engine_is_back = self._engine_starter.submit(self._revive_engine, at_s, outage_s)
+        elif victim == "plugin":
+            self._kill_plugin()
         else:
             self._kill_ours(["agent", "keeper"] if victim == "both" else [victim], outage_s)
         self.strikes[victim] += 1
@@ -99,6 +104,15 @@ class Killer:
             time.sleep(outage_s)
             agent.spawn()
         self.kills += [Kill(victim, at_s, uptime_s(), self._slowness) for victim in victims]
+
+    def _kill_plugin(self):
+        """Also one that an agent has started only to describe it."""
+        pids, at_s = set(wait_until(self._podman.plugin_pids, "a plugin")), uptime_s()
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: set(self._podman.plugin_pids()) - pids, "a new plugin")
+        self.kills.append(Kill("plugin", at_s, uptime_s() + self._slowness, self._slowness))
 
     def _live_keeper(self):
         return next((pid for pid in self._agent.helpers("keeper") if not has_ended(pid)), None)
@@ -126,11 +140,11 @@ class Storm:
                 ticks=0,
                 exit_code=3,
             )
-            for driver in DRIVERS
+            for driver in CHURNED_DRIVERS
         ]
         name = f"{churn.mark}-{act}-borrower"
         residents.append(attrs.evolve(residents[act % len(DRIVERS)], name=name, joins_lending=True))
-        for driver in DRIVERS:
+        for driver in CHURNED_DRIVERS:
             churn.agent.wait_driver(driver)
         for step in churn.submit, churn.wait_begun:
             for plan in residents:
@@ -188,12 +202,15 @@ def run_storm(kills, seed, *, operations=None, slowness=1.0, engine_under="/tmp"
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(open_engine(under=engine_under, live_restore=True))
         stack.callback(engine.remove_forgotten_containers)
+        podman = stack.enter_context(open_podman(under=engine_under))
+        config = _CONSENT_TO_HOST_PIDS + podman.config()
         agent = stack.enter_context(
-            open_agent(docker_host=engine.host, config=_CONSENT_TO_HOST_PIDS, env=agent_env)
+            open_agent(docker_host=engine.host, config=config, env=agent_env)
         )
+        agent.wait_driver("podman")
         when_new = count_descriptors(agent)
         churn = Churn(agent, mark, _TICK_S * slowness)
-        killer = Killer(agent, engine, rng, slowness)
+        killer = Killer(agent, engine, podman, rng, slowness)
         leftovers = functools.partial(find_leftovers, agent, engine, mark, when_new)
         with observing(mark, 0.01 * slowness) as seen:
             for act, victims in enumerate(list(draw_victims(rng, kills))):
@@ -202,12 +219,14 @@ def run_storm(kills, seed, *, operations=None, slowness=1.0, engine_under="/tmp"
                     findings += _settle(leftovers)
             if operations is None:
                 operations = _deal(rng, list(OPERATIONS), kills // 4)
-            operator = Operator(agent, Killer(agent, engine, rng, slowness), rng, mark)
+            operator = Operator(agent, Killer(agent, engine, podman, rng, slowness), rng, mark)
             if operations:
                 victims = _deal(rng, ACTS[-1][1], len(operations))
                 findings += operator.work(zip(operations, victims, strict=True)) or _settle(
                     leftovers
                 )
+        for at_s in restarts_by_the_agent(agent.log):
+            killer.kills.append(Kill("plugin", at_s, at_s + 3 * slowness, slowness))
         verdicts, excused = churn.verdicts(killer.kills)
         churned = {plan.name for plan, _ in churn.finished}
         findings += verdicts + seen["findings"] + _doubles(seen["tasks"], churned) + _crashes(agent)
@@ -222,6 +241,7 @@ def run_storm(kills, seed, *, operations=None, slowness=1.0, engine_under="/tmp"
                 for plan, _ in churn.finished
             ),
             "containers that the engine forgot": len(engine.forgotten_containers()),
+            "stopped containers left in podman": len(podman.containers()),
             "lines": sum(len(outcome.witness) for _, outcome in churn.finished),
             "sweeps": seen["sweeps"],
             "comparisons": seen["comparisons"],

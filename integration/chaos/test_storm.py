@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from integration.chaos.jobs import DRIVERS
+from integration.chaos.jobs import CHURNED_DRIVERS
 from integration.chaos.operator import OPERATIONS
 from integration.chaos.storm import run_storm
 from integration.support.guest import ENV
@@ -30,7 +30,7 @@ def seed():
 def check(report, kills):
     assert not report["findings"], "\n".join([f"seed {report['seed']}", *report["findings"]])
     assert sum(report["kills"].values()) == kills
-    assert set(report["kills"]) == {"agent", "keeper", "both", "engine"}
+    assert set(report["kills"]) == {"agent", "keeper", "both", "engine", "plugin"}
     assert report["comparisons"] > 0
 
 
@@ -38,7 +38,7 @@ def check(report, kills):
 def test_two_hundred_kills(seed):
     report = run_storm(200, seed)
     check(report, 200)
-    kinds = {f"{driver} {kind}" for driver in DRIVERS for kind in ("pinned", "shared")}
+    kinds = {f"{driver} {kind}" for driver in CHURNED_DRIVERS for kind in ("pinned", "shared")}
     assert set(report["jobs"]) == kinds and report["borrowings"] > 0
     assert set(report["operations"]) == set(OPERATIONS)
 
@@ -65,7 +65,7 @@ def test_a_shorter_storm_on_v2_with_systemd(seed):
         [*command, "--slowness=5", "--engine-under=/run"],  # Its /tmp is itself an overlay.
         cgroup="v2",
         systemd=True,
-        env=ENV,
+        env=ENV | {"PATH": os.environ["PATH"]},
         timeout_s=GUEST_TIMEOUT_S,
         **shape,
     )

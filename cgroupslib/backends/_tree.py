@@ -1,13 +1,8 @@
-"""What the cgroup backends have in common: the tree, and the order in which cpus move in it.
-
-PARENT/share/TASK/...      A *side* is the cgroup `share`, `reserve` or `borrow`. Below a task's
-PARENT/reserve/TASK/...    cgroup there may be more, such as a container's, which others manage.
-PARENT/borrow/TASK/...     This side has idle priority. It is made when a task lends or borrows.
-"""
+"""What the cgroup backends have in common: making the tree and its tasks, and auditing them."""
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -15,7 +10,7 @@ import attrs
 
 from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._claim import runtime_lock
-from corelet.cgroupslib._cpuset import MAX_ID, NO_CPUS, CpuSet
+from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._findings import Drift, Shortfall
 from corelet.cgroupslib._huge_pages import huge_page_settings, limit_huge_pages
 from corelet.cgroupslib._partitions import (
@@ -29,7 +24,6 @@ from corelet.cgroupslib._partitions import (
     Usage,
     allowed_cpus,
 )
-from corelet.cgroupslib._processes import masks_of, set_mask
 from corelet.cgroupslib._run_queue import counts_run_queue_wait
 from corelet.cgroupslib.backends._settings import (
     Settings,
@@ -37,40 +31,23 @@ from corelet.cgroupslib.backends._settings import (
     repair_settings,
     write_settings,
 )
-from corelet.cgroupslib.backends._task_rules import borrow_beside, check_fits, check_name
-
-# Each cgroup with the cpus that it should have, parents first.
-Targets = list[tuple[Path, CpuSet]]
-
-_ANY_CPU = CpuSet.parse(f"0-{MAX_ID // 8}")
-_ATTEMPTS = 5  # A cgroup that an engine is still making can spoil a change.
+from corelet.cgroupslib.backends._sides import Sides, Targets
+from corelet.cgroupslib.backends._task_rules import check_fits, check_name
 
 
-def _with_retries(change: Callable[[], None]) -> None:
-    for _ in range(_ATTEMPTS - 1):
-        with contextlib.suppress(CgroupError):
-            return change()
-    return change()
-
-
-class CgroupTree(abc.ABC):
-    """A backend with cgroups. A cpu leaves one side, as read back, before it joins the other."""
+class CgroupTree(Sides):
+    """A backend with cgroups."""
 
     backend: Backend
     level: Level = "cpuset"
     must_leave_a_cpu = False
-    effective_file: ClassVar[str]
     effective_mems_file: ClassVar[str]
-    threads_file: ClassVar[str]
 
     def __init__(self, top: Path, parent: Path, usable: CpuSet, *, is_inside: bool = False) -> None:
         """With `is_inside`, the cgroup that holds `parent` is set up too, and may hold others."""
         self.usable = usable
         self.shortfalls: tuple[Shortfall, ...] = ()
-        self._top = top  # Where the hierarchy with the cpuset controller is mounted.
-        self._parent, self._share, self._reserve = self._sides(parent)
-        self._borrow = borrow_beside(self._share)
-        self._all_sides = (self._share, self._reserve, self._borrow)
+        super().__init__(top, parent)
         self._outer = parent.parent if is_inside else None
         self._above = (self._outer, self._parent) if self._outer else (self._parent,)  # Top down.
         self.parents: tuple[str, ...] = (f"/{parent.relative_to(top)}",)
@@ -106,10 +83,6 @@ class CgroupTree(abc.ABC):
         """Fill in where the task is."""
 
     @abc.abstractmethod
-    def _move(self, targets: Targets) -> None:
-        """Give a side, which comes first, and all below it their cpus."""
-
-    @abc.abstractmethod
     def _remove(self, directory: Path) -> None:
         """Remove a cgroup without processes and all below it, from every hierarchy."""
 
@@ -122,27 +95,11 @@ class CgroupTree(abc.ABC):
     @abc.abstractmethod
     def usage(self, task: TaskCgroup) -> Usage: ...
 
-    def _sides(self, parent: Path) -> tuple[Path, Path, Path]:
-        """The cgroup above the sides, then `share` and `reserve`."""
-        return parent, self._child(parent, "share"), self._child(parent, "reserve")
-
     def _available(self) -> CpuSet:
         return self._effective(self._parent)
 
-    def _child(self, directory: Path, name: str) -> Path:
-        return directory / name
-
-    def _name_of(self, directory: Path) -> str:
-        return directory.name
-
-    def _set_cpus(self, cgroup: Path, cpus: CpuSet) -> None:
-        self._write_ids(cgroup, "cpuset.cpus", cpus)
-
     def _set_mems(self, cgroup: Path, mems: CpuSet) -> None:
         self._write_ids(cgroup, "cpuset.mems", mems)
-
-    def _write_ids(self, cgroup: Path, name: str, ids: CpuSet) -> None:
-        files.write(cgroup / name, ids)
 
     def is_present(self) -> bool:
         return self._share.exists() or self._reserve.exists()
@@ -228,47 +185,11 @@ class CgroupTree(abc.ABC):
         place = self._locate(self._child(self._borrow, task.name), NO_CPUS, task.preferred)
         return attrs.evolve(place, mems=task.mems)
 
-    def widen(self, task: TaskCgroup) -> None:  # noqa: B027
+    def widen(self, task: TaskCgroup) -> None:
         """Nothing to do: threads follow their cgroup."""
 
-    def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:  # noqa: B027
+    def create_child(self, task: TaskCgroup, name: str, split: Split) -> None:
         """Nothing to do, except on v1: a child follows its parent from birth."""
-
-    def apply(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
-        _with_retries(lambda: self._apply(split, tasks))
-
-    def check_split(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
-        """Refuse, as `apply` would, a split that leaves a process on cpus that are not its own."""
-        self._check_no_process_is_left(split, self._targets(split, tasks)[1])
-
-    def shrink_share(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
-        """Take the reserved cpus from the shared tasks, and as yet give them to nobody."""
-        if self._is_open(split.reserve, split):
-            _with_retries(lambda: self._set_share(self._targets(split, tasks)[0]))
-
-    def _is_open(self, cpus: CpuSet, split: Split) -> bool:
-        """Whether shared tasks have any of these reserved cpus, other than as they are lent."""
-        return bool(cpus & (self._written(self._share) | self._written(self._borrow) - split.lent))
-
-    def _set_share(self, shared: list[Targets]) -> None:
-        for side in shared:
-            self._move(side)
-            self._verify(side)
-            self._recall_threads(side)
-
-    def _apply(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
-        share, reserve = self._targets(split, tasks)
-        self._check_no_process_is_left(split, reserve)
-        in_use = CpuSet.union(cpus for _, cpus in reserve[1:])
-        if self._is_open(in_use, split):  # A running owner is getting one of these.
-            self._set_share(share)
-        kept = self._written(self._reserve) & split.reserve | in_use
-        # Owners move first: on v2, one with no cpu left in `reserve` would run on all of it.
-        self._move([(self._reserve, self._written(self._reserve) | in_use), *reserve[1:]])
-        self._update(self._reserve, kept)
-        self._set_share(share)
-        self._update(self._reserve, split.reserve)
-        self._verify(reserve)
 
     def audit(self, split: Split, tasks: Sequence[TaskCgroup], limits: TaskLimits) -> list[Drift]:
         gone = [side for side in (self._share, self._reserve) if not side.exists()]
@@ -294,13 +215,6 @@ class CgroupTree(abc.ABC):
                 found += self._repair_limits(task, limits[task.name])
         return found + repair_settings(self._tree_settings(), self._write_setting, None)
 
-    def _drift(self, cgroup: Path, description: str) -> Drift:
-        """A drift in `cgroup`, attributed to the task whose cgroup it is or is below."""
-        for directory in cgroup, *cgroup.parents:
-            if directory.parent in self._all_sides:
-                return Drift(self._name_of(directory), description)
-        return Drift(None, description)
-
     def _repair_limits(self, task: TaskCgroup, limits: Limits) -> list[Drift]:
         found = repair_settings(self._task_settings(task, limits), self._write_setting, task.name)
         if limits.huge_pages:
@@ -324,81 +238,6 @@ class CgroupTree(abc.ABC):
         for cgroup, _ in targets:
             wanted[cgroup] = bound.get(cgroup) or wanted[cgroup.parent]
         return wanted
-
-    def _targets(self, split: Split, tasks: Sequence[TaskCgroup]) -> tuple[list[Targets], Targets]:
-        """The targets of `share` and of `borrow`, if that exists, and then those of `reserve`."""
-        known = {self._directory(task): allowed_cpus(task, split) for task in tasks if task.path}
-        shared, reserve = [[(self._share, split.share)]], [(self._reserve, split.reserve)]
-        if self._borrow.exists():
-            shared.append([(self._borrow, split.borrow)])
-        for targets in shared:
-            side, side_cpus = targets[0]
-            for directory in files.children(side):
-                cpus = known.get(directory, side_cpus)
-                targets += [(cgroup, cpus) for cgroup in files.subtree(directory)]
-        for directory in files.children(self._reserve):
-            cpus = known[directory] if directory in known else self._written(directory)
-            if not files.pids_below(directory):
-                cpus &= split.reserve
-            reserve += [(cgroup, cpus) for cgroup in files.subtree(directory)]
-        return shared, reserve
-
-    def _check_no_process_is_left(self, split: Split, reserve: Targets) -> None:
-        for side in () if split.share else (self._share, self._borrow):
-            if pids := files.pids_below(side):
-                raise CgroupError(
-                    f"cannot reserve every cpu: processes {pids[:10]} still run in {side}"
-                )
-        for cgroup, cpus in reserve:
-            if released := cpus - split.reserve:
-                raise CgroupError(f"cannot release cpus {released}: {cgroup} still runs on them")
-
-    def _differences(self, targets: Targets) -> Iterator[Drift]:
-        for cgroup, cpus in targets:
-            if not cpus and cgroup.parent != self._parent:
-                continue  # It has no processes, and `create` lets none in.
-            with contextlib.suppress(files.GoneError):
-                # On v2 an empty side's effective cpus are its parent's.
-                actual = self._effective(cgroup) if cpus else self._written(cgroup)
-                if actual != cpus:
-                    had = f"had cpus {actual or '(none)'} instead of {cpus or '(none)'}"
-                    yield self._drift(cgroup, f"{cgroup} {had}")
-
-    def _verify(self, targets: Targets) -> None:
-        side, cpus = targets[0]
-        if cpus:
-            self._effective(side)  # Unlike the cgroups below it, a side may not be missing.
-        if difference := next(self._differences(targets), None):
-            raise CgroupError(f"cannot set cpus: after the write, {difference.description}")
-
-    def _recall_threads(self, targets: Targets) -> list[Drift]:
-        """Move each thread that was forked during a change, and kept the mask from before it."""
-        found = []
-        for cgroup, cpus in targets:
-            for thread, mask in masks_of(files.read_ids([f"{cgroup}/{self.threads_file}"])):
-                if not mask <= cpus:
-                    # The kernel trims this to the cpuset. It would remember a narrower request.
-                    set_mask(thread, _ANY_CPU)
-                    description = f"thread {thread} in {cgroup} had cpus {mask} instead of {cpus}"
-                    found.append(self._drift(cgroup, description))
-        return found
-
-    def _written(self, cgroup: Path) -> CpuSet:
-        return files.read_cpus_if_present(cgroup / "cpuset.cpus")
-
-    def _effective(self, cgroup: Path) -> CpuSet:
-        return files.read_cpus(f"{cgroup}/{self.effective_file}")
-
-    def _update(self, cgroup: Path, cpus: CpuSet) -> None:
-        if self._written(cgroup) != cpus:
-            self._set_cpus(cgroup, cpus)
-
-    def _directory(self, task: TaskCgroup) -> Path:
-        if not task.path.strip("/"):
-            raise CgroupError(
-                f"cannot find the cgroup of task {task.name}: it was started without one"
-            )
-        return self._top / task.path.lstrip("/")
 
     def plan(self, name: str, *, reserved: CpuSet, preferred: CpuSet) -> TaskCgroup:
         check_name(name)

@@ -24,8 +24,9 @@ from corelet.cgroupslib._partitions import (
 )
 from corelet.cgroupslib._processes import kill_all, stop_all
 from corelet.cgroupslib.backends._settings import Settings, write_settings
+from corelet.cgroupslib.backends._sides import Targets
 from corelet.cgroupslib.backends._task_rules import check_name, memory_limits, missing_controller
-from corelet.cgroupslib.backends._tree import CgroupTree, Targets
+from corelet.cgroupslib.backends._tree import CgroupTree
 
 _OTHER_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
 _MIN_SHARES, _MAX_SHARES = 2, 262_144

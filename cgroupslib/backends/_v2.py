@@ -25,8 +25,9 @@ from corelet.cgroupslib._partitions import (
 )
 from corelet.cgroupslib._processes import kill_all, survivors_error, wait_for
 from corelet.cgroupslib.backends._settings import Settings, read_setting, write_settings
+from corelet.cgroupslib.backends._sides import Targets
 from corelet.cgroupslib.backends._task_rules import memory_limits, missing_controller
-from corelet.cgroupslib.backends._tree import CgroupTree, Targets
+from corelet.cgroupslib.backends._tree import CgroupTree
 
 _OTHER_CONTROLLERS = ("cpu", "memory", "pids")
 _RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")  # Not tmpfs, which is `file`.

@@ -172,6 +172,23 @@ def test_waits_never_fall_as_threads_end_and_a_new_agent_reports_an_intrusion(ag
     assert messages(agent, name).count("other processes") == 1
 
 
+def test_a_task_that_grows_in_place_keeps_its_totals_and_has_both_cpus_measured(agent):
+    def submit(cores):
+        body = f'resources {{\ncores = {cores}\nmemory = 32\n}}\nmeta {{ corelet_resize = "live" }}'
+        return agent.run(job("grows", task("t", f"({SPIN}) & {SPIN}", body=body), type="service"))
+
+    def measured():
+        groups = agent.get("/v1/corelet/cores")["Groups"]
+        cpus = (cpu for group in groups for core in group["Cores"] for cpu in core)
+        return sum(bool(cpu["Time"] and cpu["Time"]["Owner"]) for cpu in cpus)
+
+    first, wait = submit(1), "corelet_task_runqueue_wait_seconds_total"
+    before = wait_until(lambda: metrics(agent).get(wait))
+    assert measured() <= 1 and submit(2)["ID"] == first["ID"]
+    wait_until(lambda: measured() == 2)
+    assert metrics(agent)[wait] >= before
+
+
 def test_a_real_cgroup_v2_gives_its_time_and_its_pressure():
     mounts = read_mounts().visible("cgroup2")
     require(bool(mounts) and os.access(mounts[0].point, os.W_OK), "needs a writable cgroup v2")

@@ -42,6 +42,7 @@ class _Totals:
     wall_s: float = 0
     redis_s: float = 0
     batch_s: float = 0
+    steal_s: float = 0  # Of the cpus that Redis may use.
 
     @property
     def p99_ms(self) -> float:
@@ -61,10 +62,8 @@ def lending(sizes: Sizes) -> Iterator[Figure]:
                     time.sleep(_NOMAD_MOVES_NEIGHBOURS_S)
                     _load(port, sizes.rounds * _WINDOW_S, found[setting])
         with open_corelet() as agent:
-            for setting in (
-                _KEPT,
-                _LENT,
-            ) * sizes.rounds:  # In turn, so that both meet the same host.
+            # In turn, so that all meet the same host.
+            for setting in (_KEPT, _LENT) * sizes.rounds:
                 with _beside_batch(agent.address, server, cores=1, lends=setting == _LENT) as port:
                     _load(port, _WINDOW_S, found[setting])
             metrics = fetch(f"{agent.address}/v1/metrics?format=prometheus").decode()
@@ -82,6 +81,10 @@ def lending(sizes: Sizes) -> Iterator[Figure]:
     yield Figure("batch job, beside a core, cpus", kept.batch_cpus, found[_NOMAD].batch_cpus)
     yield Figure(
         "batch job, beside a lent core, cpus", lent.batch_cpus, kept.batch_cpus, "not lent"
+    )
+    steals = (100 * one.steal_s / one.wall_s for one in (lent, kept))
+    yield Figure(
+        "the hypervisor's steal from a lent core, %", next(steals), next(steals), "not lent"
     )
     gained = (lent.batch_cpus - kept.batch_cpus) / (1 - lent.redis_s / lent.wall_s)
     yield Figure("the core's idle time that it did not get, %", 100 * (1 - gained)).under(20)
@@ -126,12 +129,15 @@ def _load(port: int, length_s: float, totals: _Totals) -> None:
         connection.sendall(b"INFO server\r\n")
         [redis] = map(int, re.findall(rb"process_id:(\d+)", connection.recv(1 << 16)))
         batch = task_shells(process_table())
-        with _as_a_distant_client(os.sched_getaffinity(redis)):
+        cpus = os.sched_getaffinity(redis)
+        with _as_a_distant_client(cpus):
+            steal_s = _steal_s(cpus)
             redis_s, batch_s, began_s = _cpu_s([redis]), _cpu_s(batch), time.perf_counter()
             totals.times_ms += _paced_times_ms(connection, int(length_s * _PER_S))
             totals.wall_s += time.perf_counter() - began_s
             totals.redis_s += _cpu_s([redis]) - redis_s
             totals.batch_s += _cpu_s(batch) - batch_s
+            totals.steal_s += _steal_s(cpus) - steal_s
 
 
 def _connect(port: int) -> socket.socket | None:
@@ -166,6 +172,12 @@ def _paced_times_ms(connection: socket.socket, count: int) -> list[float]:
             raise RuntimeError(f"Redis answered {reply!r}")
         times_ms.append(1000 * (time.perf_counter() - from_s))
     return times_ms
+
+
+def _steal_s(cpus: set[int]) -> float:
+    rows = map(str.split, Path("/proc/stat").read_text().splitlines())
+    names = {f"cpu{cpu}" for cpu in cpus}
+    return sum(int(row[8]) for row in rows if row[0] in names) / os.sysconf("SC_CLK_TCK")
 
 
 def _cpu_s(pids: Iterable[int]) -> float:

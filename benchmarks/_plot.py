@@ -32,6 +32,7 @@ def plot_lending(settings: Mapping[str, tuple[Sequence[float], float]], path: Pa
     tails.set_ylabel("Time to answer, ms")
     cpus = [count for _, count in settings.values()]
     bars.bar_label(bars.bar(range(len(cpus)), cpus, color=_COLOURS), fmt="%.2f")
+    bars.margins(y=0.1)
     bars.set(title="The batch job beside it", ylabel="Cpus that it got", xticks=[])
     figure.legend(*tails.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     path.parent.mkdir(exist_ok=True)

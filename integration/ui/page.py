@@ -51,6 +51,12 @@ def service(name, *tasks, group="", count=1):
     return job(name, *tasks, type="service", group=f"count = {count}\n{QUICK_UPDATE}\n{group}")
 
 
+def with_a_long_backoff(hcl):
+    """A task that crashes then waits an hour for its restart."""
+    policy = 'restart {\nattempts = 1\ndelay = "1h"\ninterval = "2h"\n}'
+    return hcl.replace("restart { attempts = 0 }", policy)
+
+
 def started(agent, hcl):
     """Runs a job. Gives its first allocation's ID, once all of that one's tasks have started."""
     job_id = agent.submit(hcl)

@@ -24,6 +24,7 @@ from integration.ui.page import (
     show,
     started,
     view_of,
+    with_a_long_backoff,
 )
 from tests.support import require
 
@@ -94,7 +95,7 @@ def test_a_job_that_waits_has_the_reason_that_job_status_gives(agent, browser, t
     agent.submit(service("huge", task("t", IDLE, body="resources { cores = 4000 }")))
     status = " ".join(Cli(CORELET, agent.address, tmp_path).text("job", "status", "huge").split())
     show(browser, agent)
-    reason = item(browser, "huge.g").partition('1 allocation of group "g". ')[2]
+    reason = item(browser, "huge.g").partition('1 allocation of group "g" waits: ')[2]
     assert "4000" in reason.replace(",", "") and reason in status
     assert browser.texts(f"{card('huge')} .badge") == ["waiting"]
     assert reason in browser.texts(f"{card('huge')} .unplaced")[0]
@@ -262,9 +263,7 @@ def test_long_names_are_whole_on_a_phone_and_times_are_in_one_named_zone(agent, 
     hook = f'lifecycle {{\nhook = "poststart"\nsidecar = true\n}}\n{SMALL}'
     tasks = task("main", IDLE, body=SMALL), task("exporter_of_metrics_" * 3, CRASHES, body=hook)
     hcl = service(name, *tasks).replace('group "g"', f'group "{group}"')
-    alloc = started(
-        agent, hcl.replace("attempts = 0", 'attempts = 1\ndelay = "1h"\ninterval = "2h"')
-    )
+    alloc = started(agent, with_a_long_backoff(hcl))
     browser.call("Emulation.setTimezoneOverride", timezoneId="Asia/Kathmandu")
     show(browser, agent, alloc=alloc, cpu=1)
     item(browser, name)
@@ -280,18 +279,18 @@ def test_long_names_are_whole_on_a_phone_and_times_are_in_one_named_zone(agent, 
 
 @pytest.mark.full
 def test_a_link_from_another_site_opens_the_page_but_that_site_gets_no_data(agent, chromium):
-    with _site_with(f'<a href="{agent.address}/ui#filter=db">corelet</a>') as site:
-        with chromium.another_tab() as tab:
-            tab.open(site)
-            url = f"{agent.address}/v1/corelet/overview"
-            with tab.leaving():
-                tab.evaluate(f"location = '{url}'")
-            assert "pages from other sites" in tab.texts("body")[0]
-            tab.open(site)
-            with tab.leaving():
-                tab.click("a")
-            tab.wait_text("#link", "live")
-            assert tab.texts(".job h3") == ["db"]
+    link = f'<a href="{agent.address}/ui#filter=db">corelet</a>'
+    with _site_with(link) as site, chromium.another_tab() as tab:
+        tab.open(site)
+        url = f"{agent.address}/v1/corelet/overview"
+        with tab.leaving():
+            tab.evaluate(f"location = '{url}'")
+        assert "pages from other sites" in tab.texts("body")[0]
+        tab.open(site)
+        with tab.leaving():
+            tab.click("a")
+        tab.wait_text("#link", "live")
+        assert tab.texts(".job h3") == ["db"]
 
 
 @contextlib.contextmanager

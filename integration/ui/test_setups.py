@@ -18,6 +18,7 @@ from integration.ui.page import (
     show,
     sign_in,
     started,
+    with_a_long_backoff,
 )
 
 pytestmark = pytest.mark.full
@@ -110,7 +111,7 @@ def test_a_joined_node_shows_its_own_allocations_even_with_no_server(browser):
     with open_cluster(acl=True) as cluster:
         node = cluster.add_node()
         hcl = service("near", HELLO, crashing)
-        started(node, hcl.replace("attempts = 0", 'attempts = 1\ndelay = "1h"\ninterval = "2h"'))
+        started(node, with_a_long_backoff(hcl))
         node.submit(service("unplaced", task("t", IDLE, body="resources { cores = 4000 }")))
         browser.open(f"{node.address}/ui")
         sign_in(browser, cluster.new_token(READS))

@@ -3,7 +3,7 @@
 import { noisyCores } from "./cpus.js";
 import { ago, inNamespace, plural } from "./format.js";
 import { RECENT_MS, failingChecks, failingTasks, isOver, lastFailure, opening } from "./health.js";
-import { byTone, failedDeployment, isCurrent } from "./jobs.js";
+import { awaitsPromotion, byTone, failedDeployment, isCurrent } from "./jobs.js";
 
 export const SLOW_START_MS = 10e3;
 export const REVERT_MS = 60 * 60e3; // For how long a deployment that was rolled back is listed.
@@ -80,11 +80,11 @@ function deployments(job, now) {
 
 const awaitsOperator = ({ TaskGroups }) =>
   Object.values(TaskGroups).some(
-    (group) => !group.Promoted && !group.AutoPromote && group.DesiredCanaries && group.HealthyAllocs >= group.DesiredCanaries,
+    (group) => awaitsPromotion(group) && !group.AutoPromote && group.HealthyAllocs >= group.DesiredCanaries,
   );
 
 export const whyUnplaced = ({ Count, Group, Reason }) =>
-  `Cannot place ${plural(Count, "allocation")} of group "${Group}". ${Reason}`;
+  `${plural(Count, "allocation")} of group "${Group}" ${Count === 1 ? "waits" : "wait"}: ${Reason}`;
 
 const unplaced = (job) =>
   job.Unplaced.map((one) => ({

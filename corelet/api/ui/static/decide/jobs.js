@@ -55,6 +55,8 @@ export function failedDeployment(job) {
   return latest?.Status === "failed" && latest.JobVersion === job.Version ? latest : undefined;
 }
 
+export const awaitsPromotion = (group) => group.DesiredCanaries > 0 && !group.Promoted;
+
 // The jobs that match every word, each with only the allocations that do.
 export function filtered(jobs, filter) {
   const words = filter.toLowerCase().split(/\s+/).filter(Boolean);

@@ -4,7 +4,7 @@ import { addressOf } from "../decide/address.js";
 import { whyUnplaced } from "../decide/attention.js";
 import { inNamespace, plural } from "../decide/format.js";
 import { failingTasks, opening } from "../decide/health.js";
-import { filtered, listedAllocs, listedJobs, servicesOf } from "../decide/jobs.js";
+import { awaitsPromotion, filtered, listedAllocs, listedJobs, servicesOf } from "../decide/jobs.js";
 import { badge, byId, make, redraw } from "./dom.js";
 import { drawTracks } from "./timeline.js";
 
@@ -45,9 +45,9 @@ function drawJob(job, whole, { view, now, kept }) {
       make("span.quiet", facts),
       badge(job.status),
     ),
+    job.Unplaced.map((one) => make("p.unplaced", whyUnplaced(one))),
     make(
       "dl",
-      job.Unplaced.map((one) => [make("dt", "Waiting"), make("dd.unplaced", whyUnplaced(one))]),
       job.Deployments.slice(-1).map(drawDeployment),
       servicesOf(whole.allocs).map(drawService),
     ),
@@ -60,6 +60,7 @@ function drawJob(job, whole, { view, now, kept }) {
 function drawDeployment({ Status, StatusDescription, JobVersion, TaskGroups }) {
   const sum = (field) => Object.values(TaskGroups).reduce((total, group) => total + group[field], 0);
   const counts = `version ${JobVersion}, ${sum("HealthyAllocs")} of ${sum("DesiredTotal")} healthy`;
+  const saysMore = Status === "failed" || Object.values(TaskGroups).some(awaitsPromotion);
   const tone = DEPLOYMENT_TONES[Status] ?? "plain";
   return [
     make("dt", "Deployment"),
@@ -67,7 +68,7 @@ function drawDeployment({ Status, StatusDescription, JobVersion, TaskGroups }) {
       "dd.deployment",
       make(`span.${tone}`, Status),
       make("span.quiet", ` · ${counts}`),
-      ["failed", "running"].includes(Status) && make("div.quiet", StatusDescription),
+      saysMore && make("div.quiet", StatusDescription),
     ),
   ];
 }

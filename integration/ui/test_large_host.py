@@ -6,7 +6,7 @@ import pytest
 from corelet.cgroupslib import CpuSet, NumaNode
 from corelet.model import DriverInfo
 from corelet.runtime.operations import CpuTime
-from integration.ui.page import card, check_readable, item, row, show, view_of
+from integration.ui.page import card, check_readable, is_in_view, item, row, show, view_of
 from integration.ui.simulated import open_simulated, scripted
 from tests.api.cores.machines import server
 
@@ -61,6 +61,10 @@ def test_the_map_has_every_cpu_and_each_ones_time(site, browser):
     browser.click(".cpu.offline")
     browser.wait_text("#why h3", "120 is offline")
     check_readable(browser)
+    browser.evaluate("scrollTo(0, 0)")
+    browser.click(".cpu[data-key='0']")  # On a phone, the answer is far below.
+    browser.wait_text("#why h3", "Cpu 0 ")
+    assert is_in_view(browser, "#why h3")
 
 
 def test_a_noisy_core_and_an_unhealthy_driver_need_attention(site, browser):

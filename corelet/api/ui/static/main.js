@@ -134,6 +134,7 @@ document.addEventListener("click", (event) => {
   const { shows } = link.dataset;
   if (link.id === "close") return closeAlloc();
   if (link.href && link.hash !== location.hash) go(parseAddress(link.hash));
+  if (link.matches(".cpu[aria-current]")) byId("why").scrollIntoView({ block: "nearest" });
   reveal(shows);
 });
 

@@ -9,6 +9,7 @@ const HUES = [210, 150, 275, 45, 185, 320, 90, 240]; // No red, which is the int
 const MARKS = { shared: "·", unusable: "×", offline: "–" };
 const KINDS = { owner: "owner", borrower: "borrower", intruder: "intruder", busy: "any use of a shared cpu" };
 const FEW_CPUS = 16; // Up to this many, each is drawn larger.
+const MANY_CPUS = 96; // Over this many, they are drawn closer.
 
 export function drawMap({ map, whyNoMap, reasons }, view) {
   byId("machine").hidden = !map;
@@ -30,7 +31,7 @@ export function drawMap({ map, whyNoMap, reasons }, view) {
     );
   const drawNodes = (groups) => boxes(groups, "NumaNode", "numa", "NUMA node", (all) => all.map(drawGroup));
   const offline = parseCpus(map.Offline.Cpus).map((ID) => drawCpu({ ID, State: "offline" }, null, view));
-  byId("machine").dataset.size = cpus.length <= FEW_CPUS ? "few" : "many";
+  byId("machine").dataset.size = cpus.length <= FEW_CPUS ? "few" : cpus.length > MANY_CPUS ? "many" : "";
   redraw(
     byId("map"),
     boxes(map.Groups, "Socket", "socket", "Socket", drawNodes),

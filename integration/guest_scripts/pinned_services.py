@@ -70,6 +70,7 @@ def realtime(agent, seen):
     for driver in DRIVERS:
         output(agent, f"spin-{driver}")
     seen["spinners"] = spinners()
+    seen["watched"] = agent.get("/v1/corelet/cores/noise?duration=3s")["Cpus"]
 
 
 def spinners():

@@ -47,6 +47,12 @@ def test_every_process_has_its_priority_on_its_own_cpu(seen):
         assert parent[2] not in seen["own cpus"]
 
 
+def test_a_spinners_time_counts_as_its_owners(seen):
+    assert [cpu["Time"]["Owner"] > 70 > 20 > cpu["Time"]["Others"] for cpu in seen["watched"]] == [
+        True for _ in DRIVERS
+    ], seen["watched"]
+
+
 def test_the_agent_works_on_beside_tasks_that_spin(seen):
     assert seen["beside them"] == ["ran"]
     assert seen["spinners after a crash"] == seen["spinners"]

@@ -1,0 +1,31 @@
+"""The storm excuses a plugin's task only for the losses that the manual names."""
+
+import attrs
+import pytest
+
+from integration.chaos.jobs import Event, judge
+from integration.chaos.test_checks import GAP, PLAN, SOUND, STARTED, killed
+
+UNKNOWN = {"events": [STARTED, Event("Terminated", 30, "Exit status unknown: ...", -1)]}
+ZERO = {"events": [STARTED, Event("Terminated", 30, "Exit Code: 0", 0)]}
+FAILURE = Event("Driver Failure", 9, "cannot start the task: the plugin ended before it answered")
+CUT = {"events": [Event("Task Setup", 5), FAILURE], "log": [], "witness": []}
+
+
+@pytest.mark.parametrize(
+    ("changes", "kills", "found"),
+    [
+        (UNKNOWN, killed(19, "plugin"), []),
+        (UNKNOWN, killed(12, "plugin"), ["lost exit code"]),
+        (UNKNOWN, killed(19, "agent", "keeper"), ["lost exit code"]),
+        (ZERO, killed(19, "plugin"), ["lost exit code"]),
+        (GAP, killed(14, "agent", "keeper"), []),
+        (GAP, killed(14, "keeper", "plugin"), ["lost line"]),
+        (GAP, killed(14, "agent", "plugin"), ["lost line"]),
+        (CUT, killed(8, "plugin"), []),
+        (CUT, killed(2, "plugin"), ["lost task"]),
+    ],
+)
+def test_what_is_excused(changes, kills, found):
+    plan, outcome = attrs.evolve(PLAN, driver="podman"), attrs.evolve(SOUND, **changes)
+    assert [one.partition(":")[0] for one in judge(plan, outcome, kills)[0]] == found

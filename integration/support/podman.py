@@ -118,6 +118,12 @@ class Podman:
         self._service.kill()
         self._service.wait(PATIENCE_S)
 
+    def end_plugins(self):
+        """End what runs our own copy of the plugin, which outlives an agent that was killed."""
+        for pid in self.plugin_pids():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
     def end_monitors(self):
         """End our own `conmon` processes, which linger for five minutes after an exec."""
         for process in Path("/proc").glob("[0-9]*"):
@@ -158,6 +164,7 @@ def open_podman(*, under="/tmp", has_own_network=False):
         import_busybox(podman, IMAGE)
         stack.callback(_remove_empty_parents, [path for path in _PARENTS if not path.exists()])
         stack.callback(podman.end_monitors)
+        stack.callback(podman.end_plugins)
         stack.callback(podman.run, "rm", "--all", "--force", "--time=0")
         podman.start()
         stack.callback(podman.stop)

@@ -68,6 +68,15 @@ class Facts:
         return [attrs.evolve(owner, key=_key(number)) for number, owner in enumerate(found)]
 
     @functools.cached_property
+    def owner_by_cpu(self) -> Mapping[int, TaskCpus]:
+        """Each reserved cpu's owner, also while a resize is giving it that cpu or taking it."""
+        return {
+            cpu: owner
+            for owner in self.owners
+            for cpu in owner.cpus | owner.assignment.in_transit.get(owner.task, NO_CPUS)
+        }
+
+    @functools.cached_property
     def sharers(self) -> list[TaskCpus]:
         found = (
             TaskCpus(assignment=assignment, task=task, cpus=cpus)

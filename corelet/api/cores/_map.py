@@ -22,7 +22,7 @@ def map_to_wire(facts: Facts, loads: Mapping[int, float], measured: Measured | N
     """Build the map. `loads` are percents, by cpu."""
     percents, wait_percents = attrs.astuple(measured or Measured(), recurse=False)
     split, online = facts.ledger.split, facts.topology.cpus
-    keys = {cpu: owner.key for owner in facts.owners for cpu in owner.cpus}
+    keys = {cpu: owner.key for cpu, owner in facts.owner_by_cpu.items()}
 
     def cpu_to_wire(cpu: int) -> Wire:
         state = "reserved" if cpu in keys else "shared" if cpu in split.share else "unusable"

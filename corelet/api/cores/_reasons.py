@@ -90,7 +90,7 @@ def _explain_cpu(facts: Facts, cpu: int) -> Wire:
         place += f", on one core with {_cpus(siblings)}"
         place += f" (owned by {list_some(owners)})" if owners else ""
     where = ("Where", place)
-    if owner := next((owner for owner in facts.owners if cpu in owner.cpus), None):
+    if owner := facts.owner_by_cpu.get(cpu):
         summary = f"Cpu {cpu} is reserved by {owner.name}."
         return _answer(summary, [where, *_of_owner(facts, owner)], owner)
     if cpu in facts.ledger.usable:

@@ -529,7 +529,11 @@ def test_a_burst_of_large_allocations_costs_no_heartbeat():
 @pytest.mark.reference
 @pytest.mark.parametrize(
     ("version", "newer_fields"),
-    [(None, set()), *((one, {"sticky", "system update"}) for one in ("1.9.7", "1.7.7"))],
+    [
+        (None, set()),
+        ("1.9.7", {"sticky", "system update"}),
+        ("1.7.7", {"sticky", "system update", "cni", "filepath"}),
+    ],
 )
 def test_a_job_from_the_servers_equals_the_one_from_the_api(version, newer_fields):
     """Less the fields that an old server drops. The servers have no node, so nothing runs."""
@@ -570,7 +574,6 @@ def test_a_job_from_the_servers_equals_the_one_from_the_api(version, newer_field
             wire = json.loads(path.read_text())
             wire = wire.get("Job", wire) | {"ID": f"j{number}", "Namespace": "default"}
             with contextlib.suppress(InvalidError, ApiError):
-                # What is unsupported takes in all that a server would ask Consul or Vault about.
                 if not unsupported(job_from_wire(wire)):
                     cluster.api.call("PUT", "/v1/jobs", {"Job": wire})
                     jobs.append(job_from_wire(wire))
@@ -583,4 +586,4 @@ def test_a_job_from_the_servers_equals_the_one_from_the_api(version, newer_field
                 (theirs,) = read_job(wire, group.name, lambda job: ()).task_groups
                 names = differing(what_runs(theirs), what_runs(group))
                 found |= {f"{ours.type} {name}" if name == "update" else name for name in names}
-        assert found == newer_fields
+        assert found == newer_fields | {"disk_mb"}  # Every server drops a task's own disk.

@@ -98,11 +98,20 @@ class Gate:
 
     def __init__(self, run):
         self.path = run.dirs.local / "gate"
-        os.mkfifo(self.path)
-        self.path.chmod(0o666)
+        self._renew()
 
     async def open(self):
-        await trio.to_thread.run_sync(self.path.write_text, "\n", abandon_on_cancel=True)
+        await trio.to_thread.run_sync(self._let_through, abandon_on_cancel=True)
+
+    def _let_through(self):
+        with self.path.open("w") as fifo:
+            self._renew()  # Or a quick second `read` would take our close for its turn.
+            fifo.write("\n")
+
+    def _renew(self):
+        os.mkfifo(draft := self.path.with_suffix(".new"))
+        draft.chmod(0o666)
+        draft.replace(self.path)
 
 
 async def until(condition):

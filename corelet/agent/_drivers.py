@@ -9,6 +9,7 @@ import structlog
 import trio
 
 from corelet.agent._wiring import Runtime
+from corelet.agent.config._client import DRIVER_NOT_ALLOWED
 from corelet.concurrency import keep_running
 from corelet.drivers import DriverError
 from corelet.model import NO_CGROUP_ATTRIBUTE, DriverInfo, Node
@@ -20,7 +21,7 @@ REAP_EVERY_S = 60.0
 NOT_ALLOWED = DriverInfo(
     detected=False,
     healthy=False,
-    description="driver.allowlist or driver.denylist in client.options rules it out",
+    description=DRIVER_NOT_ALLOWED,
 )
 
 log = structlog.get_logger()

@@ -27,6 +27,8 @@ if TYPE_CHECKING:  # Each is imported only by an agent that uses it.
     from corelet.consul import ConsulSettings
     from corelet.vault import VaultSettings
 
+DRIVER_NOT_ALLOWED = "driver.allowlist or driver.denylist in client.options rules it out"
+
 
 @attrs.frozen(kw_only=True)
 class ClientConfig:

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from corelet.agent.config._agent import AgentConfig
-from corelet.agent.config._client import ClientConfig
+from corelet.agent.config._client import DRIVER_NOT_ALLOWED, ClientConfig
 from corelet.drivers import DriverError
 from corelet.model import InvalidError, Job, Problem, Task, quote, under
 from corelet.runtime import installed_drivers
@@ -44,8 +44,7 @@ def forbidden_tasks(job: Job, config: ClientConfig) -> Iterator[Problem]:
 def _of_task(task: Task, config: ClientConfig) -> Iterator[Problem]:
     cannot = f"cannot use the driver {quote(task.driver)}"
     if not config.allows_driver(task.driver):
-        why = "driver.allowlist or driver.denylist in client.options rules it out"
-        yield Problem(("Driver",), f"{cannot}: {why}")
+        yield Problem(("Driver",), f"{cannot}: {DRIVER_NOT_ALLOWED}")
     elif _is_turned_off(task.driver, config):
         why = (
             f'it is off; add plugin "{task.driver}" {{ config {{ enabled = true }} }} to the agent'

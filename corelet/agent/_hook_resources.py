@@ -47,7 +47,6 @@ class HookResources:
             from corelet.agent import _vault
 
             self.vault = _vault.VaultResources(config.vault, self.identities, store)
-        self.vault_sessions = self.vault.sessions if self.vault else None
         self.fingerprints: list[Fingerprint] = [self.vault.fingerprint] if self.vault else []
         self.consul: ConsulResources | None = None
         if config.consul:
@@ -64,7 +63,7 @@ class HookResources:
             cluster=cluster,
             acl=self.acl,
             consul=(self.consul.client, self.consul.task_token) if self.consul else None,
-            vault=self.vault_sessions,
+            vault=self.vault.sessions if self.vault else None,
         )
         sources = self.templates.sources
         secrets: dict[str, hooks.Provider] = {"nomad": hooks.VariableSecrets(sources["variables"])}

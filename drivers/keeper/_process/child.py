@@ -13,6 +13,7 @@ import select
 import signal
 import socket
 import stat
+import struct
 import sys
 import termios
 from collections.abc import Callable, Iterator
@@ -38,6 +39,7 @@ from .sandbox import attempting
 
 _SETUP_FAILED = 127
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_IDS = struct.Struct("II")  # A uid and a gid.
 _EVERY_CPU = b"\xff" * 1024
 # By Python, or by whatever started the agent. Unlike a handler, this would last across exec.
 _IGNORED_SIGNALS = [
@@ -76,13 +78,13 @@ def fork(spec: LaunchSpec, *, inside: int | None = None) -> Forked:
     with status, contextlib.ExitStack() as stack:
         if box and not box["host_pid"]:
             stack.enter_context(_pid_namespace(inside))
-        built = None
+        to_holder = None
         if box and not box["host_pid"] and inside is None:
-            built, tell_built = os.pipe()
-            stack.callback(protocol.close_all, (built, tell_built))
-            holder = _fork(lambda: _run_init(spec, status, tell_built), status, tell_built)
+            to_holder, to_task = (end.detach() for end in socket.socketpair())
+            stack.callback(protocol.close_all, (to_holder, to_task))
+            holder = _fork(lambda: _run_init(spec, status, to_task), status, to_task)
             inside = stack.enter_context(linux.closing(os.pidfd_open(holder)))
-        task = _fork(lambda: _run(spec, status, inside, built), status, inside, built)
+        task = _fork(lambda: _run(spec, status, inside, to_holder), status, inside, to_holder)
     return Forked(task, holder, ours)
 
 
@@ -123,8 +125,8 @@ def _close_all_but(*keep: int) -> None:
         first = fd + 1
 
 
-def _enter_task(spec: LaunchSpec, status: socket.socket) -> User:
-    """Wait until the run is in the journal, then move to the task's cgroup, cpus and network."""
+def _enter_task(spec: LaunchSpec, status: socket.socket) -> None:
+    """Wait until the run is in the journal, then move to the task's cgroup and cpus."""
     poll = select.poll()  # A blocked `recv` would wake only one of the holder and the task.
     poll.register(status, select.POLLIN)
     poll.poll()
@@ -140,10 +142,7 @@ def _enter_task(spec: LaunchSpec, status: socket.socket) -> User:
             linux.call("sched_setaffinity", 0, len(_EVERY_CPU), _EVERY_CPU)
         elif spec.program["cpus"]:
             os.sched_setaffinity(0, spec.program["cpus"])
-    user = identity.look_up(spec.program)  # First, as a user database may be on the network.
-    network.join(spec.program)
     sys.meta_path.clear()  # In the task's root, an import would run the task's code as root.
-    return user
 
 
 def _write(path: str, text: str) -> None:
@@ -151,14 +150,18 @@ def _write(path: str, text: str) -> None:
         os.write(fd, text.encode())
 
 
-def _run_init(spec: LaunchSpec, status: socket.socket, tell_built: int) -> NoReturn:
+def _run_init(spec: LaunchSpec, status: socket.socket, to_task: int) -> NoReturn:
     """Be pid 1 of the sandbox, so that the task is not: it gets signals, and orphans are reaped."""
-    user = _enter_task(spec, status)
+    _enter_task(spec, status)
+    network.join(spec.program)
     sandbox.build(spec.program["sandbox"], journal.path(spec.run_id))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     _set_stdio(*[os.open("/dev/null", os.O_RDWR)] * 3)
-    identity.confine(user, ())
-    os.write(tell_built, b"!")
+    if not (ids := os.read(to_task, _IDS.size)):
+        raise KeeperError("cannot start the task: it was killed as it started")
+    uid, gid = _IDS.unpack(ids)
+    identity.confine(User(f"uid {uid}", uid, gid, [], {}), ())
+    os.write(to_task, b"!")
     forever = str(2**31 - 1)
     for argv in ([init_program.PATH], ["/bin/sleep", forever], ["/usr/bin/sleep", forever]):
         with contextlib.suppress(OSError):  # Each is far smaller than this interpreter.
@@ -169,18 +172,20 @@ def _run_init(spec: LaunchSpec, status: socket.socket, tell_built: int) -> NoRet
 
 
 def _run(
-    spec: LaunchSpec, status: socket.socket, inside: int | None, built: int | None
+    spec: LaunchSpec, status: socket.socket, inside: int | None, to_holder: int | None
 ) -> NoReturn:
     program, box = spec.program, spec.program["sandbox"]
-    user = _enter_task(spec, status)
+    _enter_task(spec, status)
+    user = identity.look_up(program)  # First, as a user database may be on the network.
+    network.join(program)
     _set_oom_score_adj(program["oom_score_adj"])
     if not spec.is_session:
         _admit_user(program, user)
         fifos = [os.open(journal.path(spec.run_id, name), os.O_RDWR) for name in STREAMS]
         _chown_streams(fifos, user)
         _set_stdio(0, *fifos)
-    if built is not None and not os.read(built, 1):
-        raise KeeperError("cannot make the task's root: its first process was killed")
+    if to_holder is not None:
+        _wait_built(to_holder, user)
     if box and inside is None:
         sandbox.build(box, journal.path(spec.run_id))
     elif box:
@@ -212,6 +217,15 @@ def _run(
     except (OSError, ValueError) as error:
         with attempting(f"run {path}", _EXEC_HINTS.get(getattr(error, "errno", 0), "")):
             raise
+
+
+def _wait_built(to_holder: int, user: User) -> None:
+    """Tell the holder whom to become, and wait until it has made the root and done so."""
+    with contextlib.suppress(ConnectionError):
+        os.write(to_holder, _IDS.pack(user.uid, user.gid))
+        if os.read(to_holder, 1):
+            return
+    raise KeeperError("cannot make the task's root: its first process was killed")
 
 
 def _admit_user(program: Message, user: User) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import traceback
+import sys
 
 LOG_NAME = "keeper.log"
 MAX_LOG_BYTES = 1024 * 1024
@@ -11,4 +11,4 @@ MAX_LOG_BYTES = 1024 * 1024
 def log(error: Exception) -> None:
     with contextlib.suppress(OSError):
         if os.fstat(2).st_size <= MAX_LOG_BYTES:
-            os.write(2, "".join(traceback.format_exception(error)).encode(errors="replace"))
+            sys.__excepthook__(type(error), error, error.__traceback__)

@@ -103,12 +103,16 @@ def create(run_id: str) -> None:
 
 def save(run_id: str, record: JournalEntry) -> None:
     # The status gets its room now, so that a full disk cannot lose it.
-    with open(path(run_id, "status"), "wb") as file:
-        file.write(b" " * _STATUS_BYTES)
-    with open(path(run_id, "record.new"), "wb") as file:
-        body = protocol.encode(record._asdict())
-        file.write(b"%08x %b" % (zlib.crc32(body), body))
+    _write(path(run_id, "status"), b" " * _STATUS_BYTES)
+    body = protocol.encode(record._asdict())
+    _write(path(run_id, "record.new"), b"%08x %b" % (zlib.crc32(body), body))
     os.rename(path(run_id, "record.new"), path(run_id, "record"))
+
+
+def _write(file: str, data: bytes) -> None:
+    with linux.closing(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)) as fd:
+        while data:
+            data = data[os.write(fd, data) :]
 
 
 def load(run_id: str, directory: str = ".") -> JournalEntry | None:

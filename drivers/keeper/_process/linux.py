@@ -15,7 +15,7 @@ CLONE_NEWPID = 0x20000000
 
 PR_SET_DUMPABLE = 4
 PR_SET_KEEPCAPS = 8
-PR_SET_NAME = 15
+_PR_SET_NAME = 15
 PR_CAPBSET_READ = 23
 PR_CAPBSET_DROP = 24
 PR_SET_CHILD_SUBREAPER = 36
@@ -37,13 +37,29 @@ _PIDFD_INFO_EXIT = 8
 _PIDFD_INFO = struct.Struct("Q52xi")  # The mask, and the wait status.
 
 _libc = ctypes.CDLL(None, use_errno=True)
+# Found here once, and not by each forked child.
+_FUNCTIONS = {
+    name: getattr(_libc, name)
+    for name in (
+        *("capset", "mount", "personality", "pivot_root", "prctl", "sched_setaffinity", "setns"),
+        *("syscall", "tee", "umount2", "unlockpt", "unshare"),
+    )
+}
+_FUNCTIONS["prctl"].argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
 def call(function: str, *arguments: int | str | bytes | None) -> int:
     """Call a function of the C library, and raise `OSError` if it fails."""
-    encoded = (os.fsencode(value) if isinstance(value, str) else value for value in arguments)
-    converted = [ctypes.c_long(value) if isinstance(value, int) else value for value in encoded]
-    result: int = getattr(_libc, function)(*converted)
+    return _checked(_FUNCTIONS[function](*map(_to_c, arguments)))
+
+
+def _to_c(value: int | str | bytes | None) -> object:
+    if isinstance(value, int):
+        return ctypes.c_long(value)
+    return os.fsencode(value) if isinstance(value, str) else value
+
+
+def _checked(result: int) -> int:
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
@@ -57,8 +73,21 @@ def closing(fd: int) -> Iterator[int]:
         os.close(fd)
 
 
-def prctl(option: int, first: int | str, second: int = 0) -> int:
-    return call("prctl", option, first, second, 0, 0)
+def prctl(option: int, first: int, second: int = 0) -> int:
+    return _checked(_FUNCTIONS["prctl"](option, first, second, 0, 0))
+
+
+def set_process_name(name: str) -> None:
+    text = ctypes.create_string_buffer(name.encode())
+    prctl(_PR_SET_NAME, ctypes.addressof(text))
+
+
+def _read_proc(path: str) -> bytes:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(fd, 4096)
+    finally:
+        os.close(fd)
 
 
 class ProcessFacts(NamedTuple):
@@ -69,8 +98,7 @@ class ProcessFacts(NamedTuple):
 def process_facts(pid: int) -> ProcessFacts | None:
     """Read them, unless the process has been reaped or /proc hides it as another user's."""
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
+        fields = _read_proc(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
     return ProcessFacts(int(fields[1]), int(fields[19]))
@@ -89,8 +117,7 @@ def effective_uid(pid: int) -> int:
 
 def descriptor_table_size() -> int:
     """Give a number above every open descriptor. Listing them would slow with each task."""
-    with open("/proc/self/status", "rb", buffering=0) as file:
-        return int(file.read().partition(b"\nFDSize:")[2].split(None, 1)[0])
+    return int(_read_proc("/proc/self/status").partition(b"\nFDSize:")[2].split(None, 1)[0])
 
 
 @functools.cache

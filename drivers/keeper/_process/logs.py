@@ -11,6 +11,7 @@ from .protocol import Message
 
 STREAMS = ("stdout", "stderr")
 _MAX_MARGIN_BYTES = 16 * 1024
+_INDEX = re.compile("0|[1-9][0-9]{0,17}")
 _OPEN_FLAGS = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
@@ -122,8 +123,9 @@ class RotatedLog:
         return linux.closing(linux.open_task_directory(self._directory))
 
     def _indexes(self, directory: int) -> list[int]:
-        pattern = re.compile(re.escape(self._stem) + "(0|[1-9][0-9]{0,17})")
-        return [int(match[1]) for match in map(pattern.fullmatch, os.listdir(directory)) if match]
+        ours = [name for name in os.listdir(directory) if name.startswith(self._stem)]
+        endings = [name.removeprefix(self._stem) for name in ours]
+        return [int(ending) for ending in endings if _INDEX.fullmatch(ending)]
 
     def _delete(self, directory: int, indexes: list[int]) -> None:
         for index in indexes:

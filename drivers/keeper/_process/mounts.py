@@ -23,7 +23,8 @@ _MOVE_MOUNT_F_EMPTY_PATH = 4
 
 
 def mount(kind: str, path: str, flags: int, options: str | None = None) -> None:
-    os.makedirs(path, exist_ok=True)
+    """Mount a new file system at `path`, which is made."""
+    os.mkdir(path)
     linux.call("mount", kind, path, kind, flags, options)
 
 
@@ -33,7 +34,8 @@ def clone(source: int | str, restrictions: int = 0) -> int:
     whole = _AT_EMPTY_PATH | _AT_RECURSIVE
     tree = linux.call("syscall", _OPEN_TREE, source, "", whole | _OPEN_TREE_CLONE | os.O_CLOEXEC)
     os.close(source)
-    _restrict(tree, "", whole, restrictions)
+    if restrictions:
+        _restrict(tree, "", whole, restrictions)
     return tree
 
 
@@ -51,7 +53,7 @@ def _restrict(directory: int, path: str, flags: int, restrictions: int) -> None:
 
 
 def is_below(path: str, others: Iterable[str]) -> bool:
-    return any(path.startswith(f"{other}/") for other in others)
+    return path.startswith(tuple([f"{other}/" for other in others]))
 
 
 def is_folder(tree: int) -> bool:
@@ -60,11 +62,18 @@ def is_folder(tree: int) -> bool:
 
 def attach(tree: int, path: str) -> None:
     """Mount `tree` at `path`, which is made if need be, and close `tree`."""
-    if is_folder(tree):
-        path = os.path.realpath(path)
-        os.makedirs(path, exist_ok=True)
-    elif not os.path.lexists(path):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        os.mknod(path)
-    linux.call("syscall", _MOVE_MOUNT, tree, "", _AT_FDCWD, path, _MOVE_MOUNT_F_EMPTY_PATH)
+    try:
+        _move(tree, path)
+    except OSError:  # Nothing is there, or a link that should lead to a folder.
+        if is_folder(tree):
+            path = os.path.realpath(path)
+            os.makedirs(path, exist_ok=True)
+        elif not os.path.lexists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.mknod(path)
+        _move(tree, path)
     os.close(tree)
+
+
+def _move(tree: int, path: str) -> None:
+    linux.call("syscall", _MOVE_MOUNT, tree, "", _AT_FDCWD, path, _MOVE_MOUNT_F_EMPTY_PATH)

@@ -22,6 +22,8 @@ _ACL = "system.posix_acl_access"
 
 
 def has_own_files(root: int, inside: str) -> bool:
+    if not os.access(inside.lstrip("/"), os.F_OK, dir_fd=root):
+        return False
     try:
         with _opened(root, inside) as folder, os.scandir(folder) as entries:
             return next(entries, None) is not None

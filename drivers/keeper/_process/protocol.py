@@ -52,6 +52,7 @@ _LOG_FIELDS = {
     "max_file_bytes": int,
     "disabled": bool,
 }
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 _RUN_ID = re.compile(r"[A-Za-z0-9_.]{1,250}")
 
 
@@ -60,7 +61,7 @@ class KeeperError(Exception):
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode()
+    return _ENCODER.encode(message).encode()
 
 
 def decode(packet: bytes) -> Message:

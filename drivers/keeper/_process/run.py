@@ -162,7 +162,8 @@ class KeptRun:
         )
         self._pidfd = os.pidfd_open(forked.task)
         try:
-            journal.create(self.id)
+            if parent:
+                journal.create(self.id)
             journal.save(self.id, self.record)
         except OSError:
             if parent is None:  # A session may be just what is needed to clear a full disk.

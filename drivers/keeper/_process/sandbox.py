@@ -49,7 +49,7 @@ def build(sandbox: Message, mount_point: str) -> None:
         linux.call("unshare", namespaces(sandbox))
         linux.call("mount", None, "/", None, mounts.MS_REC | mounts.MS_PRIVATE, None)
     with attempting("make the task's root"):
-        mounts.mount("tmpfs", mount_point, NO_SUID | NO_DEV, "mode=755")
+        linux.call("mount", "tmpfs", mount_point, "tmpfs", NO_SUID | NO_DEV, "mode=755")
         os.chdir(mount_point)  # What has no source on the host is put together here.
     root = _open_task_directory(sandbox["root"])
     links, binds = _clone_binds(sandbox["binds"], {*_OWN_FOLDERS, *sandbox["writable"]}, root)
@@ -59,6 +59,7 @@ def build(sandbox: Message, mount_point: str) -> None:
 
     with attempting("make the task's root"):
         proc = _clone_proc()
+        os.mkdir("root")
         mounts.attach(mounts.clone(root, NO_SUID | NO_DEV), "root")
         os.chdir("root")
         linux.call("pivot_root", ".", ".")
@@ -126,19 +127,17 @@ def _clone_binds(binds: dict[str, str], taken: set[str], root: int) -> tuple[dic
     trees: Trees = []
     overlays = overlay.Overlays(root)
     sources = {os.path.normpath("/" + inside.lstrip("/")): host for host, inside in binds.items()}
-    mirrored = [
-        inside for inside, host in sources.items() if os.path.realpath(host) == host == inside
-    ]
+    reals = {host: _real_path(host) for host in sources.values()}
+    mirrored = [inside for inside, host in sources.items() if reals[host] == host == inside]
     for inside, host in sorted(sources.items()):
         if inside.split("/")[1] in {"", *taken}:
             raise KeeperError(
                 f"cannot mount {host} at {inside}: the task has its own. "
                 "Choose another path in chroot_env"
             )
-        if not os.path.exists(host):
+        if (real := reals[host]) is None:
             continue
-        real = os.path.realpath(host)
-        if os.path.isdir(host) and overlay.has_own_files(root, inside):
+        if overlay.has_own_files(root, inside) and os.path.isdir(host):
             fix = "Put them in local/ instead"
             with attempting(f"add the task's own files to the host's {inside}", fix):
                 trees += overlays.merge(host, inside)
@@ -153,6 +152,15 @@ def _clone_binds(binds: dict[str, str], taken: set[str], root: int) -> tuple[dic
         with attempting(f"mount {host} in the task", "The exec driver needs Linux 5.12 or later"):
             trees.append((inside, mounts.clone_read_only(host)))
     return links, trees
+
+
+def _real_path(path: str) -> str | None:
+    """The kernel's own answer, or None if nothing is there."""
+    try:
+        with linux.closing(os.open(path, os.O_PATH)) as fd:
+            return os.readlink(f"/proc/self/fd/{fd}")
+    except (OSError, ValueError):
+        return None
 
 
 def _clone_proc() -> int:
@@ -179,6 +187,7 @@ def _clone_kernel_folders(sandbox: Message) -> Trees:
 def _mount_devices(sandbox: Message) -> None:
     mounts.mount("tmpfs", "dev", INERT, "mode=755")
     for name in _DEVICES:
+        os.mknod(f"dev/{name}")
         mounts.attach(mounts.clone(f"/dev/{name}", READ_ONLY | NO_SUID), f"dev/{name}")
     for name, destination in _DEVICE_LINKS.items():
         os.symlink(destination, f"dev/{name}")

@@ -5,6 +5,7 @@ directory. Either way the agent's next step is to connect.
 """
 
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -29,6 +30,7 @@ def main(directory: str, agent_pidfd: int | None = None) -> None:
     except OSError as error:
         sys.exit(str(error))
 
+    gc.freeze()  # A collection would write to every object, and so copy pages that forks share.
     if os.fork():
         os._exit(0)
     file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -37,13 +39,13 @@ def main(directory: str, agent_pidfd: int | None = None) -> None:
     if keeper_pid := os.fork():
         listener.close()
         os.close(lock)
-        linux.prctl(linux.PR_SET_NAME, reaper.NAME)
+        linux.set_process_name(reaper.NAME)
         reaper.reap_after(keeper_pid)
         return
 
     os.setsid()
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
-    linux.prctl(linux.PR_SET_NAME, copies.KEEPER_NAME)
+    linux.set_process_name(copies.KEEPER_NAME)
     server = KeeperServer(listener, file_limit)
     if agent_pidfd is not None:
         os.set_inheritable(agent_pidfd, False)

@@ -1,7 +1,6 @@
 """The task's directory as its root. A job or an earlier run may have left anything there."""
 
 import os
-import re
 import stat
 from collections.abc import Mapping
 
@@ -17,9 +16,9 @@ def prepare(trees: mounts.Trees, links: Mapping[str, str]) -> None:
     for path in sorted(paths):
         if mounts.is_below(path, paths):
             continue  # It lies in another mount.
-        parents = [path[: slash.start()] for slash in re.finditer("/", path)][1:]
-        for parent in parents:
-            _make_folder(parent)
+        names = path.split("/")
+        for depth in range(2, len(names)):
+            _make_folder("/".join(names[:depth]))
         if path not in is_folder:
             _make_link(path, links[path])
         elif is_folder[path]:

@@ -22,7 +22,7 @@ from corelet.drivers._interface import (
 )
 from corelet.drivers.keeper._connection import KeeperConnection
 from corelet.drivers.keeper._exec import KeeperExecSession
-from corelet.drivers.keeper._process import protocol
+from corelet.drivers.keeper._process import linux, protocol
 from corelet.drivers.keeper._process.protocol import Message
 from corelet.drivers.keeper._reports import describe_fault
 
@@ -192,7 +192,7 @@ async def open_keeper(
 
 @contextlib.contextmanager
 def _memory_file(content: bytes) -> Iterator[int]:
-    with open(os.memfd_create("corelet"), "wb") as file:
+    with open(linux.memfd_create("corelet"), "wb") as file:
         file.write(content)
         file.flush()
         yield file.fileno()

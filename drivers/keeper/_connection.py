@@ -104,7 +104,7 @@ class KeeperConnection:
 
     async def _start_keeper(self) -> None:
         python = [sys.executable, "-I", "-S", "-X", "utf8"]
-        pidfds = [] if self._outlive else [os.pidfd_open(os.getpid())]
+        pidfds = [] if self._outlive else [linux.pidfd_open(os.getpid())]
         try:
             started = await trio.run_process(
                 [*self._launcher, *python, _MAIN, self._directory, *map(str, pidfds)],
@@ -161,10 +161,10 @@ class KeeperConnection:
     async def _end_older_keeper(self, pid: int) -> None:
         """Kill it. That loses nothing: we hold its streams, and its reaper gets its tasks."""
         _log.info("replacing the keeper of an earlier release; its tasks keep running", pid=pid)
-        with linux.closing(os.pidfd_open(pid)) as pidfd:
+        with linux.closing(linux.pidfd_open(pid)) as pidfd:
             if not os.path.samefile(f"/proc/{pid}/cwd", self._directory):  # noqa: ASYNC240
                 raise self._failure("an earlier release started it in another pid namespace")
-            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            linux.pidfd_send_signal(pidfd, signal.SIGKILL)
             await trio.lowlevel.wait_readable(pidfd)
 
     async def _exchange(self, request: Message, fds: Sequence[int]) -> Message:
@@ -268,7 +268,7 @@ class KeeperConnection:
             pidfd = None
             if self.pid and not self._outlive:
                 with contextlib.suppress(OSError):
-                    pidfd = stack.enter_context(linux.closing(os.pidfd_open(self.pid)))
+                    pidfd = stack.enter_context(linux.closing(linux.pidfd_open(self.pid)))
             self._disconnect()
             if pidfd is not None:
                 with trio.CancelScope(shield=True, relative_deadline=_EXIT_TIMEOUT_S):

@@ -83,7 +83,7 @@ def fork(spec: LaunchSpec, *, inside: int | None = None) -> Forked:
             to_holder, to_task = (end.detach() for end in socket.socketpair())
             stack.callback(protocol.close_all, (to_holder, to_task))
             holder = _fork(lambda: _run_init(spec, status, to_task), status, to_task)
-            inside = stack.enter_context(linux.closing(os.pidfd_open(holder)))
+            inside = stack.enter_context(linux.closing(linux.pidfd_open(holder)))
         task = _fork(lambda: _run(spec, status, inside, to_holder), status, inside, to_holder)
     return Forked(task, holder, ours)
 
@@ -91,7 +91,7 @@ def fork(spec: LaunchSpec, *, inside: int | None = None) -> Forked:
 @contextlib.contextmanager
 def _pid_namespace(inside: int | None) -> Iterator[None]:
     """Children forked meanwhile are born in that process's pid namespace, or in a new one."""
-    with linux.closing(os.pidfd_open(os.getpid())) as own:
+    with linux.closing(linux.pidfd_open(os.getpid())) as own:
         with attempting("make the task's namespaces", "The agent must run as root"):
             if inside is None:
                 linux.call("unshare", linux.CLONE_NEWPID)

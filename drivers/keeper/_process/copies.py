@@ -67,8 +67,8 @@ def _read_tokens(directory: str) -> dict[str, str]:
 
 
 def _kill(pid: int) -> None:
-    with linux.closing(os.pidfd_open(pid)) as pidfd:
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    with linux.closing(linux.pidfd_open(pid)) as pidfd:
+        linux.pidfd_send_signal(pidfd, signal.SIGKILL)
         poll = select.poll()
         poll.register(pidfd, select.POLLIN)
         poll.poll(_EXIT_TIMEOUT_MS)

@@ -38,7 +38,7 @@ class ProcessId(NamedTuple):
     def open(self) -> int | None:
         """Open a pidfd, unless the process has been reaped."""
         try:
-            pidfd = os.pidfd_open(self.pid)
+            pidfd = linux.pidfd_open(self.pid)
         except OSError:
             if self.exists():
                 raise

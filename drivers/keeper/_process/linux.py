@@ -32,6 +32,10 @@ CAPABILITIES = (
     *("wake_alarm", "block_suspend", "audit_read", "perfmon", "bpf", "checkpoint_restore"),
 )
 
+# Builds for old systems, such as conda's, lack these in `os` and `signal`, whatever their version.
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
+_MFD_CLOEXEC = 1
+
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 8
 _PIDFD_INFO = struct.Struct("Q52xi")  # The mask, and the wait status.
@@ -41,8 +45,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _FUNCTIONS = {
     name: getattr(_libc, name)
     for name in (
-        *("capset", "mount", "personality", "pivot_root", "prctl", "sched_setaffinity", "setns"),
-        *("syscall", "tee", "umount2", "unlockpt", "unshare"),
+        *("capset", "memfd_create", "mount", "personality", "pivot_root", "prctl"),
+        *("sched_setaffinity", "setns", "syscall", "tee", "umount2", "unlockpt", "unshare"),
     )
 }
 _FUNCTIONS["prctl"].argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
@@ -71,6 +75,18 @@ def closing(fd: int) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def pidfd_open(pid: int) -> int:
+    return call("syscall", _SYS_PIDFD_OPEN, pid, 0)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    call("syscall", _SYS_PIDFD_SEND_SIGNAL, pidfd, number, None, 0)
+
+
+def memfd_create(name: str) -> int:
+    return call("memfd_create", name, _MFD_CLOEXEC)
 
 
 def prctl(option: int, first: int, second: int = 0) -> int:

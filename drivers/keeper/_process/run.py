@@ -160,7 +160,7 @@ class KeptRun:
             logs=self._log_spec or None,
             parent=parent.id if parent else None,
         )
-        self._pidfd = os.pidfd_open(forked.task)
+        self._pidfd = linux.pidfd_open(forked.task)
         try:
             if parent:
                 journal.create(self.id)
@@ -270,7 +270,7 @@ class KeptRun:
     def signal(self, number: int) -> None:
         if self.is_running and self._pidfd is not None:
             with attempting("signal the task"), contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, number)
+                linux.pidfd_send_signal(self._pidfd, number)
 
     def capture(self, logs: Message, only: int | None, stream_fd: int, checkpoint_fd: int) -> None:
         facts = os.fstat(stream_fd)

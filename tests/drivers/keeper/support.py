@@ -16,6 +16,7 @@ import trio
 
 from corelet.cgroupslib import NO_CPUS, Limits, TaskCgroup
 from corelet.drivers import LogSpec, Program, TaskDirs, TaskRun
+from corelet.drivers.keeper._process import linux
 
 ENV = {"PATH": "/usr/bin:/bin"}
 AGENT = """
@@ -133,7 +134,7 @@ def status(pid):
 
 def has_ended(pid, *, timeout_s=30):
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = linux.pidfd_open(pid)
     except ProcessLookupError:
         return True
     try:

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from corelet.drivers.keeper._process import linux
 from corelet.drivers.keeper._process.fifo_stream import FifoStream, LinePlace, split_lines
 from corelet.drivers.keeper._process.logs import STREAMS, RotatedLog
 
@@ -35,7 +36,7 @@ def test_each_byte_is_logged_once_though_keepers_die(tmp_path, monkeypatch, only
     spec = {"directory": str(folder), "prefix": "t", "disabled": False}
     spec |= {"max_files": 1, "max_file_bytes": 1 << 20}
     os.mkfifo(tmp_path / "fifo")
-    fifo, checkpoint = os.open(tmp_path / "fifo", os.O_RDWR), os.memfd_create("checkpoint")
+    fifo, checkpoint = os.open(tmp_path / "fifo", os.O_RDWR), linux.memfd_create("checkpoint")
 
     def pump_with_a_new_keeper():
         logs = [RotatedLog(spec, stream) for stream in STREAMS]

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from corelet.drivers.keeper._process import linux
 from corelet.drivers.keeper._process.logs import STREAMS, RotatedLog
 from corelet.drivers.keeper._process.sources import (
     FifoSource,
@@ -119,7 +120,7 @@ def test_a_successor_logs_a_half_handled_chunk_once(tmp_path, monkeypatch, writt
     run = make_run(tmp_path, max_files=100, max_file_bytes=64)
     data = frame(2, b"error\n") + frame(1, numbers(100).encode())
     ours, engine = socket.socketpair()
-    with ours, engine, open(os.memfd_create("checkpoint")) as checkpoint:
+    with ours, engine, open(linux.memfd_create("checkpoint")) as checkpoint:
 
         @contextlib.contextmanager
         def source():

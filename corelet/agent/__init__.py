@@ -1,16 +1,13 @@
-"""Configuration, and the one place that wires the parts together."""
+"""Configuration, and the one place that wires the parts together.
+
+`run` and `doctor` have exports of their own, so that an agent does not load them.
+"""
 
 from collections.abc import Callable
 
 from corelet.agent._data_dir import DataDirError
 from corelet.agent.config._agent import AgentConfig, ConfigError, load_config
 from corelet.agent.config._client import ClientConfig
-from corelet.agent.doctor._checks import Finding, diagnose
-from corelet.agent.doctor._plugin_report import PluginRow, report_plugins
-from corelet.agent.run._job_files import check_job_files, explain
-from corelet.agent.run._obstacles import forbidden_tasks, obstacles_to_servers_job
-from corelet.agent.run._plan import plan_jobs
-from corelet.agent.run._session import run_jobs
 from corelet.cgroupslib import CgroupError
 from corelet.drivers import DriverError
 from corelet.jobspec import JobFileError

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from corelet.jobspec import hcl
+from corelet.jobspec._errors import JobFileError
 from corelet.jobspec._schema import LITERALS
 from corelet.jobspec.hcl import HclError, Located, Source
 from corelet.jobspec.reader._from_hcl import job_from_hcl
@@ -18,10 +19,6 @@ if TYPE_CHECKING:
     from corelet.model import Problem
 
 MAX_SHOWN_MISTAKES = 20
-
-
-class JobFileError(Exception):
-    """A job file cannot be read. The text says where, why, and what to do."""
 
 
 class JobFile:

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import trio
 
-from corelet.hooks.artifacts._settings import FetchError, over_limit
-from corelet.hooks.artifacts._unpack import MAX_DEPTH
+from corelet.hooks.artifacts._settings import MAX_DEPTH, FetchError, over_limit
 from corelet.hooks.storage._beneath import Beneath
 from corelet.model import quote
 

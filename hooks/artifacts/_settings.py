@@ -2,6 +2,8 @@
 
 import attrs
 
+MAX_DEPTH = 100  # Of folders.
+
 
 @attrs.frozen(kw_only=True)
 class ArtifactSettings:

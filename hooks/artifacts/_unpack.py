@@ -19,10 +19,8 @@ from typing import IO, Any
 import attrs
 import trio
 
-from corelet.hooks.artifacts._settings import ArtifactSettings, FetchError, over_limit
+from corelet.hooks.artifacts._settings import MAX_DEPTH, ArtifactSettings, FetchError, over_limit
 from corelet.model import ARCHIVES, quote
-
-MAX_DEPTH = 100
 
 _CHUNK_BYTES = 1 << 20
 _MAX_PATH_BYTES = 4096

@@ -2,7 +2,8 @@
 
 import pytest
 
-from corelet.agent import ClientConfig, check_job_files, plan_jobs
+from corelet.agent import ClientConfig
+from corelet.agent.run import check_job_files, plan_jobs
 from corelet.jobspec import JobFileError
 
 JOB = """

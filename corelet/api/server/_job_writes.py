@@ -22,7 +22,6 @@ from corelet.api.server._routing import (
 )
 from corelet.api.server._wire.jobs import plan_to_wire
 from corelet.errors import NotFoundError
-from corelet.jobspec import JobFileError, parse_job
 from corelet.model import InvalidError, Job, job_from_wire, job_to_wire, quote
 from corelet.scheduler import CommandResult, Dispatch, Force, ScalingEvent, SetStable, Submission
 
@@ -208,6 +207,8 @@ async def _parse(call: ApiCall) -> Response:
     refuse_if_set(HCLv1=body.hcl_v1)
 
     def parse() -> object:
+        from corelet.jobspec import JobFileError, parse_job  # Late, and here in a thread.
+
         try:
             file = parse_job(body.job_hcl, filename="input.hcl", var_text=body.variables)
         except JobFileError as error:

@@ -14,7 +14,7 @@ from corelet.cli.commands._options import agent_errors, config_paths, read_confi
 from corelet.terminal import one_line
 
 if TYPE_CHECKING:
-    from corelet.agent import Finding, PluginRow
+    from corelet.agent.doctor import Finding, PluginRow
 
 
 @command(loads_agent=True)
@@ -58,7 +58,7 @@ def doctor(configs: Sequence[Path], as_json: bool) -> int:
     Each thing is tried as this user, with this configuration, and then undone. The exit status is
     0 if all is well, 3 if jobs would run with less than they could have, and 1 if they would fail.
     """
-    from corelet.agent import diagnose
+    from corelet.agent.doctor import diagnose
 
     # What a plugin prints must not spoil the report.
     with agent_errors(), contextlib.redirect_stdout(sys.stderr):
@@ -88,7 +88,7 @@ def plugins(configs: Sequence[Path], as_json: bool) -> None:
     Each is tried as this user, with this configuration. For a running agent's own view, use
     `corelet node status`.
     """
-    from corelet.agent import report_plugins
+    from corelet.agent.doctor import report_plugins
 
     stdout, render = sys.stdout, _plugins_json if as_json else _plugins_table
     # What a plugin prints must not spoil the listing.

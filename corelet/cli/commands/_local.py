@@ -37,12 +37,12 @@ def run(
 
     Ctrl-C stops the tasks in order, and a second one kills them.
     """
-    from corelet import agent
+    from corelet.agent.run import check_job_files, run_jobs
 
     with agent_errors():
         config = _client_config(configs, cpus)
-        checked = agent.check_job_files(files, config, variables=variables, var_files=var_files)
-        return agent.run_jobs(checked, config)
+        checked = check_job_files(files, config, variables=variables, var_files=var_files)
+        return run_jobs(checked, config)
 
 
 @command(loads_agent=True)
@@ -63,15 +63,13 @@ def plan(
 
     They are placed in the order given. One that does not fit is part of the plan, not an error.
     """
-    from corelet import agent
+    from corelet.agent.run import check_job_files, plan_jobs
 
     with agent_errors():
         config = read_config(configs)
         client = config.client.for_one_user()
-        checked = agent.check_job_files(files, client, variables=variables, var_files=var_files)
-        result = agent.plan_jobs(
-            checked, client, preempting=config.scheduler.preempting, sysroot=sysroot
-        )
+        checked = check_job_files(files, client, variables=variables, var_files=var_files)
+        result = plan_jobs(checked, client, preempting=config.scheduler.preempting, sysroot=sysroot)
         print(result.to_json() if as_json else result.to_text(), flush=True)
 
 

@@ -50,21 +50,21 @@ def _validate_files(
     *,
     is_exact: bool,
 ) -> int:
-    from corelet import agent
+    from corelet.agent.run import check_job_files, explain, forbidden_tasks
 
     client, status = config.client if is_exact else config.client.for_one_user(), 0
-    checked = agent.check_job_files(
+    checked = check_job_files(
         files, client, variables=variables, var_files=var_files, is_joined=bool(config.cluster)
     )
     for path, job in zip(files, checked, strict=True):
-        problems = (*job.refusals, *(agent.forbidden_tasks(job.job, client) if is_exact else ()))
+        problems = (*job.refusals, *(forbidden_tasks(job.job, client) if is_exact else ()))
         if problems and is_exact:
-            warn(f"This agent would not run {path}:\n{agent.explain(job.file, problems)}")
+            warn(f"This agent would not run {path}:\n{explain(job.file, problems)}")
             status = 1
             continue
         if problems:
             warning = f"Warning: corelet would refuse to run {path}:\n"
-            warn(warning + agent.explain(job.file, problems))
+            warn(warning + explain(job.file, problems))
         say(f"{path} is a valid job")
     return status
 
@@ -82,10 +82,10 @@ def _validate_cluster(api: Api, config: "AgentConfig") -> int:
 
 
 def _obstacles(api: Api, job_id: str, config: "AgentConfig") -> Iterator[tuple[str, ...]]:
-    from corelet import agent
+    from corelet.agent.run import obstacles_to_servers_job
 
     if wire := api.get_if_any(f"job/{job_id}"):  # It may have been purged since it was listed.
-        for obstacle in dict.fromkeys(agent.obstacles_to_servers_job(wire, config)):
+        for obstacle in dict.fromkeys(obstacles_to_servers_job(wire, config)):
             yield wire["Namespace"], job_id, obstacle.group, obstacle.reason
 
 

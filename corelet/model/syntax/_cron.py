@@ -13,7 +13,7 @@ import zoneinfo
 from collections.abc import Iterator
 
 import attrs
-from cronsim import CronSim, CronSimError
+import cronsim
 
 from corelet.model._policies import SECOND, Periodic
 
@@ -55,7 +55,9 @@ class Cron:
         first = datetime.datetime.fromtimestamp(from_s, zone).year
         for year in self.years[bisect.bisect_left(self.years, first) :]:
             start_s = max(from_s, datetime.datetime(year, 1, 1, tzinfo=zone).timestamp())
-            for minute in CronSim(expression, datetime.datetime.fromtimestamp(start_s - 1, zone)):
+            for minute in cronsim.CronSim(
+                expression, datetime.datetime.fromtimestamp(start_s - 1, zone)
+            ):
                 if minute.year > year:
                     break
                 yield int(minute.timestamp())
@@ -77,17 +79,19 @@ def read_cron(text: str) -> Cron:
     if re.search("[0-9]W", day.upper()):
         raise ValueError("corelet does not support W, the nearest weekday; name days or use LW")
     try:
-        CronSim(f"0 0 * {month} *", _ANY_TIME)
-        seconds = CronSim(f"{second} {minute} {hour} {day} * {weekday}", _ANY_TIME).seconds
-    except (CronSimError, ValueError, AssertionError) as error:
-        field = str(error).removeprefix("Bad ") if isinstance(error, CronSimError) else "syntax"
+        cronsim.CronSim(f"0 0 * {month} *", _ANY_TIME)
+        seconds = cronsim.CronSim(f"{second} {minute} {hour} {day} * {weekday}", _ANY_TIME).seconds
+    except (cronsim.CronSimError, ValueError, AssertionError) as error:
+        field = (
+            str(error).removeprefix("Bad ") if isinstance(error, cronsim.CronSimError) else "syntax"
+        )
         raise ValueError(f"its {field} is wrong; {_FIELDS}") from None
     minutes = []
     days = [(day, weekday)] if "*" in (day, weekday) else [(day, "*"), ("*", weekday)]
     for day_field, weekday_field in days:
         expression = f"{minute} {hour} {day_field} {month} {weekday_field}"
-        with contextlib.suppress(CronSimError):  # February 30 is how people write "never".
-            CronSim(expression, _ANY_TIME)
+        with contextlib.suppress(cronsim.CronSimError):  # February 30 is how people write "never".
+            cronsim.CronSim(expression, _ANY_TIME)
             minutes.append(expression)
     return Cron(tuple(sorted(seconds)), tuple(minutes), _read_years(year))
 

@@ -1,0 +1,5 @@
+"""How reading a job file fails."""
+
+
+class JobFileError(Exception):
+    """A job file cannot be read. The text says where, why, and what to do."""

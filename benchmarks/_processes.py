@@ -61,12 +61,12 @@ def pss_mib(pids: Iterable[int]) -> float:
 
 def cpu_percent(pids: Collection[int], window_s: float) -> float:
     """Of one cpu."""
-    before = _cpu_seconds(pids)
+    before = cpu_seconds(pids)
     time.sleep(window_s)
-    return 100 * sum(end - before[pid] for pid, end in _cpu_seconds(before).items()) / window_s
+    return 100 * sum(end - before[pid] for pid, end in cpu_seconds(before).items()) / window_s
 
 
-def _cpu_seconds(pids: Iterable[int]) -> dict[int, float]:
+def cpu_seconds(pids: Iterable[int]) -> dict[int, float]:
     used = {}
     for pid in pids:
         with contextlib.suppress(OSError):

@@ -8,9 +8,10 @@ driver has to, a sibling's mount counts too, and nothing is saved.
 import contextlib
 import errno
 import itertools
+import math
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path, PurePosixPath
 
 import attrs
@@ -20,36 +21,66 @@ from corelet.cgroupslib import unescape_mount_path
 from corelet.hooks.storage._beneath import Beneath
 
 _Source = tuple[str, str]  # Of a mount: a file system's device, and a path from its root.
+_Place = tuple[str, str]  # Of a file: the id of the mount that it is on, and its path.
+
+_PAUSE_IN_SCANS = 20  # How long a scan waits for the one before, in that one's durations.
+_MAX_PAUSE_S = 0.25
 
 
 class FileWriter:
     """Writes a task's files: by a rename, or in place if the file is mounted on its own."""
 
     def __init__(self) -> None:
-        self._mounted: set[_Source] = set()
+        self._mounts = _Mounts({}, set())
         self._scanning = trio.Lock()
         self._order = itertools.count()
         self._scan_began = -1
+        self._scanned_for: Path | None = None
+        self._pause_ends_s = -math.inf
 
     async def write(
         self, into: Beneath, path: str, data: bytes, *, mode: int, uid: int = -1, gid: int = -1
     ) -> None:
         """Write the file durably, so that a record may say it is there. Raises `OSError`."""
         file = _File(into, path, data, mode, uid, gid)
-        source = await trio.to_thread.run_sync(file.source)
-        is_mounted = source is not None and source in await self._scan()
+        place = await trio.to_thread.run_sync(file.place)
+        is_mounted = place is not None and (await self._scan(into.root)).is_source(place)
         if not (is_mounted and await trio.to_thread.run_sync(file.overwrite)):
             await trio.to_thread.run_sync(file.replace)
 
-    async def _scan(self) -> set[_Source]:
-        """List what is mounted. Callers that arrive during a scan share the next one."""
+    async def _scan(self, root: Path) -> "_Mounts":
+        """List what is mounted. Callers that arrive before a scan begins share it.
+
+        One change is often written for many allocations, so a pause between scans gathers them.
+        A task's own files come one after another, and a pause would only hold them up.
+        """
         asked = next(self._order)
         async with self._scanning:
             if self._scan_began < asked:
-                began = next(self._order)
-                self._mounted = await trio.to_thread.run_sync(_mounted_sources)
-                self._scan_began = began
-        return self._mounted
+                if root != self._scanned_for:
+                    await trio.sleep_until(self._pause_ends_s)
+                began, began_s = next(self._order), trio.current_time()
+                self._mounts = await trio.to_thread.run_sync(_read_mounts)
+                self._scan_began, self._scanned_for, now_s = began, root, trio.current_time()
+                self._pause_ends_s = now_s + min(_PAUSE_IN_SCANS * (now_s - began_s), _MAX_PAUSE_S)
+        return self._mounts
+
+
+@attrs.frozen
+class _Mounts:
+    _own: Mapping[str, tuple[_Source, str]]  # Each one's source and mount point, by its id.
+    _sources: Set[_Source]  # Of every mount of every visible process.
+
+    def is_source(self, place: _Place) -> bool:
+        """Whether this file is what some mount shows."""
+        mount_id, path = place[0], PurePosixPath(place[1])
+        if mount_id not in self._own:
+            return False
+        (device, root), point = self._own[mount_id]
+        return (
+            path.is_relative_to(point)
+            and (device, str(root / path.relative_to(point))) in self._sources
+        )
 
 
 @attrs.frozen
@@ -63,18 +94,14 @@ class _File:
     _uid: int
     _gid: int
 
-    def source(self) -> _Source | None:
-        """Give what a mount of the present file would show as its source."""
+    def place(self) -> _Place | None:
+        """Say where the present file is, if there is one."""
         with self._present() as found:
             if found is None:
                 return None
-            path = Path(f"/proc/self/fd/{found}").readlink()
-            info = Path(f"/proc/self/fdinfo/{found}").read_text()
-        wanted = info.partition("mnt_id:")[2].split()[0]
-        for mount_id, (device, root), point in _mounts("self"):
-            if mount_id == wanted and path.is_relative_to(point):
-                return device, str(PurePosixPath(root, path.relative_to(point)))
-        return None
+            with open(f"/proc/self/fdinfo/{found}") as info:
+                mount_id = info.read().partition("mnt_id:")[2].split()[0]
+            return mount_id, os.readlink(f"/proc/self/fd/{found}")
 
     def overwrite(self) -> bool:
         """Write in place. Give False if the file is gone, or is a program that is running."""
@@ -124,8 +151,8 @@ class _File:
             os.close(found)
 
 
-def _mounted_sources() -> set[_Source]:
-    """Give the source of every mount of every visible process. Blocks."""
+def _read_mounts() -> _Mounts:
+    """Read the mounts of every visible process. Blocks."""
     sources, seen = set[_Source](), set[tuple[str, str]]()
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):  # It has ended.
@@ -136,7 +163,7 @@ def _mounted_sources() -> set[_Source]:
             if view not in seen:
                 sources.update(source for _, source, _ in _mounts(pid))
                 seen.add(view)
-    return sources
+    return _Mounts({id_: (source, point) for id_, source, point in _mounts("self")}, sources)
 
 
 def _mounts(pid: str) -> Iterator[tuple[str, _Source, str]]:

@@ -53,6 +53,10 @@ class TemplateDataSource(Protocol):
     async def watch(self, on_change: Callable[[], None]) -> None:
         """Call `on_change` at once, and whenever the data may have changed, until cancelled."""
 
+    def at_hand(self) -> Mapping[Query, Answer]:
+        """Give answers that are current now, and that need not be asked for to stay so."""
+        return {}
+
     def keep_only(self, queries: Set[Query]) -> None:
         """Stop following whatever only other queries need."""
         return

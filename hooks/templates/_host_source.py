@@ -74,6 +74,9 @@ class _HostServices(ServiceSource):
     def cache(self, name: str | None) -> dict[Query, Answer]:
         return self._caches.of(self._namespace)
 
+    def at_hand(self) -> Mapping[Query, Answer]:
+        return self._caches.of(self._namespace)
+
     def service_tags(self) -> dict[str, list[str]]:
         visible = (service for service in self._catalogue if service.namespace == self._namespace)
         return tags_by_service(visible)

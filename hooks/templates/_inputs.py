@@ -53,12 +53,19 @@ class TemplateInputs:
         except RenderError as error:
             return error.with_traceback(None)
 
+    def outcomes(self, queries: Iterable[Query]) -> list[Outcome]:
+        """Give each one's `outcome`, but far sooner where other tasks have asked the same."""
+        at_hand: dict[Query, Answer] = {}
+        for source in self.sources.values():
+            at_hand.update(source.at_hand())
+        return [at_hand.get(query) or self.outcome(query) for query in queries]
+
     def doubts(self, query: Query, earlier_digest: str) -> bool:
         """Whether the answer may have less than the earlier one only because of an outage."""
-        if is_unanswered(earlier_digest) or not (mark := earlier_digest.partition(" ")[2]):
+        if " " not in earlier_digest or is_unanswered(earlier_digest):
             return False
         source = self.sources.get(LOOKUPS[query[0]].source or "")
-        return source is not None and source.doubts(query, mark)
+        return source is not None and source.doubts(query, earlier_digest.partition(" ")[2])
 
     def keep_only(self, queries: Iterable[Query], *, are_all_known: bool) -> None:
         """A template that is held up may go on to ask for a credential, so none is dropped then."""

@@ -94,9 +94,8 @@ class Rendering:
         return _Rendered(answers=self._digests(), output=digest(data)), data
 
     def _know_earlier_queries(self) -> None:
-        room = _MAX_KNOWN_CHARS
-        for query, _ in self._earlier.answers:
-            outcome = self._inputs.outcome(query)
+        room, queries = _MAX_KNOWN_CHARS, [query for query, _ in self._earlier.answers]
+        for query, outcome in zip(queries, self._inputs.outcomes(queries), strict=True):
             if isinstance(outcome, Answer) and (room := room - len(outcome.json)) >= 0:
                 self._known[query] = outcome
 

@@ -157,14 +157,16 @@ class TaskTemplates:
         """Give the answers that have changed, or None if the template is not to be rendered yet."""
         if (found := self.rendered.get(template.dest_path)) is None:
             return ()
-        changed, is_awaiting = [], False
-        for count, (query, was) in enumerate(self._followed(template), 1):
-            if count % _QUERIES_PER_CHECKPOINT == 0:
+        changed, is_awaiting, followed = [], False, self._followed(template)
+        for start in range(0, len(followed), _QUERIES_PER_CHECKPOINT):
+            if start:
                 await trio.lowlevel.checkpoint()
-            now = digest_of(self.inputs.outcome(query))
-            is_awaiting |= now == ON_ITS_WAY
-            if now != was and has_changed(now, was):
-                changed.append((query, now))
+            some = followed[start : start + _QUERIES_PER_CHECKPOINT]
+            digests = map(digest_of, self.inputs.outcomes([query for query, _ in some]))
+            for (query, was), now in zip(some, digests, strict=True):
+                is_awaiting |= now == ON_ITS_WAY
+                if now != was and has_changed(now, was):
+                    changed.append((query, now))
         if is_awaiting or not (changed or found.is_in_doubt):
             return None
         return None if self._is_in_doubt_after_outage(template) else tuple(changed)

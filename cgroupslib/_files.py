@@ -122,37 +122,54 @@ def write_label(cgroup: Path, name: str, text: str) -> None:
         os.setxattr(cgroup, f"user.corelet.{name}", os.fsencode(text))
 
 
-def make(directory: Path) -> None:
+def make(directory: Path | str) -> None:
     """Create a cgroup if it is missing, and check that we may change it."""
-    with explained(f"create {directory}"):
-        directory.mkdir(exist_ok=True)
-    if not os.access(directory, os.W_OK):
-        raise CgroupError(f"cannot use {directory}: it is read-only, or another user's")
+    try:
+        os.mkdir(directory)
+    except OSError as error:
+        if not os.path.isdir(directory):
+            raise _explain(f"create {directory}", error) from error
+        if not os.access(directory, os.W_OK):
+            why = "it is read-only, or another user's"
+            raise CgroupError(f"cannot use {directory}: {why}") from None
 
 
 def children(directory: Path) -> list[Path]:
-    with contextlib.suppress(GoneError), explained(f"list {directory}"):
-        if directory.stat().st_nlink == 2:  # A leaf: spare the listing of its many files.
+    try:
+        return _children(directory)
+    except GoneError:
+        return []
+
+
+def _children(directory: Path) -> list[Path]:
+    try:
+        if os.stat(directory).st_nlink == 2:  # A leaf: spare the listing of its many files.
             return []
         with os.scandir(directory) as entries:
             names = sorted(entry.name for entry in entries if entry.is_dir())
-        return [directory / name for name in names]
-    return []
+    except OSError as error:
+        raise _explain(f"list {directory}", error) from error
+    return [directory / name for name in names]
 
 
 def subtree(directory: Path) -> list[Path]:
     """A cgroup and all below it, each before its children. Empty if it does not exist."""
-    found = [directory] if os.path.isdir(directory) else []
-    for cgroup in found:
-        found.extend(children(cgroup))
-    return found
+    try:
+        below = _children(directory)
+    except CgroupError as error:
+        if isinstance(error, GoneError) or not os.path.isdir(directory):
+            return []
+        raise
+    for cgroup in below:
+        below.extend(children(cgroup))
+    return [directory, *below]
 
 
 def pids_below(*directories: Path) -> list[int]:
     cgroups = [cgroup for top in directories for cgroup in subtree(top)]
     # A threaded cgroup refuses to list processes; its nearest ordinary ancestor lists them.
-    ordinary = (path for path in cgroups if read_if_present(path / "cgroup.type") != "threaded")
-    return read_ids(cgroup / "cgroup.procs" for cgroup in ordinary)
+    ordinary = (path for path in cgroups if read_if_present(f"{path}/cgroup.type") != "threaded")
+    return read_ids(f"{cgroup}/cgroup.procs" for cgroup in ordinary)
 
 
 def remove_subtree(directory: Path) -> None:

@@ -1,7 +1,7 @@
 """The interface of a backend, and the values that it is given."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -112,7 +112,7 @@ class Partitions(Protocol):
     Every method blocks, and is safe to repeat. `apply`, `audit`, `resize`, `prepare_lending`,
     `create`, `create_child`, `set_limits` and `remove` change the tree, so they must run one at a
     time; the others may run in any thread.
-    A backend remembers no task between calls, so a new instance can carry on from saved values.
+    A backend needs nothing from earlier calls, so a new instance can carry on from saved values.
     """
 
     @property
@@ -176,8 +176,8 @@ class Partitions(Protocol):
     def remove(self, task: TaskCgroup) -> None:
         """Remove an empty task cgroup and all below it."""
 
-    def existing(self) -> list[TaskCgroup]:
-        """The task cgroups that the kernel has now, with the cpus of those in `reserve`."""
+    def existing(self, but: Container[str] = ()) -> list[TaskCgroup]:
+        """The kernel's task cgroups, `but` those so named, with the cpus of those in `reserve`."""
 
     def pids(self, task: TaskCgroup) -> list[int]: ...
 

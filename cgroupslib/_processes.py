@@ -81,6 +81,8 @@ def within_own_cpuset(cpus: CpuSet) -> CpuSet:
             os.sched_setaffinity(0, cpus)
         return CpuSet.of(os.sched_getaffinity(0)) & cpus
 
+    if cpus <= CpuSet.of(os.sched_getaffinity(0)):
+        return cpus
     with ThreadPoolExecutor(1) as spare:
         return spare.submit(probe).result()
 

@@ -1,6 +1,7 @@
 """Reads the shape of a machine from sysfs. Only online cpus appear in it."""
 
 import errno
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,6 +10,8 @@ import attrs
 
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._partitions import CgroupError
+
+ONLINE_CPUS = "/sys/devices/system/cpu/online"
 
 
 @attrs.frozen(kw_only=True)
@@ -41,20 +44,21 @@ class Topology:
 def read_topology(root: Path = Path("/")) -> Topology:
     """Describe the machine whose sysfs is at `root`/sys."""
     try:
-        return _read_devices(root / "sys/devices")
+        return _read_devices(str(root / "sys/devices"))
     except (ValueError, OSError) as error:
         raise CgroupError(f"cannot read the cpu topology under {root}: {error}") from error
 
 
-def _read_devices(devices: Path) -> Topology:
-    online = devices / "system/cpu/online"
+def _read_devices(devices: str) -> Topology:
+    # Each audit does this. Making a `Path` for a file costs as much as reading it.
+    online = f"{devices}/system/cpu/online"
     cpus = CpuSet.parse(_text(online))
     if not cpus:
         raise ValueError(f"{online} is missing or empty. Check that sysfs is mounted there.")
-    directories = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in cpus}
+    directories = {cpu: f"{devices}/system/cpu/cpu{cpu}" for cpu in cpus}
 
     def numbers(name: str, *, unit: int = 1) -> dict[int, int]:
-        texts = {cpu: _text(directory / name) for cpu, directory in directories.items()}
+        texts = {cpu: _text(f"{directory}/{name}") for cpu, directory in directories.items()}
         return {cpu: int(text) // unit for cpu, text in texts.items() if text}
 
     sockets: dict[int, CpuSet] = {}
@@ -64,17 +68,17 @@ def _read_devices(devices: Path) -> Topology:
         sockets[socket] = sockets.get(socket, NO_CPUS) | CpuSet.of([cpu])
 
     siblings = (
-        _cpus(directory / "topology", "thread_siblings_list", "thread_siblings") | CpuSet.of([cpu])
+        _cpus(f"{directory}/topology", "thread_siblings_list", "thread_siblings") | CpuSet.of([cpu])
         for cpu, directory in directories.items()
     )
     capacity = numbers("cpu_capacity")
     max_mhz = numbers("cpufreq/cpuinfo_max_freq", unit=1000)
-    atoms = CpuSet.parse(_text(devices / "cpu_atom/cpus")) & cpus
+    atoms = CpuSet.parse(_text(f"{devices}/cpu_atom/cpus")) & cpus
     return Topology(
         cpus=cpus,
         cores=_disjoint(cpus, siblings),
         sockets=dict(sorted(sockets.items())),
-        nodes=_read_nodes(devices / "system/node", cpus),
+        nodes=_read_nodes(f"{devices}/system/node", cpus),
         l3_groups=_disjoint(cpus, _l3_caches(directories.values())),
         capacity=capacity,
         max_mhz=max_mhz,
@@ -89,10 +93,11 @@ def _slow_cpus(speeds: Mapping[int, int]) -> CpuSet:
     return CpuSet.of(cpu for cpu, speed in speeds.items() if speed < threshold)
 
 
-def _l3_caches(cpu_directories: Iterable[Path]) -> Iterator[CpuSet]:
+def _l3_caches(cpu_directories: Iterable[str]) -> Iterator[CpuSet]:
     for directory in cpu_directories:
-        for cache in directory.glob("cache/index*"):
-            if _text(cache / "level") == "3":
+        for index in _numbered(f"{directory}/cache", "index"):
+            cache = f"{directory}/cache/index{index}"
+            if _text(f"{cache}/level") == "3":
                 yield _cpus(cache, "shared_cpu_list", "shared_cpu_map")
 
 
@@ -105,14 +110,14 @@ def _disjoint(online: CpuSet, groups: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
     return tuple(found)
 
 
-def _read_nodes(directory: Path, online: CpuSet) -> dict[int, NumaNode]:
-    ids = sorted(int(path.name.removeprefix("node")) for path in directory.glob("node[0-9]*"))
+def _read_nodes(directory: str, online: CpuSet) -> dict[int, NumaNode]:
+    ids = _numbered(directory, "node")
     nodes = {}
     for id_ in ids:
-        node = directory / f"node{id_}"
-        total = re.search(r"MemTotal:\s*(\d+) kB", _text(node / "meminfo"))
+        node = f"{directory}/node{id_}"
+        total = re.search(r"MemTotal:\s*(\d+) kB", _text(f"{node}/meminfo"))
         # The row has no ids: it lists the online nodes in order.
-        row = [int(distance) for distance in _text(node / "distance").split()]
+        row = [int(distance) for distance in _text(f"{node}/distance").split()]
         nodes[id_] = NumaNode(
             cpus=_cpus(node, "cpulist", "cpumap") & online,
             memory_bytes=int(total[1]) * 1024 if total else None,
@@ -121,16 +126,27 @@ def _read_nodes(directory: Path, online: CpuSet) -> dict[int, NumaNode]:
     return nodes
 
 
-def _cpus(directory: Path, list_name: str, mask_name: str) -> CpuSet:
-    if listed := _text(directory / list_name):
+def _cpus(directory: str, list_name: str, mask_name: str) -> CpuSet:
+    if listed := _text(f"{directory}/{list_name}"):
         return CpuSet.parse(listed)
-    return CpuSet(int(_text(directory / mask_name).replace(",", "") or "0", 16))
+    return CpuSet(int(_text(f"{directory}/{mask_name}").replace(",", "") or "0", 16))
 
 
-def _text(path: Path) -> str:
+def _numbered(directory: str, prefix: str) -> list[int]:
+    """The numbers of the entries that are named `prefix` and a number."""
+    try:
+        names = os.listdir(directory)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    numbers = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+    return sorted(int(number) for number in numbers if number.isdigit())
+
+
+def _text(path: str) -> str:
     """A file's value, or "" if this machine has none. Some kernels end it with a NUL."""
     try:
-        return path.read_text().strip("\0 \r\n")
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode().strip("\0 \r\n")
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE):  # That says nothing of the machine.
             raise

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from corelet.cgroupslib._cpuset import CpuSet
 from corelet.cgroupslib._findings import Drift, Shortfall
@@ -78,7 +78,7 @@ class AffinityPartitions:
     def tear_down(self) -> None:
         """There is no tree to remove."""
 
-    def existing(self) -> list[TaskCgroup]:
+    def existing(self, but: Container[str] = ()) -> list[TaskCgroup]:
         return []
 
     def pids(self, task: TaskCgroup) -> list[int]:

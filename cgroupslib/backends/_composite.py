@@ -1,7 +1,7 @@
 """Combines several backends into one `Partitions`, each with some of the tasks."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from operator import attrgetter
 
 from corelet.cgroupslib._cpuset import CpuSet
@@ -54,8 +54,8 @@ class CompositePartitions(abc.ABC):
     def remove(self, task: TaskCgroup) -> None:
         self._backend_of(task).remove(task)
 
-    def existing(self) -> list[TaskCgroup]:
-        return self._main.existing()
+    def existing(self, but: Container[str] = ()) -> list[TaskCgroup]:
+        return self._main.existing(but)
 
     def pids(self, task: TaskCgroup) -> list[int]:
         return self._backend_of(task).pids(task)

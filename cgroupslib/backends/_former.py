@@ -7,7 +7,7 @@ present one lends, too: idle priority counts among a cgroup's siblings, and not 
 
 import contextlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 import attrs
@@ -169,10 +169,9 @@ class WithFormerTrees(CompositePartitions):
         super().remove(task)
         self._former.remove_empty()
 
-    def existing(self) -> list[TaskCgroup]:
-        return [
-            task for backend in (self._main, *self._former.trees) for task in backend.existing()
-        ]
+    def existing(self, but: Container[str] = ()) -> list[TaskCgroup]:
+        backends = (self._main, *self._former.trees)
+        return [task for backend in backends for task in backend.existing(but)]
 
     def tear_down(self) -> None:
         self._main.tear_down()

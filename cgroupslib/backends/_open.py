@@ -32,16 +32,18 @@ from corelet.cgroupslib.backends._v2 import V2Partitions
 _SYSTEM_SLICES = ("system", "user", "machine")
 
 
-def own_cpus(topology: Topology, parent: str | None) -> CpuSet:
+def own_cpus(topology: Topology, *parents: str | None) -> CpuSet:
     """The cpus that are online and in this process's cpuset.
 
-    Those that the `host` level has taken from this process still count: for `parent` if that is
-    given, or else for any corelet.
+    Those that the `host` level has taken from this process still count: for these `parents`, where
+    None stands for any corelet's.
     """
     ours = within_own_cpuset(topology.cpus)
-    if top := _true_root(read_layout()):
-        for reserve in flat_reserves(top, parent and Path(parent).name):
-            ours |= files.read_cpus_if_present(reserve / "cpuset.cpus") & topology.cpus
+    # The layout comes from the list of mounts, to which each task adds.
+    if ours != topology.cpus and (top := _true_root(read_layout())):
+        for parent in parents:
+            for reserve in flat_reserves(top, parent and Path(parent).name):
+                ours |= files.read_cpus_if_present(reserve / "cpuset.cpus") & topology.cpus
     return ours
 
 
@@ -53,7 +55,7 @@ def usable_cpus(
     former_parents: Iterable[str] = (),
 ) -> CpuSet:
     """Those of `own_cpus` that are `allowed` (if that is given). There must be one."""
-    ours = CpuSet.union(own_cpus(topology, name) for name in (parent, *former_parents))
+    ours = own_cpus(topology, parent, *former_parents)
     usable = ours if allowed is None else ours & allowed
     if not usable:
         configured = "" if allowed is None else f", but the configuration allows {_cpus(allowed)}"

@@ -21,6 +21,7 @@ from corelet.cgroupslib._partitions import (
     allowed_cpus,
 )
 from corelet.cgroupslib._processes import masks_of, set_mask
+from corelet.cgroupslib._topology import ONLINE_CPUS
 from corelet.cgroupslib.backends._task_rules import borrow_beside
 
 # Each cgroup with the cpus that it should have, parents first.
@@ -114,17 +115,17 @@ class Sides(abc.ABC):
 
     def _targets(self, split: Split, tasks: Sequence[TaskCgroup]) -> tuple[list[Targets], Targets]:
         """The targets of `share` and of `borrow`, if that exists, and then those of `reserve`."""
-        known = {self._directory(task): allowed_cpus(task, split) for task in tasks if task.path}
+        known = {f"{self._top}{task.path}": allowed_cpus(task, split) for task in tasks}
         shared, reserve = [[(self._share, split.share)]], [(self._reserve, split.reserve)]
         if self._borrow.exists():
             shared.append([(self._borrow, split.borrow)])
         for targets in shared:
             side, side_cpus = targets[0]
             for directory in files.children(side):
-                cpus = known.get(directory, side_cpus)
+                cpus = known.get(str(directory), side_cpus)
                 targets += [(cgroup, cpus) for cgroup in files.subtree(directory)]
         for directory in files.children(self._reserve):
-            cpus = known[directory] if directory in known else self._written(directory)
+            cpus = known[str(directory)] if str(directory) in known else self._written(directory)
             if not files.pids_below(directory):
                 cpus &= split.reserve
             reserve += [(cgroup, cpus) for cgroup in files.subtree(directory)]
@@ -160,8 +161,10 @@ class Sides(abc.ABC):
 
     def _recall_threads(self, targets: Targets) -> list[Drift]:
         """Move each thread that was forked during a change, and kept the mask from before it."""
-        found = []
+        found, online = [], files.read_cpus_if_present(ONLINE_CPUS)
         for cgroup, cpus in targets:
+            if online and online <= cpus:  # No mask can be wider.
+                continue
             for thread, mask in masks_of(files.read_ids([f"{cgroup}/{self.threads_file}"])):
                 if not mask <= cpus:
                     # The kernel trims this to the cpuset. It would remember a narrower request.
@@ -171,7 +174,7 @@ class Sides(abc.ABC):
         return found
 
     def _written(self, cgroup: Path) -> CpuSet:
-        return files.read_cpus_if_present(cgroup / "cpuset.cpus")
+        return files.read_cpus_if_present(f"{cgroup}/cpuset.cpus")
 
     def _effective(self, cgroup: Path) -> CpuSet:
         return files.read_cpus(f"{cgroup}/{self.effective_file}")

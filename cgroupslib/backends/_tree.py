@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -33,6 +33,7 @@ from corelet.cgroupslib.backends._settings import (
 )
 from corelet.cgroupslib.backends._sides import Sides, Targets
 from corelet.cgroupslib.backends._task_rules import check_fits, check_name
+from corelet.cgroupslib.backends._unwritten import UnwrittenLimits
 
 
 class CgroupTree(Sides):
@@ -51,6 +52,7 @@ class CgroupTree(Sides):
         self._outer = parent.parent if is_inside else None
         self._above = (self._outer, self._parent) if self._outer else (self._parent,)  # Top down.
         self.parents: tuple[str, ...] = (f"/{parent.relative_to(top)}",)
+        self._unwritten = UnwrittenLimits()
 
     @property
     def trees(self) -> tuple[Path, ...]:
@@ -210,17 +212,23 @@ class CgroupTree(Sides):
             write=self._set_mems,
         )
         found += [self._drift(cgroup, description) for cgroup, description in repaired.items()]
+        self._unwritten.begin_audit()
         for task in tasks:
-            if task.path and task.name in limits:
-                found += self._repair_limits(task, limits[task.name])
+            wanted = limits.get(task.name)
+            if task.path and wanted and not self._unwritten.is_settled(task, wanted):
+                found += self._repair_limits(task, wanted)
         return found + repair_settings(self._tree_settings(), self._write_setting, None)
 
     def _repair_limits(self, task: TaskCgroup, limits: Limits) -> list[Drift]:
-        found = repair_settings(self._task_settings(task, limits), self._write_setting, task.name)
+        settings, pages = self._task_settings(task, limits), {}
         if limits.huge_pages:
             cgroup, is_v1 = self._in("hugetlb", task), self.backend == "v1"
-            settings = huge_page_settings(cgroup, limits.huge_pages, is_v1=is_v1)
-            found += repair_settings(settings, files.write, task.name)
+            pages = huge_page_settings(cgroup, limits.huge_pages, is_v1=is_v1)
+        is_watched = self._unwritten.watch(task, (*settings, *pages))
+        found = repair_settings(settings, self._write_setting, task.name)
+        found += repair_settings(pages, files.write, task.name)
+        if is_watched and not found:
+            self._unwritten.settle(task, limits)
         return found
 
     def _in(self, controller: str, task: TaskCgroup) -> Path:
@@ -230,6 +238,8 @@ class CgroupTree(Sides):
     def _wanted_mems(self, targets: Targets, tasks: Sequence[TaskCgroup]) -> dict[Path, CpuSet]:
         """Each cgroup's memory nodes. The parent keeps the operator's, plus those of its tasks."""
         present = files.read_cpus(self._top / self.effective_mems_file)
+        if len(present) == 1:  # No cgroup can have other nodes.
+            return {}
         bound = {
             self._directory(task): task.mems & present for task in tasks if task.path and task.mems
         }
@@ -287,6 +297,7 @@ class CgroupTree(Sides):
 
     def remove(self, task: TaskCgroup) -> None:
         self._remove_unused(self._directory(task))
+        self._unwritten.forget(task)
 
     def _remove_unused(self, *directories: Path) -> None:
         for directory in directories:
@@ -295,9 +306,11 @@ class CgroupTree(Sides):
         for directory in directories:
             self._remove(directory)
 
-    def existing(self) -> list[TaskCgroup]:
-        shared = files.children(self._share) + files.children(self._borrow)
-        owners = files.children(self._reserve)
+    def existing(self, but: Container[str] = ()) -> list[TaskCgroup]:
+        def new_in(side: Path) -> list[Path]:
+            return [child for child in files.children(side) if self._name_of(child) not in but]
+
+        shared, owners = new_in(self._share) + new_in(self._borrow), new_in(self._reserve)
         found = [self._locate(directory, NO_CPUS) for directory in shared]
         return found + [self._locate(directory, self._owned_by(directory)) for directory in owners]
 

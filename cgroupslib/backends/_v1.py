@@ -104,12 +104,14 @@ class V1Partitions(CgroupTree):
         return top / self._directory(task).relative_to(self._top)
 
     def _make_task(self, task: TaskCgroup, limits: Limits, cpus: CpuSet) -> None:
+        cpuset = self._directory(task)
+        _make_cpuset(cpuset)  # First, so that `existing` shows a failure.
         for directory in task.directories:
-            files.make(Path(directory))
-        _make_cpuset(self._directory(task))
-        self._update(self._directory(task), cpus)
+            if directory != str(cpuset):
+                files.make(directory)
+        self._update(cpuset, cpus)
         if task.mems:
-            files.write(self._directory(task) / "cpuset.mems", task.mems)
+            files.write(cpuset / "cpuset.mems", task.mems)
         write_settings(self._task_settings(task, limits), self._write_setting)
 
     def _task_settings(self, task: TaskCgroup, limits: Limits) -> Settings:
@@ -169,7 +171,7 @@ class V1Partitions(CgroupTree):
         too_wide = []
         for cgroup, cpus in targets:
             with contextlib.suppress(files.GoneError):
-                current = files.read_cpus(cgroup / "cpuset.cpus")
+                current = files.read_cpus(f"{cgroup}/cpuset.cpus")
                 if not cpus <= current:
                     self._set_cpus(cgroup, current | cpus)
                 if not current <= cpus:
@@ -202,8 +204,9 @@ class V1Partitions(CgroupTree):
 
     def _remove(self, directory: Path) -> None:
         # runc makes the path in every hierarchy. Ours goes last, so `existing` shows a failure.
+        place = directory.relative_to(self._top)
         for top in sorted(self._layout.tops, key=lambda top: top == self._top):
-            copy = top / directory.relative_to(self._top)
+            copy = top / place
             foreign = directory in self._above and files.children(copy)
             if not foreign and os.access(copy.parent, os.W_OK):
                 files.remove_subtree(copy)
@@ -278,8 +281,8 @@ def _keeps_soft_limits(cgroup: Path) -> bool:
 def _make_cpuset(cgroup: Path) -> None:
     """Make a cpuset with its parent's memory nodes. Nothing can join one that has none."""
     files.make(cgroup)
-    nodes = files.read(cgroup.parent / "cpuset.mems")
-    if files.read(cgroup / "cpuset.mems") != nodes:
+    nodes = files.read(f"{cgroup.parent}/cpuset.mems")
+    if files.read(f"{cgroup}/cpuset.mems") != nodes:
         files.write(cgroup / "cpuset.mems", nodes)
 
 

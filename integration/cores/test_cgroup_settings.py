@@ -1,12 +1,18 @@
 """The numbers that corelet writes to cgroups, and the audit of them, against the real kernel."""
 
+import contextlib
+import errno
+import gc
 import os
 import sys
 from pathlib import Path
 
+import attrs
+import inotify_simple
 import pytest
 
 from corelet.cgroupslib import NO_CPUS, Drift, Limits
+from corelet.cgroupslib import _files as files
 from corelet.cgroupslib.backends import _v1
 from integration.cores.test_partitions import cgroups, masks, parent, run
 
@@ -65,6 +71,66 @@ def test_the_audit_puts_back_every_limit(cgroups, limits):
     assert audit(cgroups, limits) == []
 
 
+def limits_read_by_an_audit(cgroups, limits, monkeypatch):
+    """The tasks whose limits it reads. It must find nothing."""
+    paths, read = [], files.read
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "read", lambda path: paths.append(str(path)) or read(path))
+        assert audit(cgroups, limits) == []
+    return [task for task in cgroups.tasks if str(cgroups.file_of(task, "pids.max")) in paths]
+
+
+def test_an_audit_reads_only_the_limits_that_may_have_changed(cgroups, monkeypatch):
+    only_on(cgroups, "v1", "v2")  # systemd writes when it likes.
+    first, second = (cgroups.create(limits=LIMITED) for _ in range(2))
+    assert limits_read_by_an_audit(cgroups, LIMITED, monkeypatch) == [first, second]
+    assert limits_read_by_an_audit(cgroups, LIMITED, monkeypatch) == []
+    cgroups.file_of(second, "pids.max").write_text("50")
+    assert limits_read_by_an_audit(cgroups, LIMITED, monkeypatch) == [second]
+    findings = audit(cgroups, attrs.evolve(LIMITED, pids=60))
+    assert [finding.run_id for finding in findings] == [first.name, second.name]
+
+
+@pytest.mark.parametrize("call", ["__init__", "add_watch"])
+def test_limits_that_cannot_be_watched_are_read_every_time(cgroups, monkeypatch, call):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(inotify_simple.INotify, call, refuse)
+    task = cgroups.create(limits=LIMITED)
+    assert audit(cgroups, LIMITED) == []
+    cgroups.file_of(task, "pids.max").write_text("7")
+    assert [finding.run_id for finding in audit(cgroups, LIMITED)] == [task.name]
+
+
+def test_a_cgroup_that_another_program_made_afresh_gets_its_limits_again(cgroups):
+    only_on(cgroups, "v1")
+    fork_limit = cgroups.file_of(cgroups.create(limits=LIMITED), "pids.max")
+    assert audit(cgroups, LIMITED) == []
+    fork_limit.parent.rmdir()
+    fork_limit.parent.mkdir()
+    assert len(audit(cgroups, LIMITED)) == 1
+    assert fork_limit.read_text() == "50\n"
+
+
+def test_a_removed_task_leaves_no_watch(cgroups):
+    def count_watches():
+        count = 0
+        for info in Path("/proc/self/fdinfo").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                count += info.read_text().count("inotify wd:")
+        return count
+
+    gc.collect()  # Earlier tests' backends have watches too.
+    cgroups.create(limits=LIMITED)
+    audit(cgroups, LIMITED)
+    before, task = count_watches(), cgroups.create(limits=LIMITED)
+    audit(cgroups, LIMITED)
+    assert count_watches() > before
+    cgroups.end(task)
+    assert count_watches() == before
+
+
 def test_a_limit_that_the_kernel_rounds_is_no_difference(cgroups):
     limits = Limits(cpu_mhz=10**7, memory_mb=2**43, memory_max_mb=2**43 + 1)
     cgroups.create(limits=limits)
@@ -94,6 +160,8 @@ def test_a_repair_that_is_refused_is_told_and_holds_up_no_other(cgroups):
         in findings[0].description
     )
     assert cgroups.file_of(task, "pids.max").read_text() == "50\n"
+    for _ in range(2):
+        assert "and stays so" in audit(cgroups, limits)[0].description
 
 
 def test_an_audit_does_not_let_a_task_fork_while_it_is_killed(cgroups, monkeypatch):
@@ -126,6 +194,7 @@ def test_the_audit_puts_back_controllers_and_what_was_lost_with_them(cgroups):
     cgroups.reserve(cgroups.usable)
     task = cgroups.create(reserved=cgroups.high, limits=LIMITED)
     process = cgroups.spawn(task)
+    assert audit(cgroups, LIMITED) == []
     (cgroups.cpuset_of(task).parent / "cgroup.subtree_control").write_text("-cpuset -memory")
     assert "subtree_control had lost cpuset, memory" in audit(cgroups, LIMITED)[0].description
     assert cgroups.file_of(task, "memory.max").read_text() == f"{128 * MIB}\n"

@@ -148,8 +148,8 @@ class CpuManagerState:
 
     async def find_unrecorded_cgroups(self) -> None:
         """Take note of the cgroups that have appeared in our trees since the restore."""
-        for cgroup in await self._blocking(self._partitions.existing):
-            if cgroup.name not in self.run_cgroups:
+        for cgroup in await self._blocking(self._partitions.existing, self.run_cgroups):
+            if cgroup.name not in self.run_cgroups:  # Two trees may each have one of this name.
                 run = self.run_cgroups[cgroup.name] = RunCgroup.unrecorded(cgroup)
                 self._unclaimed.add(run.alloc_id)
                 if run.is_shared and self.ledger.split.share:

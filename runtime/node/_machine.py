@@ -63,7 +63,7 @@ class MachineMonitor:
     def read_usable_cpus(self) -> CpuSet:
         self._earlier, self.topology = self.topology, read_topology()
         try:
-            ours = CpuSet.union(own_cpus(self.topology, parent) for parent in self._parents())
+            ours = own_cpus(self.topology, *self._parents())
             cpus = ours & self._allowed(self.topology.cpus)
         except OSError as error:
             raise CgroupError(f"cannot find the cpus to use: {error}") from error

@@ -1,10 +1,11 @@
 import errno
+import io
 import json
 from pathlib import Path
 
 import pytest
 
-from corelet.cgroupslib import CgroupError, CpuSet, NumaNode, read_topology
+from corelet.cgroupslib import CgroupError, CpuSet, NumaNode, _topology, read_topology
 from tests.support import reference_files
 
 cpus = CpuSet.parse
@@ -98,11 +99,11 @@ def test_an_unreadable_sysfs_is_named(tmp_path, files, cause):
 
 
 def test_a_lack_of_descriptors_is_not_a_machine_without_siblings(tmp_path, monkeypatch):
-    def read_text(path):
-        if path.name != "online":
+    def open_file(path, *arguments, **options):
+        if Path(path).name != "online":
             raise OSError(errno.EMFILE, "Too many open files")
-        return "0-1"
+        return io.BytesIO(b"0-1")
 
-    monkeypatch.setattr(Path, "read_text", read_text)
+    monkeypatch.setattr(_topology, "open", open_file, raising=False)
     with pytest.raises(CgroupError, match="Too many open files"):
         read_topology(tmp_path)

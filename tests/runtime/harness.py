@@ -178,8 +178,8 @@ class FakePartitions:
         assert not self.pids(task)
         self.cgroups.pop(task.name, None)
 
-    def existing(self):
-        return list(self.cgroups.values())
+    def existing(self, but=()):
+        return [task for task in self.cgroups.values() if task.name not in but]
 
     def pids(self, task):
         return [NO_SUCH_PID] if task.name in {*self.world.processes, *self.squatters} else []

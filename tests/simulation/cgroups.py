@@ -211,8 +211,9 @@ class Cgroups:
             del self._world.tree_of(task.path).cgroups[task.path]
             self._world.wake()
 
-    def existing(self):
-        return list(self._tree.cgroups.values()) if self.is_present() else []
+    def existing(self, but=()):
+        tasks = self._tree.cgroups.values() if self.is_present() else ()
+        return [task for task in tasks if task.name not in but]
 
     def pids(self, task):
         return [_NO_SUCH_PID for _ in self._inside(task)]

@@ -33,6 +33,7 @@ from corelet.cgroupslib._partitions import (
     allowed_cpus,
     hard_limit_mb,
 )
+from corelet.cgroupslib._pidfd import pidfd_open, pidfd_send_signal
 from corelet.cgroupslib._process_finder import read_process
 from corelet.cgroupslib._processes import confine_process, default_pids_limit, ticks_since_boot
 from corelet.cgroupslib._resize import (

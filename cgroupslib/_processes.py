@@ -12,6 +12,7 @@ from pathlib import Path
 from corelet.cgroupslib._cpuset import CpuSet
 from corelet.cgroupslib._files import explained, read_number
 from corelet.cgroupslib._partitions import CgroupError
+from corelet.cgroupslib._pidfd import pidfd_open, pidfd_send_signal
 
 # A thread born during a pass may inherit the old mask, so passes repeat until one changes
 # nothing. Only a process that keeps undoing our work uses them all.
@@ -95,7 +96,7 @@ def open_pidfds(pids: Iterable[int]) -> Iterator[dict[int, int]]:
         for pid in pids:
             # The pid of a process that is being reaped gives ENOENT or EINVAL on some kernels.
             try:
-                pidfds[pid] = os.pidfd_open(pid)
+                pidfds[pid] = pidfd_open(pid)
             except OSError as error:
                 if os.path.exists(f"/proc/{pid}/ns/pid"):
                     raise CgroupError(f"cannot watch process {pid}: {error.strerror}") from error
@@ -108,7 +109,7 @@ def open_pidfds(pids: Iterable[int]) -> Iterator[dict[int, int]]:
 def send(pidfd: int, number: signal.Signals) -> bool:
     """Send a signal. Gives False if the process is gone, or is another user's."""
     try:
-        signal.pidfd_send_signal(pidfd, number)
+        pidfd_send_signal(pidfd, number)
     except (ProcessLookupError, PermissionError):
         return False
     return True

@@ -59,4 +59,6 @@ def _mount(row: list[str]) -> Mount:
 
 
 def unescape_mount_path(field: str) -> str:
+    if "\\" not in field:  # Nearly always, and a host has a mount or more for each task.
+        return field
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

@@ -164,6 +164,7 @@ async def test_checksums(fetch, server, checksum):
         ({"null": {"type": tarfile.CHRTYPE}}, "a device"),
         ({"d/" * 101 + "x": b""}, "folders deep"),
         ({"x" * (2 << 20): b""}, "header is too large"),
+        ({"first": b"text", "x" * (2 << 20): b""}, "header is too large"),
     ],
 )
 async def test_no_archive_reaches_outside(fetch, server, tmp_path, entries, why):

@@ -3,4 +3,5 @@
 from corelet.concurrency._backoff import Backoff
 from corelet.concurrency._call_queue import CallQueue
 from corelet.concurrency._changes import Changes, Wakeup
+from corelet.concurrency._mailbox import Mailbox
 from corelet.concurrency._supervision import keep_running

@@ -1,14 +1,12 @@
 """The actor that owns one allocation: it feeds the state machine and carries out its effects."""
 
-import contextlib
-import math
 from collections.abc import Awaitable, Callable, Mapping
 
 import attrs
 import structlog
 import trio
 
-from corelet.concurrency import Backoff, Changes, keep_running
+from corelet.concurrency import Backoff, Changes, Mailbox, keep_running
 from corelet.hooks import AllocSetup, TaskControl
 from corelet.model import Allocation, AllocHealth, AllocStatus, EventType, TaskState
 from corelet.runtime.cores._reports import CpuEvent
@@ -58,7 +56,7 @@ class AllocRunner:
         records = {name: runner.record for name, runner in self.tasks.items()}
         self._state = attrs.evolve(self._state, tasks=records)
         self.status = machine.status_of(self._state)
-        self._send, self._mailbox = trio.open_memory_channel[_Message](math.inf)
+        self._mailbox = Mailbox[_Message]()
         self._stage_scope = trio.CancelScope()  # Around the `prerun` or `prekill` hooks.
         self._background = BackgroundHooks(context.alloc_hooks, self, self._guard)
         self._changes = Changes()
@@ -106,8 +104,7 @@ class AllocRunner:
 
     async def restart(self, tasks: frozenset[str]) -> None:
         """Restart these tasks. Returns once the request is staged in the store."""
-        with contextlib.suppress(trio.ClosedResourceError):
-            self._send.send_nowait((machine.Restart(tasks), handled := trio.Event()))
+        if self._mailbox.send((machine.Restart(tasks), handled := trio.Event())):
             await handled.wait()
 
     def destroy(self) -> None:
@@ -125,8 +122,8 @@ class AllocRunner:
             elif self._context.assignment_of(self._id):
                 # It ended with a run that could not be cleaned up, which its runner now tries.
                 await self._context.cores.release(self._id)
-            self._send.close()
-            async for message in self._mailbox:
+            self._mailbox.close()
+            while message := await self._mailbox.receive():
                 self._step(*message)
             for runner in self.tasks.values():
                 runner.close()
@@ -139,16 +136,13 @@ class AllocRunner:
         self._context.store.stage(machine.PROGRESS, self._id, None)
 
     async def _run_to_the_end(self) -> None:
-        async with trio.open_nursery() as resizing:
-            if self._resizer:
+        if self._resizer is None:
+            await self._step_until_postrun()
+        else:
+            async with trio.open_nursery() as resizing:
                 resizing.start_soon(keep_running, "the resizing of tasks", self._resizer.serve)
-            while self._state.stage != "postrun":
-                input_, handled = await self._mailbox.receive()
-                self._step(input_, handled)
-                self._publish()
-                if self._resizer and not isinstance(input_, machine.Resized):
-                    self._resizer.wakeup.set()
-            resizing.cancel_scope.cancel()
+                await self._step_until_postrun()
+                resizing.cancel_scope.cancel()
         self._background.cancel()
         await run_final_hooks(self._context.alloc_hooks, "postrun", self.setup)
         self._step("hooks-returned")
@@ -158,9 +152,19 @@ class AllocRunner:
             if state.failed:
                 log.warning("a task failed", alloc=alloc_name, task=name, why=_why_failed(state))
 
+    async def _step_until_postrun(self) -> None:
+        while self._state.stage != "postrun":
+            message = await self._mailbox.receive()
+            assert message is not None
+            self._step(*message)
+            if self._mailbox.is_empty:  # Nobody else could have seen the statuses in between.
+                self._publish()
+            if self._resizer and not isinstance(message[0], machine.Resized):
+                self._resizer.wakeup.set()
+        self._publish()
+
     def _post(self, input_: machine.AllocInput) -> None:
-        with contextlib.suppress(trio.ClosedResourceError):
-            self._send.send_nowait((input_, None))
+        self._mailbox.send((input_, None))
 
     def _step(self, input_: machine.AllocInput, handled: trio.Event | None = None) -> None:
         self._commit(*machine.step(self._state, input_))

@@ -1,14 +1,12 @@
 """The actor that owns one task: it feeds the state machine and carries out its effects."""
 
-import contextlib
-import math
 from collections.abc import Awaitable, Callable
 
 import attrs
 import structlog
 import trio
 
-from corelet.concurrency import Backoff
+from corelet.concurrency import Backoff, Mailbox
 from corelet.drivers import DriverError, StartInDoubtError
 from corelet.hooks import AllocSetup, RunningTask, TaskControl
 from corelet.model import EventType, Task
@@ -50,7 +48,7 @@ class TaskRunner:
         self.record = saved.record or TaskRecord()
         self.run: Run | None = None
         self._saved_spec = saved.spec
-        self._send, self._mailbox = trio.open_memory_channel[Input](math.inf)
+        self._mailbox = Mailbox[Input]()
         self._work = trio.CancelScope()  # Around what the current phase is waiting for.
         self._prestop_done: trio.Event | None = None
         if saved.record is None:
@@ -83,25 +81,24 @@ class TaskRunner:
         return attrs.evolve(task, kill_timeout_ns=most_ns) if is_too_long else task
 
     def send(self, input_: Input) -> None:
-        with contextlib.suppress(trio.ClosedResourceError):
-            self._send.send_nowait(input_)
+        self._mailbox.send(input_)
 
     def close(self) -> None:
         """Have `serve` return, once what was sent is handled and the last run is cleaned up."""
-        self._send.close()
+        self._mailbox.close()
 
     async def serve(self, rebooted: machine.StopPurpose | None) -> None:
         async with trio.open_nursery() as self._nursery:
             await self._resume(rebooted)
-            while True:
-                deadline_s = self.record.deadline_s
-                input_: Input = "overdue"
-                try:
-                    with trio.move_on_at((deadline_s or math.inf) - self._context.clock.offset_s):
-                        input_ = await self._mailbox.receive()
-                except trio.EndOfChannel:
-                    return
+            while (input_ := await self._next_input()) is not None:
                 self._step(input_)
+
+    async def _next_input(self) -> Input | None:
+        if not (deadline_s := self.record.deadline_s):
+            return await self._mailbox.receive()
+        with trio.move_on_at(deadline_s - self._context.clock.offset_s):
+            return await self._mailbox.receive()
+        return "overdue"
 
     def _machine(self) -> machine.TaskMachine:
         return machine.TaskMachine(self.task, is_batch=self._setup().alloc.job.is_batch)

@@ -5,15 +5,13 @@ a break. It is unhealthy when a task fails, or when `healthy_deadline` comes fir
 one outside any deployment is judged by its `migrate` block, and a drain waits for that.
 """
 
-import functools
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import trio
 
-from corelet.concurrency import Changes
 from corelet.hooks._interface import AllocControl, AllocHook
 from corelet.hooks.services._check_results import CheckResults
 from corelet.model import (
@@ -67,12 +65,12 @@ class DeploymentHealth(AllocHook):
 
     async def _judge(self, control: AllocControl, policy: UpdateStrategy) -> None:
         """Judge until the status shows a verdict, or this deployment no longer wants one."""
-        alloc, changed = control.setup.alloc, Changes()
+        alloc, waiting = control.setup.alloc, trio.CancelScope()
 
-        async def relay(wait: Callable[[], Awaitable[None]]) -> None:
+        async def follow_checks() -> None:
             while True:
-                changed.announce()
-                await wait()
+                waiting.cancel()
+                await self._checks.wait_changed(alloc.id)
 
         def is_due() -> bool:
             is_same = control.setup.alloc.deployment_id == alloc.deployment_id
@@ -81,13 +79,13 @@ class DeploymentHealth(AllocHook):
         progress = _Progress(trio.current_time() + policy.healthy_deadline_ns / 1e9)
         is_healthy: bool | None = None
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(relay, control.wait_changed)
-            nursery.start_soon(relay, functools.partial(self._checks.wait_changed, alloc.id))
             while is_healthy is None and is_due():
                 status, now_s = control.status, trio.current_time()
                 problems = list(_tasks_not_running(alloc.group, status))
-                if policy.health_check == "checks":
+                if policy.health_check == "checks" and self._checks.declared(control.setup.alloc):
                     problems += self._checks_not_passing(control)
+                    if not nursery.child_tasks:
+                        nursery.start_soon(follow_checks)
                 if problems:
                     progress = _Progress(progress.deadline_s)
                 else:
@@ -100,8 +98,10 @@ class DeploymentHealth(AllocHook):
                     is_healthy = False
                     control.setup.emit(EventType.ALLOC_UNHEALTHY, _too_late(policy, problems))
                 else:
-                    with trio.move_on_at(min(progress.healthy_at_s, progress.deadline_s)):
-                        await changed.wait()
+                    with trio.move_on_at(
+                        min(progress.healthy_at_s, progress.deadline_s)
+                    ) as waiting:
+                        await control.wait_changed()
             nursery.cancel_scope.cancel()
         if is_healthy is not None:
             control.report_health(AllocHealth(alloc.deployment_id, is_healthy, time.time_ns()))

@@ -13,7 +13,7 @@ import structlog
 import trio
 
 from corelet.concurrency import Changes
-from corelet.hooks._interface import AllocControl, AllocHook
+from corelet.hooks._interface import AllocControl, AllocHook, AllocSetup
 from corelet.hooks.storage._disk_pressure import Resource, Supply, Use, choose_victim, explain
 from corelet.hooks.storage._disk_use import DiskMeasurement, measure, read_supplies
 from corelet.model import EventType
@@ -46,13 +46,11 @@ class DiskGuard(AllocHook):
     _measuring_s: float = attrs.field(default=0, init=False)
 
     async def run_in_background(self, control: AllocControl) -> None:
-        alloc_id = control.setup.alloc.id
-        self._controls[alloc_id] = control
+        self._controls[control.setup.alloc.id] = control
         self._alloc_added.announce()
-        try:
-            await trio.sleep_forever()
-        finally:
-            self._controls.pop(alloc_id, None)
+
+    async def postrun(self, setup: AllocSetup) -> None:
+        self._controls.pop(setup.alloc.id, None)
 
     async def serve(self) -> None:
         before = await self._read(None)

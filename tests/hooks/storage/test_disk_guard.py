@@ -119,6 +119,15 @@ async def test_nobody_is_stopped_for_another_programs_writing(open_disk, autojum
     assert disk.free(Resource.BYTES) == 0 and disk.stopped == {}
 
 
+async def test_an_allocation_that_is_over_is_not_stopped(open_disk, autojump_clock):
+    async with open_disk() as disk:
+        disk.write("over", has=3000 * MB, per_s=100 * MB)
+        await trio.sleep(1)
+        await disk.guard.postrun(types.SimpleNamespace(alloc=alloc(task("t"), id="over")))
+        await trio.sleep(300)
+    assert disk.stopped == {}
+
+
 async def test_inodes_are_guarded_too(open_disk, autojump_clock):
     async with open_disk() as disk:
         disk.write("many", has=0, per_s=5000, resource=Resource.INODES)

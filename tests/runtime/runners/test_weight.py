@@ -17,6 +17,7 @@ async def test_a_quiet_allocation_has_four_trio_tasks(machine, autojump_clock):
         services,
         hooks.Checks(results, None),
         hooks.DeploymentHealth(results),
+        hooks.DiskGuard(machine.allocs_dir),
     ]
     machine.task_hooks = [services.for_tasks()]
     async with machine.agent():

@@ -6,9 +6,12 @@ mounts, and the user of a task that needs the host's paths is let in by name.
 
 import contextlib
 import ctypes
+import functools
 import os
 import pwd
 import stat
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import attrs
@@ -46,6 +49,10 @@ class AllocDirectories(AllocHook):
     # More threads than this would only fight over the interpreter's lock.
     _builders: trio.CapacityLimiter = attrs.Factory(lambda: trio.CapacityLimiter(2))
     _removers: trio.CapacityLimiter = attrs.Factory(lambda: trio.CapacityLimiter(2))
+    # Read once, since the kernel's list grows with every task.
+    _elsewhere: Callable[[Path], dict[str, list[Path]]] = attrs.Factory(
+        lambda: functools.cache(_mounts_outside)
+    )
 
     async def prerun(self, setup: AllocSetup) -> AllocSetup:
         try:
@@ -55,19 +62,23 @@ class AllocDirectories(AllocHook):
         return setup
 
     async def postrun(self, setup: AllocSetup) -> None:
-        await trio.to_thread.run_sync(_drop_secrets, setup.directory, limiter=self._builders)
+        await trio.to_thread.run_sync(self._drop_secrets, setup.directory, limiter=self._builders)
 
     async def destroy(self, setup: AllocSetup) -> None:
-        await trio.to_thread.run_sync(_remove, setup.directory, limiter=self._removers)
+        await trio.to_thread.run_sync(self._remove, setup.directory, limiter=self._removers)
 
     async def reap(self, live_alloc_ids: frozenset[str]) -> None:
         """Close what an earlier release left open, and unmount what has no record."""
         if self.allocs_dir is None:
             return
-        for name in sorted(await trio.to_thread.run_sync(os.listdir, self.allocs_dir)):
-            directory, is_live = self.allocs_dir / name, name in live_alloc_ids
+        await trio.to_thread.run_sync(self._reap_all, self.allocs_dir, live_alloc_ids)
+
+    def _reap_all(self, allocs_dir: Path, live_alloc_ids: frozenset[str]) -> None:
+        for name in sorted(os.listdir(allocs_dir)):
+            trio.from_thread.check_cancelled()
+            directory = allocs_dir / name
             try:
-                await trio.to_thread.run_sync(_reap, directory, is_live, limiter=self._builders)
+                self._reap(directory, name in live_alloc_ids)
             except (FileNotFoundError, NotADirectoryError):
                 pass  # It has just been collected, or it is not an allocation's.
             except OSError as error:
@@ -100,6 +111,38 @@ class AllocDirectories(AllocHook):
                     _mount_tmpfs(private, size_mb=1, mode=_CLOSED)
             if self.secrets_in_memory and not dirs.secrets.is_mount():
                 _mount_tmpfs(dirs.secrets, size_mb=task.resources.secrets_mb or 1)
+
+    def _reap(self, directory: Path, is_live: bool) -> None:
+        if not (directory / "alloc").is_dir():
+            return
+        is_unfinished = is_live and bool(_secrets_folders(directory))
+        if not is_unfinished:  # Else that is left to `prerun`, which knows whom to let in.
+            _close(directory)
+        if not is_live:
+            self._unmount_secrets(directory)
+            log.warning(
+                "found the directory of an allocation that has no record. Its files are kept: "
+                "remove it when you no longer need them",
+                path=str(directory),
+            )
+
+    def _remove(self, directory: Path) -> None:
+        if _secrets_folders(directory):  # `postrun` did not get that far.
+            self._unmount_secrets(directory)
+        remove_tree(directory)
+
+    def _drop_secrets(self, directory: Path) -> None:
+        self._unmount_secrets(directory)
+        for secrets in _secrets_folders(directory):
+            remove_tree(secrets)
+
+    def _unmount_secrets(self, directory: Path) -> None:
+        """Unmount each `secrets` and `private`, and those in the original of a copied directory."""
+        for secrets in _secrets_folders(directory):
+            _unmount(secrets)
+            _unmount(secrets.with_name("private"))
+        for point in self._elsewhere(directory.parent).pop(directory.name, ()):
+            _unmount(point)
 
 
 class AnnounceTaskDirectory(TaskHook):
@@ -140,27 +183,6 @@ def _close(directory: Path) -> None:
             set_folder_mode(directory / "alloc" / "logs", _READ_ONLY)
 
 
-def _reap(directory: Path, is_live: bool) -> None:
-    if not (directory / "alloc").is_dir():
-        return
-    is_unfinished = is_live and bool(_secrets_folders(directory))
-    if not is_unfinished:  # Else that is left to `prerun`, which knows whom to let in.
-        _close(directory)
-    if not is_live:
-        _unmount_secrets(directory)
-        log.warning(
-            "found the directory of an allocation that has no record. Its files are kept: "
-            "remove it when you no longer need them",
-            path=str(directory),
-        )
-
-
-def _remove(directory: Path) -> None:
-    if _secrets_folders(directory):  # `postrun` did not get that far.
-        _unmount_secrets(directory)
-    remove_tree(directory)
-
-
 def _make(path: Path, mode: int) -> None:
     with contextlib.suppress(FileExistsError):
         path.mkdir(mode=_CLOSED)
@@ -190,17 +212,11 @@ def _secrets_folders(directory: Path) -> list[Path]:
     return [folder for folder in folders if not folder.is_symlink() and folder.is_dir()]
 
 
-def _unmount_secrets(directory: Path) -> None:
-    """Unmount each `secrets` and `private`, also under the original of a copied data directory."""
-    for secrets in _secrets_folders(directory):
-        _unmount(secrets)
+def _mounts_outside(allocs_dir: Path) -> dict[str, list[Path]]:
+    """List the mounts of tasks' secrets in other data directories, by allocation."""
+    found = defaultdict(list)
     for mount in read_mounts().visible("tmpfs"):
-        is_ours = mount.point.name in ("secrets", "private")
-        if is_ours and mount.point.parent.parent.name == directory.name:
-            _unmount(mount.point)
-
-
-def _drop_secrets(directory: Path) -> None:
-    _unmount_secrets(directory)
-    for secrets in _secrets_folders(directory):
-        remove_tree(secrets)
+        alloc_dir = mount.point.parent.parent
+        if mount.point.name in ("secrets", "private") and alloc_dir.parent != allocs_dir:
+            found[alloc_dir.name].append(mount.point)
+    return found

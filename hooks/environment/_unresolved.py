@@ -7,7 +7,7 @@ import attrs
 from corelet.hooks._interface import AllocHook, AllocSetup, Emit, TaskSetup
 from corelet.hooks.environment._variables import job_variables, names_of_a_run
 from corelet.jobspec import RuntimeReference, Stage, is_nomad_name, references_in, template_names
-from corelet.model import Allocation, EventType, Node, Task, block_to_wire
+from corelet.model import Allocation, EventType, Node, Task, TaskGroup, block_to_wire, to_plain
 
 MAX_NAMED = 5  # In one event.
 _MAX_NAME_CHARS = 100
@@ -56,7 +56,9 @@ def _of_task(
     alloc: Allocation, node: Node, task: Task, known: Container[str]
 ) -> Iterator[Unresolved]:
     # An unknown name in the config fails the task, with an event of its own.
-    wire = block_to_wire(attrs.evolve(task, config={}, env={}, meta={}))
+    if not _has_reference(rest := attrs.evolve(task, config={}, env={}, meta={})):
+        return
+    wire = block_to_wire(rest)
     later, references = template_names(wire), list(references_in(wire, "task"))
     others = (ref for ref in references if "Checks" not in ref.path)
     yield from _unknown((ref for ref in others if not later.has(ref.name, ref.stage)), known)
@@ -66,9 +68,14 @@ def _of_task(
 
 
 def _of_group(alloc: Allocation, node: Node) -> Iterator[Unresolved]:
-    wire = block_to_wire(attrs.evolve(alloc.group, tasks=(), meta={}))
-    references = list(references_in(wire, "group"))
+    rest = attrs.evolve(alloc.group, tasks=(), meta={})
+    references = list(references_in(block_to_wire(rest), "group")) if _has_reference(rest) else []
     return _unknown(references, job_variables(alloc, node, None) if references else ())
+
+
+def _has_reference(block: Task | TaskGroup) -> bool:
+    """Most blocks have none, and this is far quicker than the search for their fields."""
+    return "${" in str(to_plain(block))
 
 
 def _unknown(references: Iterable[RuntimeReference], known: Container[str]) -> Iterator[Unresolved]:

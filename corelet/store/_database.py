@@ -25,6 +25,9 @@ T = TypeVar("T")
 
 Kinds = Callable[[str], type | None]  # The class of a kind's values, or None for an unknown kind.
 
+# Unlike faster codecs, this one keeps the bytes of a non-UTF-8 environment.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
 log = structlog.get_logger()
 
 
@@ -160,8 +163,7 @@ class Database:
 
 
 def to_json(plain: object) -> bytes:
-    # Unlike faster codecs, this one keeps the bytes of a non-UTF-8 environment.
-    return json.dumps(plain, separators=(",", ":")).encode()
+    return _ENCODER.encode(plain).encode()
 
 
 def from_newer_release(path: Path, evidence: str) -> StoreError:

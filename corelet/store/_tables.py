@@ -42,6 +42,7 @@ class Tables:
 
     connection: sqlite3.Connection
     key: Key
+    _has_uses: dict[str, bool] = attrs.Factory(dict)  # By kind. Most never hold a job.
 
     def create(self) -> None:
         self.connection.executescript(_CREATE)
@@ -137,6 +138,15 @@ class Tables:
         )
 
     def _set_uses(self, kind: str, key: str, jobs: Collection[str]) -> set[str]:
+        if jobs:
+            self._has_uses[kind] = True
+        elif kind not in self._has_uses:
+            found = self.connection.execute(
+                "SELECT 1 FROM job_uses WHERE kind = ? LIMIT 1", (kind,)
+            )
+            self._has_uses[kind] = found.fetchone() is not None
+        if not self._has_uses[kind]:
+            return set()
         if (before := self.jobs_of(kind, key)) != set(jobs):
             self.connection.execute("DELETE FROM job_uses WHERE kind = ? AND key = ?", (kind, key))
             uses = [(kind, key, job) for job in jobs]

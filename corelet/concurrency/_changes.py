@@ -1,5 +1,6 @@
 """Two ways for a task to wait until something has changed."""
 
+import math
 from collections.abc import Callable
 
 import attrs
@@ -29,10 +30,19 @@ class Wakeup:
     """Tells one worker that it has work. It stays set until the worker has waited for it."""
 
     _event: trio.Event = attrs.Factory(trio.Event)
+    _due_at: float = math.inf
+    _timer: trio.CancelScope | None = None
 
     def set(self) -> None:
         self._event.set()
 
+    def set_within(self, delay_s: float) -> None:
+        """Set it for work that is not urgent, so that more may come and be done in one go."""
+        self._due_at = min(self._due_at, trio.current_time() + delay_s)
+        if self._timer:
+            self._timer.deadline = self._due_at
+
     async def wait(self) -> None:
-        await self._event.wait()
-        self._event = trio.Event()
+        with trio.CancelScope(deadline=self._due_at) as self._timer:
+            await self._event.wait()
+        self._event, self._due_at, self._timer = trio.Event(), math.inf, None

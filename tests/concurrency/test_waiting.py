@@ -41,3 +41,21 @@ async def test_a_wakeup_is_kept_for_one_wait(autojump_clock):
     with trio.move_on_after(60) as second:
         await wakeup.wait()
     assert second.cancelled_caught
+
+
+async def test_work_that_is_not_urgent_wakes_once_at_its_first_deadline(nursery, autojump_clock):
+    wakeup, woken_at = Wakeup(), []
+
+    async def work():
+        while True:
+            await wakeup.wait()
+            woken_at.append(trio.current_time())
+
+    wakeup.set_within(5)
+    nursery.start_soon(work)
+    for pause_s in 2, 8, 1:
+        await trio.sleep(pause_s)
+        wakeup.set_within(5)
+    wakeup.set()
+    await trio.sleep(100)
+    assert woken_at == [5, 11]

@@ -56,6 +56,7 @@ _Commit = Callable[[Transaction], Awaitable[None]]
 _Around = Callable[[Callable[[], Awaitable[None]]], Awaitable[None]]
 
 RETRY_S = 1.0
+_PENDING_LINGER_S = 0.02  # Most starts are over by then, so their first statuses cost nothing.
 _TIMER_SLACK_S = 0.001  # So that rounding never wakes us just before a deadline.
 _WALL_CLOCK_CHECK_S = 30.0  # It can jump, and our timers would not.
 _INLINE_WORK = 2000  # Slots times allocations. Larger decisions are made in a thread.
@@ -145,7 +146,10 @@ class Scheduler:
 
     def update_status(self, status: AllocStatus) -> None:
         self._statuses[status.alloc_id] = status
-        self._wakeup.set()
+        if status.client_status == "pending":
+            self._wakeup.set_within(_PENDING_LINGER_S)
+        else:
+            self._wakeup.set()
 
     async def check(self, job: Job) -> None:
         """Raise `InvalidError` if this host would not run the job."""

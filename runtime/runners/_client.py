@@ -15,6 +15,7 @@ from corelet.runtime.runners._alloc_runner import AllocRunner
 from corelet.runtime.runners._context import Context, ControlPlane
 from corelet.runtime.runners._crashes import blame
 from corelet.runtime.runners._orphan_stopper import OrphanStopper
+from corelet.runtime.runners._pacing import Pacer
 from corelet.runtime.runners._run_records import STARTED_RUNS
 from corelet.runtime.runners._saved_allocs import ALLOCS, SavedAllocs, failed_state
 from corelet.store import StoreError
@@ -40,6 +41,7 @@ class Client:
         self._pending: Sequence[Allocation] | None = None  # Kept, so that a fault does not lose it.
         self._has_desired = trio.Event()
         self._runner_ended = Changes()
+        self._pacer = Pacer()
 
     @property
     def runners(self) -> Mapping[str, AllocRunner]:
@@ -144,7 +146,8 @@ class Client:
             try:
                 if is_new:
                     self._context.store.stage(ALLOCS, alloc.id, alloc)
-                self._nursery.start_soon(self._supervise, self._make_runner(alloc, self._saved))
+                runner = self._make_runner(alloc, self._saved)
+                self._nursery.start_soon(self._supervise, runner, is_new)
             except Exception as error:
                 log.exception("cannot take up an allocation", alloc_id=alloc.id)
                 del self._allocs[alloc.id]
@@ -174,14 +177,21 @@ class Client:
                 if task.spec:
                     context.inventory.stage(STARTED_RUNS, task.spec.id, None)
             saved.record_as_failed(context.store, alloc, why, boot_id=context.boot_id)
-        runner = AllocRunner(context, alloc, *saved.take(alloc.id), self._control.update_status)
+        runner = AllocRunner(context, alloc, *saved.take(alloc.id), self._update_status)
         if crashes >= MAX_CRASHES and not runner.status.is_terminal:
             runner.fail(why)
         self._runners[alloc.id] = runner
         return runner
 
-    async def _supervise(self, runner: AllocRunner) -> None:
+    def _update_status(self, status: AllocStatus) -> None:
+        if status.client_status != "pending":
+            self._pacer.end_turn(status.alloc_id)
+        self._control.update_status(status)
+
+    async def _supervise(self, runner: AllocRunner, is_new: bool) -> None:
         alloc_id = runner.setup.alloc.id
+        if is_new:
+            await self._pacer.wait_turn(alloc_id)
         blame(alloc_id)
         try:
             await runner.serve()

@@ -7,6 +7,7 @@ import bz2
 import gzip
 import io
 import lzma
+import math
 import os
 import stat
 import tarfile
@@ -23,6 +24,7 @@ from corelet.hooks.artifacts._settings import MAX_DEPTH, ArtifactSettings, Fetch
 from corelet.model import ARCHIVES, quote
 
 _CHUNK_BYTES = 1 << 20
+_MAX_HEADER_BYTES = 1 << 20  # Of all that tar says about one entry.
 _MAX_PATH_BYTES = 4096
 _OPENERS: dict[str, Callable[..., Any]] = {
     "": open,
@@ -129,12 +131,15 @@ class _Tree:
             raise over_limit(f"it unpacks to over {most} bytes", "decompression_size_limit")
 
 
-class _SmallReads(io.BufferedReader):
-    """tarfile reads a header whole, however large it claims to be."""
+class _SmallHeaders(io.BufferedReader):
+    """tarfile keeps a header whole, however large, whether it reads it at once or in pieces."""
+
+    room: float = _MAX_HEADER_BYTES  # For the reads until the next entry is given.
 
     def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= _CHUNK_BYTES:
+        if size is None or not 0 <= size <= self.room:
             raise tarfile.ReadError("a header is too large")
+        self.room -= size
         trio.from_thread.check_cancelled()
         return super().read(size)
 
@@ -154,8 +159,9 @@ class _SmallIndex(io.BufferedReader):
 
 
 def _read_tar(file: Any, tree: _Tree) -> None:
-    with tarfile.open(fileobj=_SmallReads(file), mode="r:") as archive:
+    with tarfile.open(fileobj=(reader := _SmallHeaders(file)), mode="r:") as archive:
         for entry in archive:
+            reader.room = math.inf
             if entry.isdir():
                 tree.add_folder(entry.name, entry.mode)
             elif entry.issym():
@@ -166,6 +172,7 @@ def _read_tar(file: Any, tree: _Tree) -> None:
                 tree.add_file(entry.name, content, entry.mode, entry.mtime)
             else:
                 raise FetchError(f"its entry {quote(entry.name)} is a device or a FIFO")
+            reader.room = _MAX_HEADER_BYTES
 
 
 def _read_zip(file: IO[bytes], tree: _Tree) -> None:

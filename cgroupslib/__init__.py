@@ -43,7 +43,7 @@ from corelet.cgroupslib._resize import (
     without_transit,
 )
 from corelet.cgroupslib._run_queue import RunQueueCounter, RunQueueTimes, counts_run_queue_wait
-from corelet.cgroupslib._topology import NumaNode, Topology, read_topology
+from corelet.cgroupslib._topology import NumaNode, Topology, read_online_cpus, read_topology
 from corelet.cgroupslib.backends._composite import with_affinity_only_tasks
 from corelet.cgroupslib.backends._foreign import place_foreign, with_foreign_tasks
 from corelet.cgroupslib.backends._former import parent_of

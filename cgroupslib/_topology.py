@@ -8,10 +8,9 @@ from pathlib import Path
 
 import attrs
 
+from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._partitions import CgroupError
-
-ONLINE_CPUS = "/sys/devices/system/cpu/online"
 
 
 @attrs.frozen(kw_only=True)
@@ -47,6 +46,10 @@ def read_topology(root: Path = Path("/")) -> Topology:
         return _read_devices(str(root / "sys/devices"))
     except (ValueError, OSError) as error:
         raise CgroupError(f"cannot read the cpu topology under {root}: {error}") from error
+
+
+def read_online_cpus() -> CpuSet:
+    return files.read_cpus("/sys/devices/system/cpu/online")
 
 
 def _read_devices(devices: str) -> Topology:

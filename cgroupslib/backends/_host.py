@@ -15,7 +15,7 @@ from corelet.cgroupslib import _files as files
 from corelet.cgroupslib._cpuset import NO_CPUS, CpuSet
 from corelet.cgroupslib._findings import Drift, Shortfall, ShortfallKind
 from corelet.cgroupslib._partitions import CgroupError, Split, TaskCgroup, TaskLimits
-from corelet.cgroupslib._topology import ONLINE_CPUS
+from corelet.cgroupslib._topology import read_online_cpus
 from corelet.cgroupslib.backends._former import FormerTrees
 from corelet.cgroupslib.backends._steering import closed_by, steer
 from corelet.cgroupslib.backends._systemd import SystemdPartitions
@@ -95,7 +95,7 @@ class FlatPartitions(V2Partitions):
             files.write(self._reserve / "cpuset.cpus", reserved)
 
     def _count_cpus(self) -> None:
-        self.must_leave_a_cpu = self.closes and files.read_cpus(ONLINE_CPUS) <= self.usable
+        self.must_leave_a_cpu = self.closes and read_online_cpus() <= self.usable
 
     def _apply(self, split: Split, tasks: Sequence[TaskCgroup]) -> None:
         # An invalid partition may keep cpus from `share`, and an empty one is never valid.
@@ -169,7 +169,7 @@ class FlatPartitions(V2Partitions):
         return not_closed("host-unavailable", f"the kernel calls {self._reserve} `{state}`")
 
     def _find_obstacle(self, reserved: CpuSet) -> Shortfall | None:
-        if files.read_cpus(ONLINE_CPUS) <= reserved:
+        if read_online_cpus() <= reserved:
             cause = "every online cpu is reserved, and the rest of the machine must run somewhere"
             return not_closed("host-unavailable", cause)
         return self._find_overlap(reserved)

@@ -21,7 +21,7 @@ from corelet.cgroupslib._partitions import (
     allowed_cpus,
 )
 from corelet.cgroupslib._processes import masks_of, set_mask
-from corelet.cgroupslib._topology import ONLINE_CPUS
+from corelet.cgroupslib._topology import read_online_cpus
 from corelet.cgroupslib.backends._task_rules import borrow_beside
 
 # Each cgroup with the cpus that it should have, parents first.
@@ -161,9 +161,9 @@ class Sides(abc.ABC):
 
     def _recall_threads(self, targets: Targets) -> list[Drift]:
         """Move each thread that was forked during a change, and kept the mask from before it."""
-        found, online = [], files.read_cpus_if_present(ONLINE_CPUS)
+        found, online = [], read_online_cpus()
         for cgroup, cpus in targets:
-            if online and online <= cpus:  # No mask can be wider.
+            if online <= cpus:  # No mask can be wider.
                 continue
             for thread, mask in masks_of(files.read_ids([f"{cgroup}/{self.threads_file}"])):
                 if not mask <= cpus:

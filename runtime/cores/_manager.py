@@ -152,10 +152,10 @@ class CpuManager:
         """Wait for the next event. They are queued, so those of the restore are not lost."""
         return await self._reports.events.receive()
 
-    async def audit(self) -> None:
+    async def audit(self, *, after_write: bool = False) -> None:
         """Look at the machine and the cgroups now, and repair what has changed."""
         try:
-            await self._calls.call(self._state.audit)
+            await self._calls.call(self._state.audit, after_write)
         except Exception:
             self._reports.count(failed_repairs=1)
             log.exception("a fault in the audit, which will run again")
@@ -271,6 +271,9 @@ class CpuManager:
         run = self._state.run_cgroups.get(cgroup.name)
         if not cgroup.path and run and run.cgroup != self.current(cgroup):
             return None  # Or off one that it is giving up.
+        if cgroup.path and not await self._state.call_on_cgroup(find_escape, cgroup, pid):
+            return None  # From here on, each change of cpus is read back from its cgroup.
+        # Only in the actor is the kernel sure to be in step with the ledger.
         return await self._calls.call(self._state.call_on_cgroup, find_escape, cgroup, pid)
 
     async def kill(self, cgroup: TaskCgroup) -> None:

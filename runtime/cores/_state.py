@@ -345,7 +345,10 @@ class CpuManagerState:
         self._inventory.stage(RUN_CGROUPS, run_id, None)
 
     async def call_on_cgroup(self, function: Callable[..., T], cgroup: TaskCgroup, value: Any) -> T:
-        """Call `function(cgroup, value, split)` in a thread, with the ledger's present cpus."""
+        """Call `function(cgroup, value, split)` in a thread, with the ledger's present cpus.
+
+        With a function that only reads, it may be called outside the actor.
+        """
         return await self._blocking(function, self.current(cgroup), value, self.ledger.split)
 
     async def _apply(self, ledger: Ledger) -> None:
@@ -369,9 +372,11 @@ class CpuManagerState:
         with self._reports.repairing():
             await self._apply(self.ledger)
 
-    async def audit(self) -> None:
+    async def audit(self, after_write: bool) -> None:
+        # Each grant writes to a cpuset, and a large machine's topology is thousands of files.
+        read = self._machine.recheck_usable_cpus if after_write else self._machine.read_usable_cpus
         with self._reports.repairing():
-            await self._reassign(await self._blocking(self._machine.read_usable_cpus))
+            await self._reassign(await self._blocking(read))
         await self._release_unclaimed()
         await self._update_lenders()
         await self._waiters.serve(self._try_grant)

@@ -6,6 +6,7 @@ no more than the wait for the next periodic audit.
 
 import contextlib
 import functools
+import os
 import socket
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +17,14 @@ import inotify_simple
 import structlog
 import trio
 
-from corelet.cgroupslib import CgroupError, CpuSet, Topology, own_cpus, read_topology
+from corelet.cgroupslib import (
+    CgroupError,
+    CpuSet,
+    Topology,
+    own_cpus,
+    read_online_cpus,
+    read_topology,
+)
 from corelet.concurrency import Backoff, keep_running
 
 LONGEST_PAUSE_S = 5.0
@@ -28,9 +36,11 @@ _NETLINK_KOBJECT_UEVENT, _FROM_THE_KERNEL = 15, 1
 _FLAGS = inotify_simple.flags
 _CHANGES = _FLAGS.MODIFY | _FLAGS.CREATE | _FLAGS.DELETE
 
-Audit = Callable[[], Awaitable[None]]
-
 log = structlog.get_logger()
+
+
+class Audit(Protocol):
+    async def __call__(self, *, after_write: bool = False) -> None: ...
 
 
 class ChangingMachine(Protocol):
@@ -38,6 +48,9 @@ class ChangingMachine(Protocol):
 
     def read_usable_cpus(self) -> CpuSet:
         """Give the cpus that are usable now, which may be none. Blocks."""
+
+    def recheck_usable_cpus(self) -> CpuSet:
+        """The same, but the topology is read again only if other cpus are online. Blocks."""
 
     def near(self, cpus: CpuSet) -> CpuSet:
         """Give every cpu of the NUMA nodes that these are in, or were in while they were online."""
@@ -62,6 +75,14 @@ class MachineMonitor:
 
     def read_usable_cpus(self) -> CpuSet:
         self._earlier, self.topology = self.topology, read_topology()
+        return self._find_usable_cpus()
+
+    def recheck_usable_cpus(self) -> CpuSet:
+        if read_online_cpus() != self.topology.cpus:
+            return self.read_usable_cpus()
+        return self._find_usable_cpus()
+
+    def _find_usable_cpus(self) -> CpuSet:
         try:
             ours = own_cpus(self.topology, *self._parents())
             cpus = ours & self._allowed(self.topology.cpus)
@@ -134,10 +155,12 @@ async def _watch_cpusets(inotify_fd: int, writes: "CpusetWrites", audit: Audit) 
     with _or_periodic_audit(_NO_INOTIFY):
         while True:
             await trio.lowlevel.wait_readable(inotify_fd)
-            await audit_until_quiet(writes.has_changed, audit)
+            await audit_until_quiet(writes.has_changed, functools.partial(audit, after_write=True))
 
 
-async def audit_until_quiet(has_changed: Callable[[], bool], audit: Audit) -> None:
+async def audit_until_quiet(
+    has_changed: Callable[[], bool], audit: Callable[[], Awaitable[None]]
+) -> None:
     """Audit while changes come. Pauses grow, since somebody may keep undoing a repair."""
     async for _ in _PAUSES.tries():
         if not has_changed():  # Our own repairs count as changes too.
@@ -150,18 +173,20 @@ class CpusetWrites:
     """Watches for writes to the cpuset files of a tree of cgroups, as it grows and shrinks."""
 
     _inotify: inotify_simple.INotify
-    _paths: dict[int, Path] = attrs.Factory(dict)
-    _watches: dict[Path, int] = attrs.Factory(dict)
+    # Not as `Path`s, which take four times the memory.
+    _paths: dict[int, str] = attrs.Factory(dict)
+    _watches: dict[str, int] = attrs.Factory(dict)
 
-    def add_tree(self, top: Path) -> None:
-        pending = [top]
+    def add_tree(self, top: Path | str) -> None:
+        pending = [str(top)]
         while pending:
             cgroup = pending.pop()
             with contextlib.suppress(OSError):  # It has gone, or no watches are left.
                 watch = self._inotify.add_watch(cgroup, _CHANGES)
                 self._paths[watch], self._watches[cgroup] = cgroup, watch
-                if cgroup.stat().st_nlink != 2:  # Spare a leaf the listing of its many files.
-                    pending += filter(Path.is_dir, cgroup.iterdir())
+                if os.stat(cgroup).st_nlink != 2:  # Spare a leaf the listing of its many files.
+                    with os.scandir(cgroup) as entries:
+                        pending += (entry.path for entry in entries if entry.is_dir())
 
     def has_changed(self) -> bool:
         found = False
@@ -170,10 +195,10 @@ class CpusetWrites:
                 found = True
             elif event.mask & _FLAGS.ISDIR and event.wd in self._paths:
                 change = self.add_tree if event.mask & _FLAGS.CREATE else self._forget
-                change(self._paths[event.wd] / event.name)
+                change(f"{self._paths[event.wd]}/{event.name}")
         return found
 
-    def _forget(self, cgroup: Path) -> None:
+    def _forget(self, cgroup: str) -> None:
         # A watch would keep a removed cgroup in the kernel's memory.
         if watch := self._watches.pop(cgroup, None):
             del self._paths[watch]

@@ -15,12 +15,15 @@ from corelet.cgroupslib import (
     Ledger,
     Shortfall,
     TaskCgroup,
+    Topology,
 )
 from corelet.runtime.cores._manager import AUDIT_EVERY_S
 from corelet.runtime.cores._reassign import reassign
+from corelet.runtime.node import _machine
 from corelet.runtime.node._machine import (
     LONGEST_PAUSE_S,
     CpusetWrites,
+    MachineMonitor,
     audit_until_quiet,
     is_hotplug,
 )
@@ -282,6 +285,24 @@ async def test_a_fight_over_a_cgroup_slows_the_audits_down(autojump_clock):
     await audit_until_quiet(lambda: len(times) < 10, audit)
     assert times[0] == 0
     assert times[-1] - times[-2] == pytest.approx(LONGEST_PAUSE_S)
+
+
+def test_after_a_write_the_topology_is_read_again_only_if_other_cpus_are_online(monkeypatch):
+    online, readings = cpus("0-3"), []
+
+    def read_topology():
+        readings.append(str(online))
+        return Topology(cpus=online, cores=())
+
+    monkeypatch.setattr(_machine, "read_topology", read_topology)
+    monkeypatch.setattr(_machine, "read_online_cpus", lambda: online)
+    monkeypatch.setattr(_machine, "own_cpus", lambda topology: topology.cpus)
+    machine = MachineMonitor(
+        topology=read_topology(), parents=tuple, allowed=lambda all: all, claim=lambda all: all
+    )
+    assert (machine.recheck_usable_cpus(), readings) == (online, ["0-3"])
+    online = cpus("0-2")
+    assert (machine.recheck_usable_cpus(), readings) == (online, ["0-3", "0-2"])
 
 
 def test_only_writes_to_cpusets_count_even_in_new_cgroups(tmp_path):

@@ -1,12 +1,14 @@
 """The rules for cores, through the real actors on the mock clock."""
 
 import attrs
+import pytest
 import trio
 
 from corelet import hooks
 from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, Split, TaskCgroup
 from corelet.drivers import DriverError
 from corelet.model import RestartPolicy
+from corelet.runtime.cores import _manager
 from corelet.runtime.cores._manager import AUDIT_EVERY_S, WAIT_FOR_CPUS_S
 from tests.runtime.harness import SECOND, FakeHost, alloc, task
 
@@ -226,3 +228,18 @@ async def test_a_cgroup_that_cannot_be_read_costs_no_exit_code(host, autojump_cl
     host.kernel.oom_kills = refuse
     await host.run(alloc(task("main", run_for=1, exit_codes=[7])), seconds=2)
     assert host.state("main").events[3].details["exit_code"] == "7"
+
+
+async def test_only_a_process_that_seems_out_of_place_waits_for_the_actor(
+    host, autojump_clock, monkeypatch
+):
+    await host.run(alloc(task("main")))
+    (run,) = host.cores.run_cgroups()
+    answers = [None, "during a change", None, "during a change", "for good"]
+    monkeypatch.setattr(_manager, "find_escape", lambda *arguments: answers.pop(0))
+    host.cores._calls.post(trio.sleep, 9)
+    began = trio.current_time()
+    assert (await host.cores.find_escape(run.cgroup, 1), trio.current_time() - began) == (None, 0)
+    assert await host.cores.find_escape(run.cgroup, 1) is None
+    assert trio.current_time() - began == pytest.approx(9)
+    assert await host.cores.find_escape(run.cgroup, 1) == "for good"

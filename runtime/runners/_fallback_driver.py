@@ -6,7 +6,7 @@ from signal import Signals
 
 import trio
 
-from corelet.cgroupslib import TaskCgroup
+from corelet.cgroupslib import TaskCgroup, pidfd_open
 from corelet.drivers import (
     Capabilities,
     Driver,
@@ -68,7 +68,7 @@ async def signal_all(cores: CpuManager, cgroup: TaskCgroup, signal: Signals) -> 
 async def wait_empty(cores: CpuManager, cgroup: TaskCgroup) -> None:
     while pids := await _pids(cores, cgroup):
         try:
-            process = os.pidfd_open(pids[0])
+            process = pidfd_open(pids[0])
         except ProcessLookupError:
             await trio.sleep(_UNSEEN_PAUSE_S)
             continue

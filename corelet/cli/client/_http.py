@@ -119,7 +119,7 @@ def request(
         fields["Content-Length"] = str(len(body))
     head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
     with contextlib.ExitStack() as on_failure, explain_io_errors(address):
-        on_failure.enter_context(connection)
+        on_failure.callback(connection.close)  # From 3.15 on, `enter_context` loads `inspect`.
         connection.settimeout(timeout_s)
         # An agent that refuses a request may hang up on the rest of it. Its reply says why.
         with contextlib.suppress(ConnectionError):

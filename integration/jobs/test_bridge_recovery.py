@@ -13,6 +13,7 @@ import pytest
 import structlog.testing
 import trio
 
+from corelet.cgroupslib import pidfd_open, pidfd_send_signal
 from corelet.hooks import AllocSetup, BridgeSettings, Networks
 from integration.jobs.test_bridge import (
     CONFIG,
@@ -56,7 +57,7 @@ def test_a_bridge_task_is_adopted_from_a_copy_of_the_data_directory(world):
         original, agent.data_dir = agent.data_dir, agent.home / "copy"
         copy(original, agent.data_dir)
         helpers = [
-            os.pidfd_open(one) for name in ("reaper", "keeper") for one in agent.helpers(name)
+            pidfd_open(one) for name in ("reaper", "keeper") for one in agent.helpers(name)
         ]
         try:
             agent.start()
@@ -70,7 +71,7 @@ def test_a_bridge_task_is_adopted_from_a_copy_of_the_data_directory(world):
         finally:
             for helper in helpers:  # The original's keeper waits for an agent of its own.
                 with open(helper), contextlib.suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(helper, signal.SIGKILL)
+                    pidfd_send_signal(helper, signal.SIGKILL)
             for secrets in filter(os.path.ismount, original.glob("alloc/*/*/secrets")):
                 sh(f"umount {secrets}")
 

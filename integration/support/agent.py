@@ -19,6 +19,7 @@ import urllib.request
 import uuid
 from pathlib import Path
 
+from corelet.cgroupslib import pidfd_open
 from integration.support.engine import free_port
 from integration.support.running import PATIENCE_S
 from tests.support import require
@@ -58,7 +59,7 @@ def read_until(descriptor, wanted):
 
 def has_ended(pid):
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = pidfd_open(pid)
     except ProcessLookupError:
         return True
     with open(pidfd, "rb") as process:

@@ -10,7 +10,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from corelet.cgroupslib import read_process
+from corelet.cgroupslib import pidfd_open, pidfd_send_signal, read_process
 
 
 @functools.cache
@@ -37,7 +37,7 @@ class ProcessId:
     def send(self, number: signal.Signals) -> None:
         with self._opened() as pidfd, contextlib.suppress(ProcessLookupError, PermissionError):
             if pidfd is not None:
-                signal.pidfd_send_signal(pidfd, number)
+                pidfd_send_signal(pidfd, number)
 
     async def wait_ended(self) -> None:
         await trio.lowlevel.checkpoint()
@@ -48,7 +48,7 @@ class ProcessId:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[int | None]:
         try:
-            pidfd = os.pidfd_open(self.pid)
+            pidfd = pidfd_open(self.pid)
         except OSError:
             if self.is_alive():
                 raise

@@ -56,9 +56,7 @@ def test_a_bridge_task_is_adopted_from_a_copy_of_the_data_directory(world):
         agent.stop()
         original, agent.data_dir = agent.data_dir, agent.home / "copy"
         copy(original, agent.data_dir)
-        helpers = [
-            pidfd_open(one) for name in ("reaper", "keeper") for one in agent.helpers(name)
-        ]
+        helpers = [pidfd_open(one) for name in ("reaper", "keeper") for one in agent.helpers(name)]
         try:
             agent.start()
             agent.call("PUT", f"/v1/client/allocation/{alloc['ID']}/signal", {"Signal": "SIGCONT"})

@@ -261,7 +261,7 @@ class Engine:
             )
         except (OSError, ValueError) as error:
             fix = (
-                "DockerRun as root, or as a member of the docker group."
+                "Run as root, or as a member of the docker group."
                 if isinstance(error, PermissionError)
                 else "Install and start Docker, or say where it is with DOCKER_HOST or the docker "
                 "plugin's endpoint."

@@ -1,6 +1,6 @@
 """One stream of the engine's events, for all of this agent's containers.
 
-An event only prompts an inspection. EngineEvents are lost with the connection, so every watch is
+An event only prompts an inspection. Events are lost with the connection, so every watch is
 woken when the connection is lost and again when it is back.
 """
 

@@ -125,6 +125,14 @@ async def call_driver(
     return value
 
 
+async def call_own(method: Callable[[*Ts], Awaitable[T]], *arguments: *Ts) -> T:
+    """Call a method that is corelet's own. It heeds cancellation, so it needs no task."""
+    try:
+        return await method(*arguments)
+    except Exception as error:
+        raise _as_driver_error(error, method.__name__) from None
+
+
 def expect(value: object, kind: type | UnionType, what: str) -> None:
     if not isinstance(value, kind):
         wanted = getattr(kind, "__name__", None) or str(kind).rpartition(".")[2]

@@ -16,11 +16,12 @@ from corelet.drivers import (
     ExecSession,
     ExitResult,
     Fingerprint,
+    KeeperDriver,
     Started,
     TaskRun,
 )
 from corelet.model import Problem
-from corelet.runtime.plugins._calls import call_driver
+from corelet.runtime.plugins._calls import call_driver, call_own
 from corelet.runtime.plugins._levels import DriverLevels
 from corelet.runtime.plugins._spec import AnyDriver, DriverSpec
 
@@ -88,7 +89,10 @@ class LoadedDriver:
         return await self._call(_CALL_S, self._instance.recover, run, returns=Started | None)
 
     async def wait(self, run: TaskRun[Any]) -> ExitResult:
-        return await self._call(math.inf, self._instance.wait, run, returns=ExitResult)
+        wait = self._instance.wait
+        if getattr(wait, "__func__", None) is KeeperDriver.wait:  # Saves 5 kB a running task.
+            return await call_own(wait, run)
+        return await self._call(math.inf, wait, run, returns=ExitResult)
 
     async def stop(self, run: TaskRun[Any], signal: Signals) -> None:
         await self._call(_CALL_S, self._instance.stop, run, signal)

@@ -215,23 +215,29 @@ class KeeperConnection:
         self._unsent = deque(self._calls)
         while True:
             while self._unsent:
-                await trio.lowlevel.wait_writable(self._socket)
-                if (call := self._calls.get(self._unsent.popleft())) is None:
+                request_id = self._unsent.popleft()
+                if (call := self._calls.get(request_id)) is None:
                     continue  # Its caller has left, and closed its descriptors.
                 try:
                     protocol.send(self._socket, call.request, call.fds)
+                except BlockingIOError:
+                    self._unsent.appendleft(request_id)
+                    await trio.lowlevel.wait_writable(self._socket)
                 except ConnectionError:
                     return
                 except Exception as error:
                     reply = {"error": str(self._failure(str(error))), "recoverable": True}
-                    self._answer(call.request["id"], reply, [])
+                    self._answer(request_id, reply, [])
             await self._has_unsent.wait()
 
     async def _receive_reply(self) -> tuple[Message, list[int]]:
         assert self._socket
         while True:
-            await trio.lowlevel.wait_readable(self._socket)
-            packet, fds = protocol.receive(self._socket)
+            try:  # A turn of the event loop for each would cost more than the message.
+                packet, fds = protocol.receive(self._socket)
+            except BlockingIOError:
+                await trio.lowlevel.wait_readable(self._socket)
+                continue
             if not packet:
                 raise ConnectionResetError
             try:

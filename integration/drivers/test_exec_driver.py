@@ -202,6 +202,29 @@ async def test_the_first_process_weighs_next_to_nothing(bench, keeper):
     assert int(rollup.partition("Pss:")[2].split()[0]) <= 8 * os.sysconf("SC_PAGESIZE") // 1024
 
 
+async def test_first_processes_share_a_file_that_no_task_can_change(bench, tmp_path):
+    require(
+        os.uname().machine in ("x86_64", "aarch64"), "there is no such program for this machine"
+    )
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "noexec", "tmpfs", disk], check=True)
+    try:
+        (disk / "init").touch()  # As after a power cut.
+        async with open_keeper(disk, outlive=False) as keeper:
+            for name in ("one", "two"):
+                run = bench.run(name, config=sh())
+                started = await make_driver(keeper).start(run)
+                (first,) = set(bench.pids(run)) - {started.pid}
+                await until(lambda first=first: status(first)["Name"] == ".corelet-init")
+                assert os.path.samefile(f"/proc/{first}/exe", disk / "init")
+                assert status(first)["Uid"].split() == [str(NOBODY.pw_uid)] * 4
+            script = "chmod 777 /dev/.corelet-init /proc/1/exe 2>/dev/null; true"
+            await output_of(make_driver(keeper), bench.run(user="root", config=sh(script)))
+            assert (disk / "init").stat().st_mode & 0o777 == 0o111
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
 @pytest.mark.parametrize(
     ("inside", "complaint"),
     [("/etc/not_on_the_host", "must exist in that entry"), ("/local/x", "the task has its own")],

@@ -162,6 +162,8 @@ def _run_init(spec: LaunchSpec, status: socket.socket, to_task: int) -> NoReturn
     uid, gid = _IDS.unpack(ids)
     identity.confine(User(f"uid {uid}", uid, gid, [], {}), ())
     os.write(to_task, b"!")
+    with contextlib.suppress(OSError):  # A stack at a random place often takes a second page.
+        linux.call("personality", linux.ADDR_NO_RANDOMIZE)
     forever = str(2**31 - 1)
     for argv in ([init_program.PATH], ["/bin/sleep", forever], ["/usr/bin/sleep", forever]):
         with contextlib.suppress(OSError):  # Each is far smaller than this interpreter.

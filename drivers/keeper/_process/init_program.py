@@ -1,12 +1,16 @@
 """The program that is pid 1 of a sandbox: a few instructions that wait for ever.
 
-It takes 12 kB a task, where `sleep` takes 150 kB and an idle interpreter over 2 MB. And it needs
+It takes 4 kB a task, where `sleep` takes 150 kB and an idle interpreter over 2 MB. And it needs
 nothing of the task's root.
 """
 
+import contextlib
 import os
 import struct
 
+from . import journal
+
+FILE = "init"  # All sandboxes mount this one, read-only, and so share its page.
 PATH = "/dev/.corelet-init"
 
 # For each machine, its number in ELF and the instructions.
@@ -52,14 +56,18 @@ def executable(machine: str) -> bytes | None:
 _OWN = executable(os.uname().machine)
 
 
-def write(path: str) -> bool:
-    """Write the program, or give False if there is none for this machine.
+def install() -> None:
+    """See that the keeper's directory has the program, if there is one for this machine.
 
     Nobody may read the file. The kernel then keeps other processes of the same user out of the
     process's /proc/PID/root, which leads to the task's secrets.
     """
-    if _OWN:
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o111)
-        os.write(fd, _OWN)
-        os.close(fd)
-    return bool(_OWN)
+    if _OWN and not os.path.exists(FILE):
+        journal.write(f"{FILE}.new", _OWN)
+        os.chmod(f"{FILE}.new", 0o111)
+        os.rename(f"{FILE}.new", FILE)
+
+
+def remove() -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(FILE)

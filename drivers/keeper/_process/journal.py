@@ -103,13 +103,13 @@ def create(run_id: str) -> None:
 
 def save(run_id: str, record: JournalEntry) -> None:
     # The status gets its room now, so that a full disk cannot lose it.
-    _write(path(run_id, "status"), b" " * _STATUS_BYTES)
+    write(path(run_id, "status"), b" " * _STATUS_BYTES)
     body = protocol.encode(record._asdict())
-    _write(path(run_id, "record.new"), b"%08x %b" % (zlib.crc32(body), body))
+    write(path(run_id, "record.new"), b"%08x %b" % (zlib.crc32(body), body))
     os.rename(path(run_id, "record.new"), path(run_id, "record"))
 
 
-def _write(file: str, data: bytes) -> None:
+def write(file: str, data: bytes) -> None:
     with linux.closing(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)) as fd:
         while data:
             data = data[os.write(fd, data) :]

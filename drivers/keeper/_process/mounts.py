@@ -1,5 +1,6 @@
 """The system calls that copy, restrict and attach mounts. A *tree* is a detached copy."""
 
+import contextlib
 import os
 import stat
 import struct
@@ -43,12 +44,20 @@ def clone_read_only(source: int | str) -> int:
     return clone(source, READ_ONLY | NO_SUID | NO_DEV)
 
 
+def clone_program(path: str) -> int:
+    """A read-only tree of a file, which can be run even if it lies on a `noexec` mount."""
+    tree = clone_read_only(path)
+    with contextlib.suppress(PermissionError):  # In a user namespace the flag may be locked.
+        _restrict(tree, "", _AT_EMPTY_PATH, 0, lifted=NO_EXEC)
+    return tree
+
+
 def make_read_only(path: str) -> None:
     _restrict(_AT_FDCWD, path, 0, READ_ONLY)
 
 
-def _restrict(directory: int, path: str, flags: int, restrictions: int) -> None:
-    change = struct.pack("4Q", restrictions, 0, 0, 0)
+def _restrict(directory: int, path: str, flags: int, restrictions: int, *, lifted: int = 0) -> None:
+    change = struct.pack("4Q", restrictions, lifted, 0, 0)
     linux.call("syscall", _MOUNT_SETATTR, directory, path, flags, change, len(change))
 
 

@@ -49,11 +49,13 @@ def build(sandbox: Message, mount_point: str) -> None:
         linux.call("unshare", namespaces(sandbox))
         linux.call("mount", None, "/", None, mounts.MS_REC | mounts.MS_PRIVATE, None)
     with attempting("make the task's root"):
+        has_init = not sandbox["host_pid"] and os.path.exists(init_program.FILE)
+        init = mounts.clone_program(init_program.FILE) if has_init else None
         linux.call("mount", "tmpfs", mount_point, "tmpfs", NO_SUID | NO_DEV, "mode=755")
         os.chdir(mount_point)  # What has no source on the host is put together here.
     root = _open_task_directory(sandbox["root"])
     links, binds = _clone_binds(sandbox["binds"], {*_OWN_FOLDERS, *sandbox["writable"]}, root)
-    own = [*_clone_own(sandbox), *_clone_kernel_folders(sandbox)]
+    own = [*_clone_own(sandbox), *_clone_kernel_folders(sandbox, init)]
     resolv_conf = mounts.clone_read_only(_RESOLV_CONF) if os.path.exists(_RESOLV_CONF) else None
     given = _clone_given(sandbox)
 
@@ -171,12 +173,13 @@ def _clone_proc() -> int:
     return mounts.clone("proc")
 
 
-def _clone_kernel_folders(sandbox: Message) -> Trees:
+def _clone_kernel_folders(sandbox: Message, init: int | None) -> Trees:
     with attempting("make the task's root"):
         mounts.mount("sysfs", "sys", INERT | READ_ONLY)
         _mount_devices(sandbox)
-        if not sandbox["host_pid"] and init_program.write("init"):
-            mounts.attach(mounts.clone_read_only("init"), f".{init_program.PATH}")
+        if init is not None:
+            os.mknod(f".{init_program.PATH}")
+            mounts.attach(init, f".{init_program.PATH}")
         trees = [("/sys", mounts.clone("sys")), ("/dev", mounts.clone("dev"))]
     for path in sandbox["devices"]:
         with attempting(f"give the task the device {path}"):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from . import child, copies, journal, linux, protocol, reaper
+from . import child, copies, init_program, journal, linux, protocol, reaper
 from .connection import AgentConnection
 from .journal import ProcessId
 from .loop import EventLoop
@@ -57,6 +57,7 @@ class KeeperServer:
         self._loop.watch(woken, lambda: self._reap(woken))
         self._loop.watch(self._listener.fileno(), self._accept)
         self._loop.later(_FIRST_AGENT_TIMEOUT_S, self._stop_expecting)
+        init_program.remove()  # It may be another release's, or not have reached the disk.
         self._restore()
         while self._runs or self._agents or self._expects_agent:
             self._loop.turn()
@@ -156,7 +157,8 @@ class KeeperServer:
             for run in self._runs.values():
                 self._send_backups(run, request.agent)
                 self._report(run)
-        reapers = {reaper.reaper_of(run.record.task) for run in self._runs.values() if run.record}
+        tasks = [run.record.task for run in self._runs.values() if run.record]
+        reapers = {reaper.reaper_of(task) for task in tasks if task.pid not in self._children}
         request.reply(
             version=protocol.VERSION,
             pid=os.getpid(),
@@ -192,6 +194,8 @@ class KeeperServer:
         try:
             if parent is None:
                 run.open_logs(request.fields["logs"])
+                if program["sandbox"]:
+                    init_program.install()
             run.fork(spec, parent)
             self._send_backups(run, request.agent)  # Before the task can write or end.
         except BaseException:

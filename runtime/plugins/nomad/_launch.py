@@ -1,10 +1,12 @@
 """Starts a plugin's binary, and reads go-plugin's handshake, which names its socket."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
 import stat
+import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +30,8 @@ _ENVIRONMENT = {
     "PLUGIN_PROTOCOL_VERSIONS": "2",
 }
 
-_children: set[ProcessId] = set()  # The plugins that this process started, and so must reap.
+# The plugins that this process started, and so must reap.
+_children: dict[ProcessId, subprocess.Popen[bytes]] = {}
 
 
 class PluginError(Exception):
@@ -73,9 +76,8 @@ class PluginProcess:
         self.id.send(signal.SIGKILL)
         with trio.CancelScope(shield=True, relative_deadline=_EXIT_S):
             await self.id.wait_ended()
-            if self.id in _children:
-                _children.remove(self.id)
-                os.waitpid(self.id.pid, os.WNOHANG)  # noqa: ASYNC222
+            if child := _children.pop(self.id, None):
+                child.poll()
             await trio.to_thread.run_sync(lambda: shutil.rmtree(self.temporary, ignore_errors=True))
 
 
@@ -92,24 +94,26 @@ def spawn(
     argv = [*launcher, str(program), *command[1:]]
     is_short = len(os.fsencode(folder)) + len("/tmp12345678") <= _LONGEST_SOCKET_FOLDER
     temporary = tempfile.mkdtemp(dir=folder if is_short else "/tmp")
-    appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    private = functools.partial(os.open, mode=0o600)
     try:
-        pid = os.posix_spawnp(
-            argv[0],
-            argv,
-            {**os.environ, **_ENVIRONMENT, "TMPDIR": temporary},
-            file_actions=[
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                (os.POSIX_SPAWN_OPEN, 1, folder / "plugin.out", appending | os.O_TRUNC, 0o600),
-                (os.POSIX_SPAWN_OPEN, 2, folder / "plugin.log", appending, 0o600),
-            ],
-            setsid=True,
-            setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],  # Python ignores these.
-        )
+        with (
+            open(folder / "plugin.out", "ab", opener=private) as out,
+            open(folder / "plugin.log", "ab", opener=private) as log,
+        ):
+            out.truncate(0)
+            child = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=log,
+                env={**os.environ, **_ENVIRONMENT, "TMPDIR": temporary},
+                start_new_session=True,
+            )
     except OSError:
         os.rmdir(temporary)
         raise
-    _children.add(identity := ProcessId.of(pid) or ProcessId(pid, 0))
+    identity = ProcessId.of(child.pid) or ProcessId(child.pid, 0)
+    _children[identity] = child
     return PluginProcess(id=identity, temporary=temporary, cpu_count=len(os.sched_getaffinity(0)))
 
 

@@ -29,14 +29,9 @@ from corelet.drivers.keeper._reports import describe_fault
 _END_SESSION_TIMEOUT_S = 10.0
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class HeldRun:
-    """A run that the keeper holds, whether or not the agent has a record of it."""
-
     id: str
-    pid: int | None  # None if it has ended, or the keeper holds only its output.
-    alloc_id: str
-    task: str
 
 
 class KeeperClient:
@@ -60,15 +55,18 @@ class KeeperClient:
         earlier = [reaper.pid for reaper in self._connection.earlier_reapers if reaper.exists()]
         return [self.pid, self.reaper_pid, *earlier]
 
-    async def held_runs(self) -> list[HeldRun]:
-        runs: list[HeldRun] = []
+    async def held_run_ids(self) -> frozenset[str]:
+        """The runs that the keeper holds, whether or not the agent has a record of them."""
+        run_ids: list[str] = []
         while True:
-            reply, _ = await self._connection.call(
-                {"op": "list", "after": runs[-1].id if runs else ""}
-            )
-            if not reply["runs"]:
-                return runs
-            runs += [HeldRun(**fields) for fields in reply["runs"]]
+            request = {"op": "list", "after": run_ids[-1] if run_ids else ""}
+            reply, _ = await self._connection.call(request)
+            run_ids += reply["runs"]
+            if not reply["more"]:
+                return frozenset(run_ids)
+
+    async def held_runs(self) -> list[HeldRun]:
+        return [HeldRun(run_id) for run_id in await self.held_run_ids()]
 
     async def launch(self, run: TaskRun[Any], program: Program) -> Started:
         self._connection.reports.listen(run.id, run.emit)

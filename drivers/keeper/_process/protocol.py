@@ -21,7 +21,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-VERSION = 2
+VERSION = 3
 SOCKET_NAME = "socket"
 BACKUP = "spare"  # The name that every version has used.
 MAX_MESSAGE_BYTES = 32 * 1024
@@ -38,7 +38,7 @@ REQUESTS: dict[str, tuple[dict[str, type], int]] = {
     # socket is not framed. A FIFO may take the socket's place: see `FifoStream`.
     "capture": ({"run": str, "logs": dict}, 2),
     "adopt": ({"run": str}, 3),  # The pidfd and both FIFOs.
-    "list": ({"after": str}, 0),  # The next few runs, in the order of their ids.
+    "list": ({"after": str}, 0),  # The next runs' ids in order, and whether there are `more`.
     "find": ({"run": str}, 0),
     "wait": ({"run": str}, 0),
     "wait_logged": ({"run": str}, 0),

@@ -58,15 +58,6 @@ class KeptRun:
     def parent(self) -> str | None:
         return self.record.parent if self.record else None
 
-    @property
-    def alloc_dir(self) -> str:
-        """The allocation's directory, found from the logs in `ALLOC/alloc/logs`."""
-        return str(os.path.dirname(os.path.dirname(self._log_spec.get("directory", ""))))
-
-    def summary(self) -> Message:
-        task = self._log_spec.get("prefix", "")[:128]
-        return {"id": self.id, "alloc_id": os.path.basename(self.alloc_dir)[:36], "task": task}
-
     def report(self) -> Message | None:
         totals = self._losses.totals()
         is_needed = totals["lost_bytes"] or self.fault
@@ -224,7 +215,8 @@ class KeptRun:
 
     def _admit_user(self, pid: int) -> None:
         """Version 1 left allocations open to all. This task must still get in once it is closed."""
-        task_dir = os.path.join(self.alloc_dir, self._log_spec["prefix"])
+        alloc_dir = os.path.dirname(os.path.dirname(self._log_spec["directory"]))  # alloc/logs
+        task_dir = os.path.join(alloc_dir, self._log_spec["prefix"])
         sees_host = os.path.samefile(f"/proc/{pid}/root", "/")
         (access.admit if sees_host else access.keep_own)(task_dir, linux.effective_uid(pid))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import signal
@@ -21,7 +22,7 @@ _FIRST_AGENT_TIMEOUT_S = 30.0
 _KILL_TIMEOUT_S = 5.0  # A process stuck in the kernel must not hold up its agent for ever.
 # Enough for one more run, and then for those that are running to rotate their logs and to end.
 _FREE_DESCRIPTORS = 32
-_RUNS_IN_A_REPLY = 16  # With the longest names, they still fit in one message.
+_LIST_BYTES = protocol.MAX_MESSAGE_BYTES - 100  # The rest is for the reply's other fields.
 
 
 class AgentRequest(NamedTuple):
@@ -234,8 +235,9 @@ class KeeperServer:
     def _on_list(self, request: AgentRequest) -> None:
         tasks = (run for run in self._runs.values() if not run.parent)
         later = sorted(run.id for run in tasks if run.id > request.fields["after"])
-        runs = [self._runs[run_id] for run_id in later[:_RUNS_IN_A_REPLY]]
-        request.reply(runs=[{**run.summary(), "pid": _pid(run)} for run in runs])
+        sizes = itertools.accumulate(len(run_id) + len('"",') for run_id in later)
+        count = sum(size <= _LIST_BYTES for size in sizes)
+        request.reply(runs=later[:count], more=count < len(later))
 
     def _on_find(self, request: AgentRequest) -> None:
         run = self._run_of(request)

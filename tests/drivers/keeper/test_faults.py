@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from corelet.drivers import Started
-from corelet.drivers.keeper import HeldRun, open_keeper
+from corelet.drivers.keeper import open_keeper
 from tests.drivers.keeper.support import Gate, frame, has_ended, logged, make_run, shell, until
 
 # A launcher. It starts the keeper with one method that raises whenever its condition holds.
@@ -95,7 +95,7 @@ async def test_a_fault_that_is_no_runs_is_survived(tmp_path):
     launcher = planted("connection.AgentConnection._step", "len(calls) == 2")
     async with open_keeper(tmp_path / "keeper", outlive=False, launcher=launcher) as keeper:
         pid = keeper.pid
-        assert await keeper.held_runs() == [] and keeper.pid == pid
+        assert await keeper.held_run_ids() == set() and keeper.pid == pid
     assert "planted" in (tmp_path / "keeper/keeper.log").read_text()
 
 
@@ -111,19 +111,26 @@ async def test_a_fault_in_telling_one_task_does_not_end_the_agents_connection(tm
 
 
 async def test_runs_are_listed_signalled_and_forgotten_by_id_alone(tmp_path):
-    runs = [make_run(tmp_path / "an-alloc", f"task{number:02}") for number in range(17)]
+    runs = [make_run(tmp_path / "an-alloc", f"task{number:02}") for number in range(3)]
     async with open_keeper(tmp_path / "keeper", outlive=False) as keeper:
         pids = [(await keeper.launch(run, shell(run, "exec sleep 600"))).pid for run in runs]
         async with keeper.exec(runs[0], shell(runs[0], "exec sleep 600"), tty=False):
-            assert await keeper.held_runs() == [
-                HeldRun(id=run.id, pid=pid, alloc_id="an-alloc", task=run.task_name)
-                for run, pid in zip(runs, pids, strict=True)
-            ]
+            assert await keeper.held_run_ids() == {run.id for run in runs}
         await keeper.signal_run(runs[0].id, SIGTERM)
         assert (await keeper.wait_run(runs[0].id)).signal == SIGTERM
         await keeper.forget_run(runs[1].id)
         assert has_ended(pids[1])
-        assert [held.pid for held in await keeper.held_runs()] == [None, *pids[2:]]
+        assert await keeper.held_run_ids() == {runs[0].id, runs[2].id}
+
+
+async def test_more_runs_than_one_message_can_name_are_all_listed(tmp_path):
+    runs = [make_run(tmp_path, id=f"{number:0250}") for number in range(140)]
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        async with open_keeper(tmp_path / "keeper", outlive=False) as keeper:
+            for run in runs:
+                await keeper.capture(run, theirs.fileno())
+            assert await keeper.held_run_ids() == {run.id for run in runs}
 
 
 async def test_the_keeper_does_not_inherit_the_agents_secrets(tmp_path, monkeypatch):

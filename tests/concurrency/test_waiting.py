@@ -1,7 +1,8 @@
+import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from corelet.concurrency import Backoff, Changes, Wakeup
+from corelet.concurrency import Backoff, Changes, Conditions, Wakeup
 
 
 async def test_tries_are_ever_further_apart_up_to_a_limit(autojump_clock):
@@ -18,8 +19,9 @@ def test_jitter_only_shortens_a_delay():
     assert len(delays) > 1 and all(4 <= delay <= 8 for delay in delays)
 
 
-async def test_a_change_wakes_each_waiter_whose_condition_now_holds(nursery):
-    changes, state, woken = Changes(), [], []
+@pytest.mark.parametrize("kind", [Changes, Conditions])
+async def test_a_change_wakes_each_waiter_whose_condition_now_holds(nursery, kind):
+    changes, state, woken = kind(), [], []
 
     async def wait_for(size):
         await changes.wait_until(lambda: len(state) >= size)
@@ -32,6 +34,28 @@ async def test_a_change_wakes_each_waiter_whose_condition_now_holds(nursery):
     changes.announce()
     await wait_all_tasks_blocked()
     assert woken == [1, 1]
+
+
+async def test_a_waiter_sleeps_on_until_its_condition_holds_or_fails(nursery):
+    conditions, divisors, askers, failed = Conditions(), [1], [], trio.Event()
+
+    def condition():
+        askers.append(trio.lowlevel.current_task())
+        return 0 / divisors[-1]
+
+    async def wait():
+        with pytest.raises(ZeroDivisionError):
+            await conditions.wait_until(condition)
+        failed.set()
+
+    nursery.start_soon(wait)
+    await wait_all_tasks_blocked()
+    conditions.announce()
+    await wait_all_tasks_blocked()
+    assert askers[1:] == [trio.lowlevel.current_task()]
+    divisors.append(0)
+    conditions.announce()
+    await failed.wait()
 
 
 async def test_a_wakeup_is_kept_for_one_wait(autojump_clock):

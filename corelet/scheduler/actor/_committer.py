@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from corelet.concurrency import Changes
+from corelet.concurrency import Conditions
 from corelet.runtime import Clock
 from corelet.scheduler.actor._events import Event, EventBatch, EventLog, events_of
 from corelet.scheduler.actor._saving import stage, unstage
@@ -28,7 +28,7 @@ class Committer:
     _clock: Clock
     _on_applied: Callable[[Transaction], None]
     events: EventLog = attrs.Factory(EventLog)
-    changes: Changes = attrs.Factory(Changes)
+    changes: Conditions = attrs.Factory(Conditions)
 
     def begin(self) -> Transaction:
         now, rng = self._clock.now(), self._clock.rng

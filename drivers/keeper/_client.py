@@ -57,9 +57,17 @@ class KeeperClient:
 
     async def held_run_ids(self) -> frozenset[str]:
         """The runs that the keeper holds, whether or not the agent has a record of them."""
+        return await self._list(only_running=False)
+
+    async def running_run_ids(self) -> frozenset[str]:
+        """The runs that the keeper launched, and has not seen end."""
+        return await self._list(only_running=True)
+
+    async def _list(self, *, only_running: bool) -> frozenset[str]:
         run_ids: list[str] = []
         while True:
-            request = {"op": "list", "after": run_ids[-1] if run_ids else ""}
+            after = run_ids[-1] if run_ids else ""
+            request = {"op": "list", "after": after, "only_running": only_running}
             reply, _ = await self._connection.call(request)
             run_ids += reply["runs"]
             if not reply["more"]:

@@ -38,7 +38,8 @@ REQUESTS: dict[str, tuple[dict[str, type], int]] = {
     # socket is not framed. A FIFO may take the socket's place: see `FifoStream`.
     "capture": ({"run": str, "logs": dict}, 2),
     "adopt": ({"run": str}, 3),  # The pidfd and both FIFOs.
-    "list": ({"after": str}, 0),  # The next runs' ids in order, and whether there are `more`.
+    # The next runs' ids in order, and whether there are `more`.
+    "list": ({"after": str, "only_running": bool}, 0),
     "find": ({"run": str}, 0),
     "wait": ({"run": str}, 0),
     "wait_logged": ({"run": str}, 0),

@@ -233,7 +233,9 @@ class KeeperServer:
         return self._runs.get(request.fields["run"]) or self._new_run(request.fields["run"])
 
     def _on_list(self, request: AgentRequest) -> None:
-        tasks = (run for run in self._runs.values() if not run.parent)
+        tasks = [run for run in self._runs.values() if not run.parent]
+        if request.fields["only_running"]:
+            tasks = [run for run in tasks if run.is_running]
         later = sorted(run.id for run in tasks if run.id > request.fields["after"])
         sizes = itertools.accumulate(len(run_id) + len('"",') for run_id in later)
         count = sum(size <= _LIST_BYTES for size in sizes)

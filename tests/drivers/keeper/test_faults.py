@@ -121,6 +121,7 @@ async def test_runs_are_listed_signalled_and_forgotten_by_id_alone(tmp_path):
         await keeper.forget_run(runs[1].id)
         assert has_ended(pids[1])
         assert await keeper.held_run_ids() == {runs[0].id, runs[2].id}
+        assert await keeper.running_run_ids() == {runs[2].id}
 
 
 async def test_more_runs_than_one_message_can_name_are_all_listed(tmp_path):

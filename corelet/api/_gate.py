@@ -194,16 +194,9 @@ def _reply(error: HTTPException, scope: Scope) -> PlainTextResponse:
 
 
 async def _last_reply(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
-    async def discard_input() -> None:  # hypercorn waits for room in the queue of input.
-        while True:
-            await receive()
-
     reply = _reply(error, scope)
     reply.headers["Connection"] = "close"
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(discard_input)
-        await reply(scope, receive, send)
-        nursery.cancel_scope.cancel()
+    await reply(scope, receive, send)
 
 
 def _path(scope: Scope) -> str:

@@ -1,30 +1,26 @@
-"""The listeners. We accept, so that each request is tied to its socket; hypercorn speaks HTTP."""
+"""The listeners, and the limits on how many callers they take."""
 
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import socket
 import ssl
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
 import attrs
-import hypercorn
 import structlog
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.trio.tcp_server import TCPServer
-from hypercorn.trio.worker_context import WorkerContext
 from starlette.routing import BaseRoute
 
 from corelet.addresses import host_and_port
 from corelet.api._access import Access
 from corelet.api._connection import Connection, linger
 from corelet.api._gate import Gate
+from corelet.api._http_server import serve_http
 from corelet.api._settings import (
     ApiLimits,
     ApiSettings,
@@ -36,7 +32,15 @@ from corelet.concurrency import Backoff
 from corelet.descriptors import ADVICE, descriptors_above, why_out_of_descriptors
 
 _BACKLOG = 1024
-_PING_EVERY_S = 10  # Finds a caller that left while its input was waiting to be read.
+_ACCEPTS_AT_ONCE = 16  # Fewer than the descriptors that are reserved below.
+# What accept(2) says of one connection, and not of the listener.
+_LOST_CALLER = frozenset(
+    getattr(errno, name)
+    for name in (
+        *("ECONNABORTED", "EPERM", "EPROTO", "ENETDOWN", "ENOPROTOOPT", "EHOSTDOWN", "ENONET"),
+        *("EHOSTUNREACH", "EOPNOTSUPP", "ENETUNREACH", "ETIMEDOUT"),
+    )
+)
 # Callers leave this many descriptors for the agent. Those on TCP also leave some for the socket.
 _RESERVED_FROM_UNIX, _RESERVED_FROM_TCP = 32, 64
 _ACCEPT_BACKOFF = Backoff(first_s=0.1, most_s=0.1)
@@ -51,8 +55,8 @@ class ApiHandle:
     host: str
     port: int
     _settings: ApiSettings
-    tls_context: ssl.SSLContext | None
-    _server: "_Server" = attrs.field(init=False)
+    gate: Gate
+    tls_context: ssl.SSLContext | None = None
 
     @property
     def address(self) -> str:
@@ -71,10 +75,9 @@ class ApiHandle:
     async def serve_task_api(self, listening: socket.socket) -> None:
         """Take over one task's socket, and serve it until cancelled."""
         limits = self._settings.limits
-        connections = _OpenConnections(attrs.evolve(limits, connections=limits.task_connections))
-        handler = functools.partial(self._server.handle, connections, is_task_api=True)
-        own = trio.socket.socket(fileno=listening.detach())
-        await trio.serve_listeners(handler, [_Listener(own)])
+        limits = attrs.evolve(limits, connections=limits.task_connections)
+        with socket.socket(fileno=listening.detach()) as own:
+            await _Listener(self, limits, is_task_api=True).serve(own)
 
 
 async def serve_api(
@@ -85,9 +88,9 @@ async def serve_api(
 ) -> None:
     settings.check()
     gid = await trio.to_thread.run_sync(find_group, settings.group)
-    handle = ApiHandle(settings.address, settings.port, settings, None)
+    gate = Gate(routes, Access(settings, gid))
+    handle = ApiHandle(settings.address, settings.port, settings, gate)
     await handle.reload_certificates()
-    server = handle._server = _Server(Gate(routes, Access(settings, gid)), settings, handle)
     with contextlib.ExitStack() as stack:
         sockets = []
         for address in settings.addresses:
@@ -95,124 +98,101 @@ async def serve_api(
             handle.port = sockets[0].getsockname()[1]
         if settings.socket_path is not None:
             sockets.append(stack.enter_context(_listen_on_unix(settings.socket_path, gid)))
-        listeners = [_Listener(trio.socket.from_stdlib_socket(sock)) for sock in sockets]
         async with trio.open_nursery() as nursery:
-            for listener in listeners:
-                handler = functools.partial(server.handle, _OpenConnections(settings.limits))
-                nursery.start_soon(trio.serve_listeners, handler, [listener])
+            for listening in sockets:
+                nursery.start_soon(_Listener(handle, settings.limits).serve, listening)
             task_status.started(handle)
 
 
-class _Listener(trio.abc.Listener[trio.SocketStream]):
-    """Leaves callers in the backlog while descriptors are out, where trio would log each try."""
+@attrs.define(eq=False)
+class _Listener:
+    """Serves the callers of one socket, and turns away those that are too many."""
 
-    def __init__(self, listening: trio.socket.SocketType) -> None:
-        self._listener = trio.SocketListener(listening)
+    _handle: ApiHandle
+    _limits: ApiLimits
+    _is_task_api: bool = False
+    # By the caller's address. A Unix socket's callers have none.
+    _open: dict[str, set[Connection]] = attrs.Factory(dict)
+    _count: int = 0
 
-    async def accept(self) -> trio.SocketStream:
-        async for tries in _ACCEPT_BACKOFF.tries():
+    async def serve(self, listening: socket.socket) -> None:
+        listening.setblocking(False)
+        async with trio.open_nursery() as nursery:
             try:
-                stream = await self._listener.accept()
+                while True:
+                    await trio.lowlevel.wait_readable(listening)
+                    async for tries in _ACCEPT_BACKOFF.tries():
+                        if not (why := self._accept(listening, nursery)):
+                            break
+                        if tries == 1:
+                            log.error(f"cannot take a connection yet: {why}")
+            finally:
+                for connection in itertools.chain.from_iterable(self._open.values()):
+                    connection.end()
+
+    def _accept(self, listening: socket.socket, nursery: trio.Nursery) -> str:
+        """Take some of the callers that wait, or say why they must stay in the backlog."""
+        for _ in range(_ACCEPTS_AT_ONCE):
+            try:
+                accepted, peer = listening.accept()
+            except BlockingIOError:
                 break
             except OSError as error:
-                if not (why := why_out_of_descriptors(error)):
-                    raise
-            if tries == 1:
-                log.error(f"cannot take a connection yet: {why}")
-        return stream
+                if error.errno in _LOST_CALLER:
+                    continue
+                if why := why_out_of_descriptors(error):
+                    return why
+                if error.errno in (errno.ENOMEM, errno.ENOBUFS):
+                    return "the host is out of memory"
+                raise
+            stream = trio.SocketStream(trio.socket.from_stdlib_socket(accepted))
+            self._take(stream, peer[0] if isinstance(peer, tuple) else "", nursery)
+        return ""
 
-    async def aclose(self) -> None:
-        await self._listener.aclose()
-
-
-class _Http(TCPServer):
-    async def _read_data(self) -> None:
-        await super()._read_data()
-        # Or a caller that left between requests would stay counted until the idle timeout.
-        await self.context.terminated.set()
-
-
-@attrs.define(eq=False)
-class _OpenConnections:
-    """The open connections of one listener, by the caller's address. A Unix socket's has none."""
-
-    _limits: ApiLimits
-    _counts: Counter[str] = attrs.Factory(Counter)
-
-    def why_full(self, address: str) -> str | None:
-        if self._counts.total() >= self._limits.connections:
-            return f"{self._limits.connections} are open. Close some."
-        if address and 0 < (most := self._limits.connections_per_address) <= self._counts[address]:
-            return f"{address} has {most} open. Close some, or raise http_max_conns_per_client."
-        return None
-
-    @contextlib.contextmanager
-    def counting(self, address: str) -> Iterator[None]:
-        self._counts[address] += 1
-        try:
-            yield
-        finally:
-            self._counts[address] -= 1
-            if not self._counts[address]:
-                del self._counts[address]
-
-
-class _Server:
-    def __init__(self, gate: Gate, settings: ApiSettings, handle: ApiHandle) -> None:
-        app: Any = gate  # starlette and hypercorn each have their own types for ASGI.
-        self._app = ASGIWrapper(app)
-        self._limits, self._handle = settings.limits, handle
-        self._config = hypercorn.Config.from_mapping(
-            include_server_header=False,
-            keep_alive_timeout=settings.limits.idle_s,
-            keep_alive_max_requests=1 << 62,
-            h11_max_incomplete_size=settings.limits.header_bytes,
-            websocket_max_message_size=settings.limits.message_bytes,
-            websocket_ping_interval=_PING_EVERY_S,
-        )
-
-    async def handle(
-        self, connections: _OpenConnections, stream: trio.SocketStream, *, is_task_api: bool = False
-    ) -> None:
-        is_unix = stream.socket.family == socket.AF_UNIX
-        tls = None if is_unix else self._handle.tls_context
-        try:
-            address = "" if is_unix else stream.socket.getpeername()[0]
-        except OSError:  # The caller has left already.
-            return
-        status, why = HTTPStatus.TOO_MANY_REQUESTS, connections.why_full(address)
-        reserved = _RESERVED_FROM_UNIX if is_unix and not is_task_api else _RESERVED_FROM_TCP
+    def _take(self, stream: trio.SocketStream, address: str, nursery: trio.Nursery) -> None:
+        """Callers are counted here, so that the last places go to those who came first."""
+        tls = self._handle.tls_context if address else None
+        status, why = HTTPStatus.TOO_MANY_REQUESTS, self._why_full(address)
+        reserved = _RESERVED_FROM_TCP if address or self._is_task_api else _RESERVED_FROM_UNIX
         if descriptors_above(stream.socket.fileno()) < reserved:
             status = HTTPStatus.SERVICE_UNAVAILABLE
             why = f"the agent is near its limit on open files. {ADVICE}"
-        if why:
-            if tls is None:
-                await _reject(stream, status, f"cannot take another connection: {why}")
-            return
-        with connections.counting(address):
-            connection = Connection(
-                stream, self._limits, has_tls=tls is not None, is_task_api=is_task_api
-            )
-            await self._serve_http(connection, tls)
+        if not why:
+            connection = Connection(stream, self._limits, tls, is_task_api=self._is_task_api)
+            self._open.setdefault(address, set()).add(connection)
+            self._count += 1
+            nursery.start_soon(self._serve_caller, connection, address)
+        elif tls is None:
+            nursery.start_soon(_reject, stream, status, f"cannot take another connection: {why}")
+        else:
+            stream.socket.close()
 
-    async def _serve_http(self, connection: Connection, tls: ssl.SSLContext | None) -> None:
-        transport: Any = connection
-        if tls is not None:
-            transport = trio.SSLStream(connection, tls, server_side=True, https_compatible=True)
-        state: Any = {"connection": connection}
+    async def _serve_caller(self, connection: Connection, address: str) -> None:
         try:
-            await connection.run(
-                _Http(self._app, self._config, WorkerContext(None), state, transport).run
-            )
+            await connection.run(functools.partial(serve_http, self._handle.gate))
         except Exception:
             log.exception("a fault in a connection to the API")
+        finally:
+            connection.socket.close()
+            self._count -= 1
+            self._open[address].remove(connection)
+            if not self._open[address]:
+                del self._open[address]
+
+    def _why_full(self, address: str) -> str | None:
+        if self._count >= self._limits.connections:
+            return f"{self._limits.connections} are open. Close some."
+        most = self._limits.connections_per_address
+        if address and 0 < most <= len(self._open.get(address, ())):
+            return f"{address} has {most} open. Close some, or raise http_max_conns_per_client."
+        return None
 
 
 async def _reject(stream: trio.SocketStream, status: HTTPStatus, why: str) -> None:
     reply = f"HTTP/1.1 {status.value} {status.phrase}\r\nConnection: close\r\n"
     reply += f"Content-Type: text/plain\r\nContent-Length: {len(why)}\r\n\r\n{why}"
     # Only for a moment: these connections are not counted.
-    with trio.move_on_after(0.05), contextlib.suppress(trio.BrokenResourceError):
+    with stream.socket, trio.move_on_after(0.05), contextlib.suppress(trio.BrokenResourceError):
         await stream.send_all(reply.encode())
         await linger(stream)
 

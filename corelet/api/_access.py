@@ -6,8 +6,6 @@ import hmac
 import ipaddress
 import os
 import re
-import socket
-from collections import defaultdict
 from collections.abc import Iterator
 
 import attrs
@@ -15,7 +13,7 @@ import trio
 from starlette.datastructures import Headers
 
 from corelet.acl import EVERYTHING, AclUnavailableError, Permissions, TokenError
-from corelet.api._callers import Caller, UnknownCallerError, tcp_caller, tcp_owner, unix_caller
+from corelet.api._callers import Caller, TcpCallers, UnknownCallerError, tcp_owner, unix_caller
 from corelet.api._connection import Connection
 from corelet.api._guard import Credentials
 from corelet.api._http import ApiError, denied
@@ -34,10 +32,9 @@ class Access:
 
     settings: ApiSettings
     gid: int | None
-    # By address family, so that many TCP callers hold up neither the Unix socket nor the tasks.
-    _threads: dict[int, trio.CapacityLimiter] = attrs.Factory(
-        lambda: defaultdict(lambda: trio.CapacityLimiter(2))
-    )
+    # Each has its own threads, so many TCP callers hold up neither the Unix socket nor the tasks.
+    _tcp_callers: TcpCallers = attrs.Factory(TcpCallers)
+    _unix_threads: trio.CapacityLimiter = attrs.Factory(lambda: trio.CapacityLimiter(2))
 
     def check_site(self, headers: Headers, *, is_tls: bool, is_link: bool = False) -> None:
         """Refuse requests that other sites' pages make from a permitted user's browser."""
@@ -87,8 +84,10 @@ class Access:
         """Let in a caller that has a certificate, or is local."""
         has_certificate = self.settings.is_mutual_tls and not connection.is_unix
         if not (connection.is_trusted or (has_certificate and self.settings.token is None)):
-            with connection.plain_socket() as plain:
-                await self._check_socket(plain)
+            try:
+                self.check_caller(await self._identify(connection))
+            except UnknownCallerError as error:
+                raise denied(f"cannot tell who is calling: {error}. {_USE_A_TOKEN}") from None
             connection.is_trusted = True
         return Credentials(functools.partial(self._of_trusted, token))
 
@@ -101,15 +100,6 @@ class Access:
     async def _of_trusted(self, token: str) -> Permissions:
         with _refusals():
             return await self.settings.tokens.of_trusted(token)
-
-    async def _check_socket(self, connection: socket.socket) -> None:
-        try:
-            caller = await trio.to_thread.run_sync(
-                self._identify, connection, limiter=self._threads[connection.family]
-            )
-        except UnknownCallerError as error:
-            raise denied(f"cannot tell who is calling: {error}. {_USE_A_TOKEN}") from None
-        self.check_caller(caller)
 
     def check_caller(self, caller: Caller) -> None:
         if caller.is_task:
@@ -127,13 +117,14 @@ class Access:
                 + _USE_A_TOKEN
             )
 
-    def _identify(self, connection: socket.socket) -> Caller:
-        if connection.family == socket.AF_UNIX:
-            return unix_caller(connection)
-        uid, inode = tcp_owner(connection)
+    async def _identify(self, connection: Connection) -> Caller:
+        if connection.is_unix:
+            with connection.plain_socket() as plain:
+                return await trio.to_thread.run_sync(unix_caller, plain, limiter=self._unix_threads)
+        uid, inode = tcp_owner(connection.socket)
         if self.gid is None and not _is_trusted(uid):
             return Caller(uid=uid, gids=frozenset())  # Not worth a search of every process.
-        return tcp_caller(uid, inode)
+        return await self._tcp_callers.find(uid, inode)
 
     def _is_ours(self, name: str, local_address: str) -> bool:
         allowed = {host.lower().removesuffix(".") for host in self.settings.allowed_hosts}

@@ -1,24 +1,27 @@
-"""Who is at the other end of a local socket, by the kernel's record. Everything here blocks."""
+"""Who is at the other end of a local socket, by the kernel's record. Reading /proc blocks."""
 
 import array
 import contextlib
 import errno
 import os
+import re
 import select
 import socket
 import struct
 from collections import deque
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
 
 import attrs
+import trio
 
-from corelet.api._processes import is_contained, is_task
+from corelet.api._processes import is_contained, is_task, read_proc
+from corelet.concurrency import Changes
 
 _SO_PEERGROUPS, _SO_PEERPIDFD = 59, 77
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _TCP_ESTABLISHED = 1
 _MANY_DESCRIPTORS = 1000
+_SOCKET_LINK = re.compile(r"socket:\[([0-9]+)\]")
 _NETLINK_HEADER = struct.Struct("=IHHII")
 _DIAG_REPLY = struct.Struct("=BB2x4s32s12x12xII")  # Family, state, ports, addresses, uid, inode.
 
@@ -39,6 +42,44 @@ class Caller:
     is_contained: bool = False  # In a pid or mount namespace that is not the host's or the agent's.
 
 
+@attrs.define(eq=False)
+class _Search:
+    uids: dict[int, int] = attrs.Factory(dict)  # By inode.
+    callers: Mapping[int, Caller] | None = None
+
+
+@attrs.define(eq=False)
+class TcpCallers:
+    """Finds the processes behind sockets. Those that come during one search share the next."""
+
+    _next: _Search = attrs.Factory(_Search)
+    _is_searching: bool = False
+    _searched: Changes = attrs.Factory(Changes)
+    _thread: trio.CapacityLimiter = attrs.Factory(lambda: trio.CapacityLimiter(1))  # Not a task's.
+
+    async def find(self, uid: int, inode: int) -> Caller:
+        search = self._next  # It has not begun, so all that it reads is newer than the request.
+        search.uids[inode] = uid
+        while search.callers is None:
+            if self._is_searching:
+                await self._searched.wait()
+                continue
+            self._is_searching = True
+            if search is self._next:  # Or whoever began it was cancelled.
+                self._next = _Search()
+            try:
+                search.callers = await trio.to_thread.run_sync(
+                    tcp_callers, search.uids, limiter=self._thread
+                )
+            finally:
+                self._is_searching = False
+                self._searched.announce()
+        if inode not in search.callers:
+            # An agent that is not root cannot look into other users' processes.
+            raise UnknownCallerError("no process in sight holds its socket")
+        return search.callers[inode]
+
+
 def unix_caller(connection: socket.socket) -> Caller:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     pid, uid, gid = struct.unpack("=iII", credentials)
@@ -54,8 +95,8 @@ def unix_caller(connection: socket.socket) -> Caller:
     return caller
 
 
-def tcp_owner(connection: socket.socket) -> tuple[int, int]:
-    """Give the uid and the inode of the socket at the other end."""
+def tcp_owner(connection: socket.socket | trio.socket.SocketType) -> tuple[int, int]:
+    """Give the uid and the inode of the socket at the other end. This does not block."""
     family = connection.family
     try:
         ends = (connection.getpeername(), connection.getsockname())
@@ -79,15 +120,48 @@ def tcp_owner(connection: socket.socket) -> tuple[int, int]:
     return uid, inode
 
 
-def tcp_caller(uid: int, inode: int) -> Caller:
-    """Find a process that holds the caller's socket, since a TCP socket records none."""
-    for pid in _holders(uid, inode):
+def tcp_callers(uids: Mapping[int, int]) -> dict[int, Caller]:
+    """Find a process that holds each socket, since a TCP socket records none.
+
+    Both mappings are by the socket's inode. One that no process in sight holds is left out.
+    """
+    callers: dict[int, Caller] = {}
+    wanted = set(uids)
+    for pid in _likeliest_first(set(uids.values())):
         with contextlib.suppress(OSError):
-            caller = _caller(pid, uid, _gids_of_process(pid))
-            if _holds(pid, inode):  # So the pid was not reused while it was being read.
-                return caller
-    # An agent that is not root cannot look into other users' processes.
-    raise UnknownCallerError("no process in sight holds its socket")
+            if held := held_sockets(pid, wanted):
+                process = _caller(pid, -1, _gids_of_process(pid))
+                for inode, link in held.items():
+                    if _socket_at(link) == inode:  # So the pid was not reused meanwhile.
+                        callers[inode] = attrs.evolve(process, uid=uids[inode])
+                        wanted.remove(inode)
+                with contextlib.suppress(ValueError):
+                    _recent_holders.remove(pid)
+                _recent_holders.appendleft(pid)
+        if not wanted:
+            break
+    return callers
+
+
+def held_sockets(pid: int, inodes: Collection[int]) -> dict[int, str]:
+    """Give the link in /proc to each of these sockets that the process holds."""
+    held = {}
+    with contextlib.suppress(OSError):
+        for name in reversed(os.listdir(f"/proc/{pid}/fd")):  # A new one tends to be high.
+            if (inode := _socket_at(link := f"/proc/{pid}/fd/{name}")) in inodes:
+                held[inode] = link
+                if len(held) == len(inodes):
+                    break
+    return held
+
+
+def _socket_at(link: str) -> int:
+    """Give the inode of the socket that a descriptor is, or 0."""
+    try:
+        match = _SOCKET_LINK.fullmatch(os.readlink(link))
+    except FileNotFoundError:
+        return 0
+    return int(match[1]) if match else 0
 
 
 def _caller(pid: int, uid: int, gids: frozenset[int]) -> Caller:
@@ -107,40 +181,26 @@ def _has_peer_ended(connection: socket.socket) -> bool:
         os.close(pidfd)
 
 
-def _holders(uid: int, inode: int) -> Iterator[int]:
-    """Yield the pids that hold a socket. Recent callers and new processes are tried first."""
-    yield from (pid for pid in reversed(_recent_holders.copy()) if _holds(pid, inode))
-    for pid in _likeliest_first(uid):
-        if _holds(pid, inode):
-            _recent_holders.append(pid)
-            yield pid
+def _likeliest_first(uids: Collection[int]) -> Iterator[int]:
+    """Yield recent callers, then every pid, newest first.
 
-
-def _likeliest_first(uid: int) -> Iterator[int]:
-    """Yield every pid, newest first. Other users', and those with many descriptors, are last."""
+    Other users' processes, and those with many descriptors, are last.
+    """
+    yield from _recent_holders.copy()
     pids = sorted((int(name) for name in os.listdir("/proc") if name.isdecimal()), reverse=True)
     later = []
     for pid in pids:
         with contextlib.suppress(OSError):
             stat = os.stat(f"/proc/{pid}/fd")  # Since Linux 6.2 its size is their number.
-            if stat.st_uid == uid and stat.st_size < _MANY_DESCRIPTORS:
+            if stat.st_uid in uids and stat.st_size < _MANY_DESCRIPTORS:
                 yield pid
             else:
                 later.append(pid)
     yield from later
 
 
-def _holds(pid: int, inode: int) -> bool:
-    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):
-                if os.readlink(entry.path) == f"socket:[{inode}]":
-                    return True
-    return False
-
-
 def _gids_of_process(pid: int) -> frozenset[int]:
-    lines = Path(f"/proc/{pid}/status").read_bytes().split(b"\n")
+    lines = read_proc(pid, "status").split(b"\n")
     fields = {name: value.split() for name, _, value in (line.partition(b":") for line in lines)}
     # The real group: anyone can hand a socket to a setgid program.
     return frozenset(map(int, [fields[b"Gid"][0], *fields[b"Groups"]]))

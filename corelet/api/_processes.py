@@ -7,8 +7,7 @@ root can judge their processes too.
 import contextlib
 import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Set
 
 # Every task's cgroup is named after its run, whatever the backend and the parent.
 _RUN_ID = re.compile(rb"[0-9a-f]{32}\.[0-9]+\.[0-9]+")
@@ -21,16 +20,20 @@ _MAX_ANCESTORS = 1000
 
 def is_task(pid: int) -> bool:
     """Whether it is a task of any corelet, other than a task that this agent is itself in."""
-    own = os.getpid()
     found = (
-        names_a_task(_read(pid, "cgroup"), _read(own, "cgroup"))
-        or _markers(pid) - _markers(own)
-        or _keepers_above(pid) - _keepers_above(own)
+        names_a_task(read_proc(pid, "cgroup"), read_proc(os.getpid(), "cgroup"))
+        or _has_more_than_the_agent(pid, _markers)
+        or _has_more_than_the_agent(pid, _keepers_above)
     )
     # Read last: under v1, an exiting process shows the root cgroup.
     if int(_stat(pid)[1][6]) & _PF_EXITING:
         raise ProcessLookupError
-    return bool(found)
+    return found
+
+
+def _has_more_than_the_agent(pid: int, find: Callable[[int], Set[object]]) -> bool:
+    theirs = find(pid)
+    return bool(theirs and theirs - find(os.getpid()))
 
 
 def names_a_task(cgroups: bytes, own_cgroups: bytes) -> bool:
@@ -58,14 +61,15 @@ def _namespaces(pid: int) -> tuple[int, bytes]:
 
     The links in /proc/PID/ns are only for those who may trace the process.
     """
-    pids = re.search(rb"^NSpid:(.*)$", _read(pid, "status"), re.MULTILINE)
-    with open(f"/proc/{pid}/mountinfo", "rb") as mounts:
-        return len(pids[1].split()) if pids else 1, mounts.readline().partition(b" ")[0]
+    pids = re.search(rb"^NSpid:(.*)$", read_proc(pid, "status"), re.MULTILINE)
+    with open(f"/proc/{pid}/mountinfo", "rb", buffering=0) as mounts:
+        # The kernel words only as many lines as it takes to fill the read.
+        return len(pids[1].split()) if pids else 1, mounts.read(16).partition(b" ")[0]
 
 
 def _markers(pid: int) -> set[bytes]:
     try:
-        return set(_MARKER.findall(_read(pid, "environ")))
+        return set(_MARKER.findall(read_proc(pid, "environ")))
     except PermissionError:
         return set()
 
@@ -94,9 +98,14 @@ def _ancestors(pid: int) -> Iterator[tuple[int, bytes]]:
 
 
 def _stat(pid: int) -> tuple[bytes, list[bytes]]:
-    head, _, rest = _read(pid, "stat").rpartition(b")")
+    head, _, rest = read_proc(pid, "stat").rpartition(b")")
     return head.partition(b"(")[2], rest.split()
 
 
-def _read(pid: int, name: str) -> bytes:
-    return Path(f"/proc/{pid}/{name}").read_bytes()
+def read_proc(pid: int, name: str) -> bytes:
+    """Read a process's file, with fewer system calls than `open` makes."""
+    file = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(file, 1 << 14), b""))
+    finally:
+        os.close(file)

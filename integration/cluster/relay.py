@@ -7,7 +7,7 @@ import socket
 import socketserver
 import threading
 
-from corelet.api._callers import UnknownCallerError, _holds, tcp_owner
+from corelet.api._callers import UnknownCallerError, held_sockets, tcp_owner
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -43,7 +43,7 @@ class Relay(socketserver.ThreadingTCPServer):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             _, inode = tcp_owner(near)
             # The servers' own traffic passes here too, and a slow look each time costs a leader.
-            is_from = functools.cache(lambda pid: _holds(pid, inode))
+            is_from = functools.cache(lambda pid: held_sockets(pid, {inode}))
             while True:
                 source = select.select([near, far], [], [])[0][0]
                 if (pid := self._cut_pid) and is_from(pid):

@@ -21,6 +21,7 @@ from corelet.runtime.noise._shares import mean
 from corelet.runtime.operations import _streams as streams
 from corelet.runtime.operations._errors import OperationError
 from corelet.runtime.operations._files import AllocFiles, FileInfo
+from corelet.runtime.operations._followers import LogFollowers
 from corelet.runtime.operations._log_files import LogCursor, Stream
 from corelet.runtime.operations._sampler import HostUsage, Sampler, TaskUsage
 from corelet.runtime.operations._streams import Frames, Position
@@ -54,6 +55,7 @@ class Operations:
         self._check_results, self._disable_remote_exec = check_results, disable_remote_exec
         self._client, self._context, self._watcher = client, context, watcher
         self._threads = trio.CapacityLimiter(8)  # Readers must not hold up the start of a task.
+        self._followers = LogFollowers(self._blocking)
         self._sampler = Sampler(
             context.cores.partitions, self._blocking, self._running_cgroups, self._driver_statistics
         )
@@ -97,7 +99,10 @@ class Operations:
         watch = functools.partial(self._watcher.watching, cursor.directory)
         with streams.following(watch) if follow else contextlib.nullcontext() as changed:
             backlog_bytes = await self._blocking(streams.seek, cursor, position)
-            frames = streams.log_frames(self._blocking, cursor, backlog_bytes, changed)
+            if changed:
+                frames = self._followers.frames(cursor, changed)
+            else:
+                frames = streams.log_frames(self._blocking, cursor, backlog_bytes)
             async with contextlib.aclosing(frames):
                 yield frames
 

@@ -79,22 +79,21 @@ def seek(cursor: LogCursor, position: Position) -> int:
     return total - start
 
 
-async def log_frames(
-    blocking: RunBlocking, cursor: LogCursor, backlog_bytes: int, changed: Wakeup | None
-) -> Frames:
-    """Stream a log. With `changed`, follow it until its files are removed, as Nomad does."""
-    # Unless it follows, it stops at the backlog's end: a task may write faster than we send.
-    while changed or backlog_bytes > 0:
-        chunks = await blocking(lambda: list(cursor.read(4 * CHUNK_BYTES)))
-        for chunk in chunks:
-            backlog_bytes -= len(chunk.data)
-            name = f"alloc/logs/{cursor.task}.{cursor.stream}.{chunk.index}"
-            yield Frame(data=chunk.data, file=name, offset=chunk.end_offset)
-        if not chunks:
-            if changed is None or not await blocking(cursor.directory.is_dir):
-                return
-            if not await _changes_before_heartbeat(changed):
-                yield Frame()
+async def log_frames(blocking: RunBlocking, cursor: LogCursor, backlog_bytes: int) -> Frames:
+    """Stream a log up to the backlog's end: a task may write faster than we send."""
+    while backlog_bytes > 0 and (frames := await blocking(next_frames, cursor)):
+        for frame in frames:
+            backlog_bytes -= len(frame.data)
+            yield frame
+
+
+def next_frames(cursor: LogCursor) -> list[Frame]:
+    """Read some of what follows the cursor, and move it on. This blocks."""
+    name = f"alloc/logs/{cursor.task}.{cursor.stream}"
+    return [
+        Frame(data=chunk.data, file=f"{name}.{chunk.index}", offset=chunk.end_offset)
+        for chunk in cursor.read(4 * CHUNK_BYTES)
+    ]
 
 
 async def file_frames(blocking: RunBlocking, file: int, name: str, start: int, end: int) -> Frames:

@@ -5,7 +5,6 @@ import stat
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import attrs
 import msgspec
 
 from corelet.hooks import CheckResult, DeclaredCheck
@@ -39,9 +38,15 @@ def file_to_wire(info: FileInfo) -> dict[str, Any]:
     }
 
 
+class _WireFrame(msgspec.Struct, rename="pascal", omit_defaults=True):
+    data: bytes = b""
+    file: str = ""
+    offset: int = 0
+    file_event: str = ""
+
+
 def frame_to_json(frame: Frame) -> bytes:
-    fields = zip(("Data", "File", "Offset", "FileEvent"), attrs.astuple(frame), strict=True)
-    return msgspec.json.encode({name: value for name, value in fields if value})
+    return msgspec.json.encode(_WireFrame(frame.data, frame.file, frame.offset, frame.event))
 
 
 def exec_output_to_json(output: ExecOutput) -> bytes:

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 
@@ -62,6 +63,73 @@ async def test_following_crosses_rotation_and_ends_with_the_allocations_files(no
 async def test_a_quiet_stream_has_heartbeats(node, autojump_clock):
     async with logs(node, follow=True) as frames:
         assert await anext(frames) == Frame()
+
+
+async def test_another_streams_output_does_not_put_off_a_heartbeat(node, mock_clock, nursery):
+    got = await nursery.start(follow, node)
+    for _ in range(4):
+        append(node.logs / "web.stderr.0", "x")
+        await settle()
+        mock_clock.jump(3)
+    await settle()
+    assert got == [b""]
+
+
+async def follow(node, scope=None, *, task_status):
+    got = []
+    with scope or contextlib.nullcontext():
+        async with logs(node, follow=True) as frames:
+            task_status.started(got)
+            async for frame in frames:
+                got.append(frame.data)
+
+
+async def settle():
+    await trio.testing.wait_all_tasks_blocked(0.05)
+
+
+async def wait_all_have(followers, text):
+    with trio.fail_after(30):
+        while any(len(b"".join(got)) < len(text) for got in followers):
+            await settle()
+    assert [b"".join(got).decode() for got in followers] == [text] * len(followers)
+
+
+async def test_followers_share_each_read_across_rotation(node, nursery, monkeypatch):
+    append(node.logs / "web.stdout.0", "old")
+    followers = [await nursery.start(follow, node) for _ in range(50)]
+    await wait_all_have(followers, text := "old")
+    reads, read = [], LogCursor.read
+    monkeypatch.setattr(LogCursor, "read", lambda *given: reads.append(1) or read(*given))
+    for index, line in (0, "one"), (1, "two"), (1, "three"):
+        append(node.logs / f"web.stdout.{index}", line)
+        await wait_all_have(followers, text := text + line)
+    assert len(reads) < len(followers)
+
+
+async def test_a_follower_that_stalls_holds_up_nobody_and_misses_nothing(node, nursery):
+    append(node.logs / "web.stdout.0", "a")
+    async with logs(node, follow=True) as stalled:
+        assert (await anext(stalled)).data == b"a"
+        others = [await nursery.start(follow, node) for _ in range(2)]
+        for text in "ab", "abc":
+            append(node.logs / f"web.stdout.{len(text) - 2}", text[-1])
+            await wait_all_have(others, text)
+        assert [(await anext(stalled)).data for _ in range(2)] == [b"b", b"c"]
+
+
+@pytest.mark.parametrize("leaving", [1, 2, 3])
+async def test_the_followers_that_stay_carry_on_when_the_one_that_reads_leaves(
+    node, nursery, leaving
+):
+    scopes = [trio.CancelScope() for _ in range(3)]
+    followers = [await nursery.start(follow, node, scope) for scope in scopes]
+    await settle()
+    for scope in scopes[:leaving]:
+        scope.cancel()
+    await settle()
+    append(node.logs / "web.stdout.0", "new")
+    await wait_all_have([*followers[leaving:], await nursery.start(follow, node)], "new")
 
 
 async def test_reading_without_following_ends_though_the_task_writes_on(node):

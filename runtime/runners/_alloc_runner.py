@@ -112,8 +112,12 @@ class AllocRunner:
         self._unwanted.set()
         self._post("stop")
 
-    async def serve(self) -> None:
-        """Run the allocation to its end, and remove it once `destroy` has been called."""
+    async def serve(self, on_settled: Callable[[], None] = lambda: None) -> None:
+        """Run the allocation to its end, and remove it once `destroy` has been called.
+
+        `on_settled` is called, at least once, when it has been started or adopted, or is over.
+        """
+        self._on_settled = on_settled
         self._report(self.status)
         async with trio.open_nursery() as self._nursery:
             self._commit(*machine.begin(self._state, self._context.boot_id))
@@ -122,6 +126,7 @@ class AllocRunner:
             elif self._context.assignment_of(self._id):
                 # It ended with a run that could not be cleaned up, which its runner now tries.
                 await self._context.cores.release(self._id)
+            on_settled()
             self._mailbox.close()
             while message := await self._mailbox.receive():
                 self._step(*message)
@@ -159,9 +164,15 @@ class AllocRunner:
             self._step(*message)
             if self._mailbox.is_empty:  # Nobody else could have seen the statuses in between.
                 self._publish()
+                if self._is_settled():
+                    self._on_settled()
             if self._resizer and not isinstance(message[0], machine.Resized):
                 self._resizer.wakeup.set()
         self._publish()
+
+    def _is_settled(self) -> bool:
+        has_begun = self._state.stage != "prerun" and self.status.client_status != "pending"
+        return has_begun and not any(task.is_launching for task in self.tasks.values())
 
     def _post(self, input_: machine.AllocInput) -> None:
         self._mailbox.send((input_, None))

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 import structlog
 import trio
 
 from corelet.concurrency import Changes, keep_running
+from corelet.drivers import DriverError
 from corelet.hooks import AllocHook, AllocSetup
 from corelet.model import Allocation, AllocStatus
 from corelet.runtime.runners._alloc_runner import AllocRunner
@@ -49,7 +50,6 @@ class Client:
 
     async def serve(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         self._saved = await SavedAllocs.load(self._context.store)
-        allocs = await self._context.store.load(ALLOCS)
         async with trio.open_nursery() as self._nursery:
             self._stopper = OrphanStopper(
                 context=self._context,
@@ -58,13 +58,21 @@ class Client:
                 known_alloc_ids=self._known_alloc_ids,
             )
             own_run_ids = await self._stopper.keepers_run_ids() | self._context.cores.inventoried
-            self._add_all(list(allocs.values()))
+            self._add_all(await self._load_most_urgent_first())
             self._stopper.stop_unclaimed(own_run_ids)  # Before any runner takes a step.
             start = self._nursery.start_soon
+            start(self._pacer.serve, self._nursery)
             start(keep_running, "the search for runs with no record", self._stopper.serve)
             start(keep_running, "the forwarding of events about cpus", self._forward_cpu_events)
             task_status.started()
             await keep_running("the client", functools.partial(self._follow, own_run_ids))
+
+    async def _load_most_urgent_first(self) -> list[Allocation]:
+        allocs, running = await self._context.store.load(ALLOCS), frozenset[str]()
+        if keeper := self._context.keeper:
+            with contextlib.suppress(DriverError):
+                running = await keeper.running_run_ids()
+        return sorted(allocs.values(), key=lambda alloc: -self._saved.urgency(alloc, running))
 
     async def wait_restored(self) -> None:
         """Wait until the control plane has first said what should run."""
@@ -147,7 +155,7 @@ class Client:
                 if is_new:
                     self._context.store.stage(ALLOCS, alloc.id, alloc)
                 runner = self._make_runner(alloc, self._saved)
-                self._nursery.start_soon(self._supervise, runner, is_new)
+                self._pacer.add(functools.partial(self._supervise, runner))
             except Exception as error:
                 log.exception("cannot take up an allocation", alloc_id=alloc.id)
                 del self._allocs[alloc.id]
@@ -177,24 +185,17 @@ class Client:
                 if task.spec:
                     context.inventory.stage(STARTED_RUNS, task.spec.id, None)
             saved.record_as_failed(context.store, alloc, why, boot_id=context.boot_id)
-        runner = AllocRunner(context, alloc, *saved.take(alloc.id), self._update_status)
+        runner = AllocRunner(context, alloc, *saved.take(alloc.id), self._control.update_status)
         if crashes >= MAX_CRASHES and not runner.status.is_terminal:
             runner.fail(why)
         self._runners[alloc.id] = runner
         return runner
 
-    def _update_status(self, status: AllocStatus) -> None:
-        if status.client_status != "pending":
-            self._pacer.end_turn(status.alloc_id)
-        self._control.update_status(status)
-
-    async def _supervise(self, runner: AllocRunner, is_new: bool) -> None:
+    async def _supervise(self, runner: AllocRunner, end_turn: Callable[[], None]) -> None:
         alloc_id = runner.setup.alloc.id
-        if is_new:
-            await self._pacer.wait_turn(alloc_id)
         blame(alloc_id)
         try:
-            await runner.serve()
+            await runner.serve(end_turn)
         except Exception as error:
             log.exception("a fault in an allocation's runner", alloc_id=alloc_id)
             if not await self._adopt_and_fail(alloc_id, f"internal error: {error!r}"):

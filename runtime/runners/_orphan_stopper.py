@@ -53,7 +53,7 @@ class OrphanStopper:
     async def keepers_run_ids(self) -> frozenset[str]:
         keeper = self._context.keeper
         with contextlib.suppress(DriverError):  # The next search asks again.
-            return frozenset(run.id for run in (await keeper.held_runs() if keeper else ()))
+            return await keeper.held_run_ids() if keeper else frozenset()
         return frozenset()
 
     async def serve(self) -> None:

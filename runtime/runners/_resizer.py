@@ -58,11 +58,7 @@ class Resizer:
 
     def _is_any_starting(self) -> bool:
         """Whether a run is being started or adopted. Its driver cannot be told until then."""
-        return any(
-            task.record.phase == "starting"
-            or (task.record.phase in ALIVE and task.run and not task.run.is_launched)
-            for task in self._tasks.values()
-        )
+        return any(task.is_launching for task in self._tasks.values())
 
     def _runs(self) -> list[Run]:
         running = (task.run for task in self._tasks.values() if task.record.phase in ALIVE)

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Container
 
 import attrs
 
@@ -39,6 +40,13 @@ class SavedAllocs:
     def run_ids(self) -> set[str]:
         specs = (task.spec for tasks in self.tasks.values() for task in tasks.values())
         return {spec.id for spec in specs if spec}
+
+    def urgency(self, alloc: Allocation, running_run_ids: Container[str]) -> int:
+        """Rank an allocation by how likely it is that its saved status is no longer true."""
+        if (progress := self.progress.get(alloc.id)) and progress.is_over:
+            return 0
+        specs = [task.spec for task in self.tasks.get(alloc.id, {}).values() if task.spec]
+        return 1 if specs and all(spec.id in running_run_ids for spec in specs) else 2
 
     def drop_all(self, store: Store) -> None:
         """Delete the records that are left, whose allocation is neither saved nor desired."""

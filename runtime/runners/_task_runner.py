@@ -70,6 +70,12 @@ class TaskRunner:
                     return run.id
         return self._new_run_id()  # There is nothing to adopt, and what is left is an orphan.
 
+    @property
+    def is_launching(self) -> bool:
+        """Whether a run is being started or adopted."""
+        phase, run = self.record.phase, self.run
+        return phase == "starting" or (phase in ALIVE and run is not None and not run.is_launched)
+
     def update(self, task: Task) -> None:
         self.task = self._with_capped_timeout(task)
         if self.run is not None:

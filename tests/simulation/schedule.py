@@ -150,7 +150,11 @@ def run_schedule(name):
     )
     try:
         # trio keeps these two for Hypothesis: with them, a seed decides the order of its tasks.
-        with mock.patch.multiple("trio._core._run", _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=order):
+        with (
+            mock.patch.multiple("trio._core._run", _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=order),
+            # So that a scenario's few allocations have to wait for their turn, as hundreds would.
+            mock.patch("corelet.runtime.runners._pacing.AT_ONCE", 2),
+        ):
             trio.run(run.main, clock=trio.testing.MockClock(autojump_threshold=0))
     finally:
         structlog.configure(**logging_before)

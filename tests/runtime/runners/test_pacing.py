@@ -1,4 +1,6 @@
-"""New allocations begin a few at a time."""
+"""Allocations begin a few at a time."""
+
+from unittest import mock
 
 import trio
 
@@ -11,10 +13,11 @@ MANY = [alloc(task("t"), id=f"a{number}") for number in range(3 * AT_ONCE)]
 
 class Slow(hooks.AllocHook):
     def __init__(self, seconds):
-        self.seconds, self.began = seconds, []
+        self.seconds, self.began, self.ids = seconds, [], []
 
     async def prerun(self, setup):
         self.began.append(round(trio.current_time(), 3))
+        self.ids.append(setup.alloc.id)
         await trio.sleep(self.seconds)
         return setup
 
@@ -47,13 +50,17 @@ async def test_one_that_is_stopped_before_its_turn_never_starts(machine, autojum
         assert len(machine.calls("start")) == len(MANY) - 1
 
 
-async def test_a_new_agent_takes_up_every_allocation_at_once(machine, autojump_clock):
-    machine.alloc_hooks = [slow := Slow(1)]
+async def test_a_new_agent_first_takes_up_what_ended_while_there_was_none(machine, autojump_clock):
     async with machine.agent():
         await machine.run(*MANY)
         await machine.store.flush()
-    slow.began.clear()
-    async with machine.agent():
-        await machine.run(seconds=5)
-        assert slow.began == [0] * len(MANY)
-        assert len(machine.calls("start")) == len(MANY)
+        run_ids = [machine.run_id("t", one.id) for one in MANY]
+
+    keeper = mock.AsyncMock()
+    keeper.held_run_ids.return_value = frozenset(run_ids)
+    keeper.running_run_ids.return_value = frozenset(run_ids[:-1])
+    machine.alloc_hooks = [slow := Slow(0.01)]
+    async with machine.agent(keeper=keeper):
+        await machine.run(seconds=1)
+    assert slow.began == rounds_of(0.01) and MANY[-1].id in slow.ids[:AT_ONCE]
+    assert len(machine.calls("start")) == len(MANY)

@@ -9,14 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
+from benchmarks._blocked import blocked
 from benchmarks._commands import commands
 from benchmarks._figures import HEADING, Figure
 from benchmarks._growth import growth, history
 from benchmarks._lending import lending
 from benchmarks._neighbours import neighbours
 from benchmarks._processes import BUSYBOX
+from benchmarks._readers import readers
 from benchmarks._sizes import Sizes
 from benchmarks._starts import docker, overlap, podman, starts
+from benchmarks._templates import templates
 from benchmarks._weight import weight
 
 _PARTS: dict[str, Callable[[Sizes], Iterator[Figure]]] = {
@@ -31,6 +34,9 @@ _PARTS: dict[str, Callable[[Sizes], Iterator[Figure]]] = {
         lending,
         growth,
         history,
+        templates,
+        readers,
+        blocked,
         commands,
     )
 }

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from benchmarks._agents import open_corelet, subject_of
 from benchmarks._figures import Figure
 from benchmarks._jobs import Job, fetch, quiet_task, running, shell_task, submit, until
-from benchmarks._processes import agent_processes, process_table, pss_mib, task_shells
+from benchmarks._processes import agent_processes, cpu_seconds, process_table, pss_mib, task_shells
 from benchmarks._sizes import Sizes
 from benchmarks._starts import first_instruction_ms
 from benchmarks._weight import Footprint, all_started_s
@@ -17,8 +17,8 @@ from integration.support.agent import Agent
 
 # The tasks ask for more than a small host has, and use next to nothing.
 _ROOMY = "client {\n cpu_total_compute = 1000000\n memory_total_mb = 1000000\n}"
-_MOST_MIB = 120e6 / 2**20
-_RESTART_S = 3
+_MOST_MIB = 100
+_RESTART_S = 2
 _KILLED_MEANWHILE = 10
 _AS_NEW = 1.1
 _BATCH = 100
@@ -41,6 +41,12 @@ def growth(sizes: Sizes) -> Iterator[Figure]:
         yield Figure(f"{many}, cpu, % of one", footprint.cpu_percent)
         restart_s = _restart_s(agent, job)
         yield Figure(f"{many}, restart to the true state, s", restart_s).under(_RESTART_S)
+        time.sleep(sizes.window_s)
+        pids = agent_processes(subject_of(agent).pids)
+        assert agent.process
+        (used_s,) = cpu_seconds([agent.process.pid]).values()
+        yield Figure("  the new agent's cpu until all are adopted, s", used_s)
+        yield Figure("  memory (PSS) after it, MiB", pss_mib(pids))
 
 
 def _restart_s(agent: Agent, job: Job) -> float:

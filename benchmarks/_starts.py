@@ -9,13 +9,15 @@ from fractions import Fraction
 
 from benchmarks._agents import Subject, open_corelet, open_docker, under_both
 from benchmarks._figures import Figure
+from benchmarks._floor import commit_ms, sandbox_ms
 from benchmarks._jobs import quiet_task, running, shell_task, stamp, until
 from benchmarks._processes import BUSYBOX, process_table, task_shells
 from benchmarks._sizes import Sizes
 from integration.support.engine import IMAGE, Engine
 from integration.support.podman import open_podman
 
-_DOCKER_ALLOWANCE_MS = 30
+_START_RATIO = Fraction(1, 12)
+_DOCKER_ALLOWANCE_MS = 20
 
 
 def starts(sizes: Sizes) -> Iterator[Figure]:
@@ -25,9 +27,11 @@ def starts(sizes: Sizes) -> Iterator[Figure]:
             _median(lambda: _chain_ms(agent.address), sizes.runs),
         ]
 
-    names = ("Submit to first instruction, exec, ms", "Submit to poststart, exec, ms")
-    for name, theirs, ours in zip(names, *under_both(measure), strict=True):
-        yield Figure(name, ours, theirs).within(Fraction(1, 8))
+    theirs, ours = under_both(measure)
+    yield Figure("Submit to first instruction, exec, ms", ours[0], theirs[0]).within(_START_RATIO)
+    yield Figure("  its floor: the keeper alone, ms", sandbox_ms(sizes.runs), ours[0], "all")
+    yield Figure("  and one durable commit, ms", commit_ms(sizes.runs), ours[0], "all")
+    yield Figure("Submit to poststart, exec, ms", ours[1], theirs[1]).within(_START_RATIO)
 
 
 def docker(sizes: Sizes) -> Iterator[Figure]:

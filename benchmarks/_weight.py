@@ -43,15 +43,15 @@ def weight(sizes: Sizes) -> Iterator[Figure]:
     theirs, ours = under_both(measure)
     tasks = f"{sizes.tasks} tasks"
     started = Figure(f"{tasks}, all started, s", ours.started_s, theirs.started_s)
-    yield started.within(Fraction(1, 10))
+    yield started.within(Fraction(1, 20))
     yield Figure(f"{tasks}, all stopped, s", ours.stopped_s, theirs.stopped_s)
     idle = Figure("Memory (PSS), idle, MiB", ours.idle.pss_mib, theirs.idle.pss_mib)
-    yield idle.within(Fraction(2, 3))
+    yield idle.within(Fraction(1, 2))
     loaded = Figure(f"Memory (PSS), {tasks}, MiB", ours.loaded.pss_mib, theirs.loaded.pss_mib)
-    yield loaded.within(Fraction(1, 60))
+    yield loaded.within(Fraction(1, 85))
     yield Figure("Cpu, idle, % of one", ours.idle.cpu_percent, theirs.idle.cpu_percent)
     cpu = Figure(f"Cpu, {tasks}, % of one", ours.loaded.cpu_percent, theirs.loaded.cpu_percent)
-    yield cpu.within(Fraction(1, 50))
+    yield cpu.within(Fraction(1, 100))
 
 
 def all_started_s(job: Job) -> float:

@@ -83,4 +83,5 @@ class _Steps(trio.abc.Instrument):
             self._page[0] = 1
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
-        self._page[0] = 0
+        if self._page[0]:  # A write dirties the page, so a quiet agent would keep the disk busy.
+            self._page[0] = 0

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import os
 import signal
 import tempfile
@@ -15,6 +14,7 @@ import structlog
 import trio
 
 from corelet.agent._api import open_api
+from corelet.agent._collector import pace_collections
 from corelet.agent._data_dir import DataDir
 from corelet.agent._drivers import fingerprint_drivers, watch_drivers
 from corelet.agent._log import Log, open_log
@@ -49,8 +49,6 @@ if TYPE_CHECKING:
 # Each runs its program to learn the version, unless an earlier agent has.
 _SLOW_DRIVERS = ("java", "qemu")
 _FIRST_FINGERPRINT_S = 1.0  # A driver that is slower than this joins the node later.
-# What a finished allocation leaves is old and in cycles, so full collections must be common.
-_GC_THRESHOLDS = (5000, 1, 1)
 
 log = structlog.get_logger()
 
@@ -154,6 +152,7 @@ class _Agent:
                 _log_isolation(runtime)
                 with trio.move_on_after(_FIRST_FINGERPRINT_S):
                     await fingerprint_drivers(runtime, _first_drivers(runtime, data))
+                await nursery.start(pace_collections)
                 plane: ControlPlane
                 if cluster := runtime.resources.cluster:
                     scheduler, plane = None, cluster.plane
@@ -161,8 +160,6 @@ class _Agent:
                 else:
                     scheduler = plane = _make_scheduler(self._config, data, runtime)
                     await nursery.start(scheduler.serve)
-                gc.freeze()  # All that exists before the allocations is kept, so never scan it.
-                gc.set_threshold(*_GC_THRESHOLDS)
                 blamed = stack.enter_context(watch_for_crashes(data.private))
                 client = Client(runtime.context, plane, blamed)
                 await nursery.start(client.serve)

@@ -1,10 +1,13 @@
 """Earlier releases of corelet, taken from the repository's history."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+
+import pytest
 
 from tests.support import REPOSITORY, require
 
@@ -15,6 +18,8 @@ _PACKAGE = ("corelet", "runtime", "hooks", "drivers", "cgroupslib")
 @contextlib.contextmanager
 def open_release(commit):
     """Gives what `Agent.start(through=...)` needs to run that commit, with today's libraries."""
+    if not hasattr(os, "memfd_create"):
+        pytest.skip(f"{commit} starts no task on a Python without os.memfd_create, such as conda's")
     require(shutil.which("git"), "no git, to take an earlier release from the history")
     archive = subprocess.run(
         ["git", "-C", REPOSITORY, "archive", commit, *_PACKAGE], capture_output=True, check=False

@@ -23,7 +23,7 @@ from integration.jobs.test_bridge import (  # noqa: F401 - `engine` and `world` 
 )
 from integration.support.agent import CORELET, has_ended, open_agent, wait_until
 from integration.support.counter import CLEAN_START, ONE_CORE, Counter, shells_of, stat_of
-from integration.support.releases import FORMAT_1, open_release
+from integration.support.releases import FORMAT_1, open_release, runs_tasks_of_format_1
 from integration.support.running import IDLE, PATIENCE_S, job, mask_of, pids_of, task
 from tests.support import require
 
@@ -83,6 +83,7 @@ def events_of(agent, alloc):
     }
 
 
+@runs_tasks_of_format_1
 @pytest.mark.timeout(600)
 def test_running_tasks_of_the_last_release_are_adopted_with_no_restart(release, engine):  # noqa: F811
     require(len(os.sched_getaffinity(0)) >= 2, "reserving a core beside a shared task takes two")

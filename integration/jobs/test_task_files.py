@@ -14,7 +14,7 @@ from corelet.drivers.keeper import admit
 from corelet.hooks import AllocDirectories, AllocSetup
 from integration.support.agent import has_ended, open_agent, wait_until
 from integration.support.counter import Counter, stat_of
-from integration.support.releases import FORMAT_1, open_release
+from integration.support.releases import FORMAT_1, open_release, runs_tasks_of_format_1
 from integration.support.running import IDLE, job, pids_of, task
 from tests.runtime import harness
 from tests.support import require
@@ -91,6 +91,7 @@ def test_folders_deeper_than_any_path_are_collected(agent):
 
 
 @pytest.mark.timeout(600)
+@runs_tasks_of_format_1
 def test_an_upgrade_closes_old_directories_and_replaces_the_keeper_with_no_loss():
     with open_release(FORMAT_1) as release, open_agent(start=False) as agent:
         agent.start(through=release)

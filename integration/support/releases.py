@@ -14,12 +14,15 @@ from tests.support import REPOSITORY, require
 FORMAT_1 = "978c5c6"  # The last commit that wrote this format of the data directory.
 _PACKAGE = ("corelet", "runtime", "hooks", "drivers", "cgroupslib")
 
+runs_tasks_of_format_1 = pytest.mark.skipif(
+    not hasattr(os, "memfd_create"),
+    reason=f"{FORMAT_1} starts no task on a Python without os.memfd_create, such as conda's",
+)
+
 
 @contextlib.contextmanager
 def open_release(commit):
     """Gives what `Agent.start(through=...)` needs to run that commit, with today's libraries."""
-    if not hasattr(os, "memfd_create"):
-        pytest.skip(f"{commit} starts no task on a Python without os.memfd_create, such as conda's")
     require(shutil.which("git"), "no git, to take an earlier release from the history")
     archive = subprocess.run(
         ["git", "-C", REPOSITORY, "archive", commit, *_PACKAGE], capture_output=True, check=False

@@ -75,15 +75,16 @@ def fork(spec: LaunchSpec, *, inside: int | None = None) -> Forked:
     box = spec.program["sandbox"]
     ours, status = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     holder = None
-    with status, contextlib.ExitStack() as stack:
-        if box and not box["host_pid"]:
-            stack.enter_context(_pid_namespace(inside))
+    has_own_pids = box and not box["host_pid"]
+    pids = _pid_namespace(inside) if has_own_pids else contextlib.nullcontext()
+    with status, pids, contextlib.ExitStack() as stack:
         to_holder = None
-        if box and not box["host_pid"] and inside is None:
+        if has_own_pids and inside is None:
             to_holder, to_task = (end.detach() for end in socket.socketpair())
             stack.callback(protocol.close_all, (to_holder, to_task))
             holder = _fork(lambda: _run_init(spec, status, to_task), status, to_task)
-            inside = stack.enter_context(linux.closing(linux.pidfd_open(holder)))
+            inside = linux.pidfd_open(holder)
+            stack.callback(os.close, inside)
         task = _fork(lambda: _run(spec, status, inside, to_holder), status, inside, to_holder)
     return Forked(task, holder, ours)
 

@@ -12,7 +12,7 @@ import re
 import stat
 from collections.abc import Iterator
 
-from . import linux, mounts
+from . import mounts
 from .mounts import Trees
 
 MAX_ENTRIES = 1000
@@ -36,7 +36,8 @@ def _opened(root: int, inside: str) -> Iterator[int]:
     with contextlib.ExitStack() as stack:
         folder = root
         for name in inside.strip("/").split("/"):
-            folder = stack.enter_context(linux.closing(os.open(name, _FOLDER, dir_fd=folder)))
+            folder = os.open(name, _FOLDER, dir_fd=folder)
+            stack.callback(os.close, folder)
         yield folder
 
 

@@ -20,7 +20,7 @@ from corelet.runtime.plugins._spec import DriverSpec
 
 ENTRY_POINT_GROUP = "corelet.drivers"
 IMPORT_DEADLINE_S = 20.0
-_OWN_PACKAGE = "corelet"
+OWN_PACKAGE = "corelet"
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class DriverEntryPoint:
     def _wait_imported(self) -> str | None:
         with self._lock:
             if self._importing is None:
-                deadline_s = math.inf if self.package == _OWN_PACKAGE else IMPORT_DEADLINE_S
+                deadline_s = math.inf if self.package == OWN_PACKAGE else IMPORT_DEADLINE_S
                 self._importing = DaemonCall(self._import_and_check, deadline_s)
         if not self._importing.wait_done():
             return f"its import has not ended after {IMPORT_DEADLINE_S:g}s"
@@ -98,13 +98,13 @@ def driver_entry_points() -> tuple[DriverEntryPoint, ...]:
     """List every claim by name, with the one that counts first. This imports no driver."""
     found = sorted(
         _read_entry_points(),
-        key=lambda point: (point.name, point.package != _OWN_PACKAGE, point.package),
+        key=lambda point: (point.name, point.package != OWN_PACKAGE, point.package),
     )
     for point in found:
         others = [other.package for other in found if other.name == point.name and other != point]
-        if _OWN_PACKAGE in others:
+        if OWN_PACKAGE in others:
             point.refusal = "a built-in driver has that name. Uninstall the package, or rename it"
-        elif others and point.package != _OWN_PACKAGE:
+        elif others and point.package != OWN_PACKAGE:
             point.refusal = f"the name is also claimed by {', '.join(others)}. Keep only one"
     return tuple(found)
 

@@ -9,7 +9,12 @@ from corelet.drivers import Capabilities, DriverError
 from corelet.hooks import unmet_by_driver
 from corelet.model import InvalidError, Job, Problem, Task
 from corelet.runtime.plugins._binaries import DriverBinary
-from corelet.runtime.plugins._discovery import DaemonCall, load_driver_spec
+from corelet.runtime.plugins._discovery import (
+    OWN_PACKAGE,
+    DaemonCall,
+    installed_drivers,
+    load_driver_spec,
+)
 from corelet.runtime.plugins._spec import DriverSpec, PluginSettings
 
 CHECK_DEADLINE_S = 20.0
@@ -56,6 +61,8 @@ def _check_in_time(
 ) -> DriverFindings:
     try:
         spec = load_driver_spec(task.driver, binaries)
+        if installed_drivers(binaries)[task.driver].package == OWN_PACKAGE:
+            return _check(task, spec, settings)  # Ours cannot hang, and a thread is slow to start.
         if task.driver not in hung:
             check = DaemonCall(functools.partial(_check, task, spec, settings), CHECK_DEADLINE_S)
             if check.wait_done():

@@ -4,15 +4,12 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
 import trio
 
-from benchmarks._figures import Figure
 from benchmarks._jobs import quiet_task, until
-from benchmarks._sizes import Sizes
 from corelet.drivers import Host
 from corelet.drivers.exec import ExecConfig, ExecDriver, ExecPluginConfig
 from corelet.drivers.keeper import open_keeper
@@ -29,11 +26,6 @@ class _Record:
 
 
 _RECORDS = Kind("record", _Record)
-
-
-def floor(sizes: Sizes) -> Iterator[Figure]:
-    yield Figure("The keeper alone to first instruction, exec, ms", sandbox_ms(sizes.runs))
-    yield Figure("One durable commit, ms", commit_ms(sizes.runs))
 
 
 def sandbox_ms(runs: int) -> float:

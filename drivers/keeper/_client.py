@@ -29,11 +29,6 @@ from corelet.drivers.keeper._reports import describe_fault
 _END_SESSION_TIMEOUT_S = 10.0
 
 
-@attrs.frozen
-class HeldRun:
-    id: str
-
-
 class KeeperClient:
     """Implements `Keeper`. Its calls carry on across the death of a keeper."""
 
@@ -72,9 +67,6 @@ class KeeperClient:
             run_ids += reply["runs"]
             if not reply["more"]:
                 return frozenset(run_ids)
-
-    async def held_runs(self) -> list[HeldRun]:
-        return [HeldRun(run_id) for run_id in await self.held_run_ids()]
 
     async def launch(self, run: TaskRun[Any], program: Program) -> Started:
         self._connection.reports.listen(run.id, run.emit)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
@@ -136,7 +135,7 @@ class KeeperClient:
     async def exec(
         self, run: TaskRun[Any], program: Program, *, tty: bool
     ) -> AsyncIterator[ExecSession]:
-        session_id = f"exec.{secrets.token_hex(8)}"
+        session_id = f"exec.{os.urandom(8).hex()}"
         request = {"op": "exec", "run": session_id, "parent": run.id}
         try:
             with _memory_file(protocol.encode(_describe(run, program, tty=tty))) as fd:

@@ -103,6 +103,7 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
         self._images = Images(self._engine, config, self._spawn, host.state_dir)
         self._output = ContainerOutput(self._engine, host.keeper, self._spawn)
         self._states: dict[str, _RunState] = {}
+        self._judged: tuple[Json | None, str] = None, ""  # An `info`, and why it is foreign.
         if unused := config.settings_without_effect():
             _log.warning("these docker plugin settings have no effect", settings=unused)
 
@@ -290,7 +291,10 @@ class DockerDriver(Driver[TaskConfig, PluginConfig]):
                 await reap_orphans(self._containers, self.config.gc, live_run_ids)
 
     async def _why_no_cgroup(self, info: Json, cgroup: TaskCgroup) -> str:
-        return await self._why_foreign(info) or why_wrong_cgroup_driver(info, cgroup)
+        judged, why = self._judged
+        if judged is not info:  # `engine_info` repeats an answer only for the very same engine.
+            self._judged = info, (why := await self._why_foreign(info))
+        return why or why_wrong_cgroup_driver(info, cgroup)
 
     async def _why_foreign(self, info: Json) -> str:
         sees = await trio.to_thread.run_sync(sees_our_cgroups, await self._engine.find_pid())

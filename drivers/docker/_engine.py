@@ -9,7 +9,6 @@ import json
 import os
 import re
 import socket
-import ssl
 import struct
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -25,6 +24,8 @@ from corelet.drivers import DriverError
 from corelet.drivers.docker._config import EngineTls, PluginConfig
 
 if TYPE_CHECKING:
+    import ssl
+
     from docker import APIClient
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ MAX_MESSAGE_BYTES = 16 << 20
 _KINDS: dict[int, ErrorKind] = {304: "unchanged", 400: "invalid", 404: "gone", 409: "conflict"}
 _RETRY = Backoff(first_s=0.1, most_s=2)
 _DEFAULT_ENDPOINT = "unix:///var/run/docker.sock"
+_ABOUT_ITSELF = "ask Docker about itself"
 _MAX_HEAD_BYTES = 64 << 10
 # The engine quotes the options of a volume that it cannot mount.
 _PASSWORD_OPTION = re.compile(r"\b(password2?|pass|secret)=[^,\s]+")
@@ -119,9 +121,10 @@ class Engine:
                 self._call, action, request, version, abandon_on_cancel=True, limiter=self._threads
             )
 
-    async def describe(self, path: str, *, timeout_s: float | None = None) -> Any:
+    async def describe(
+        self, path: str, *, action: str = _ABOUT_ITSELF, timeout_s: float | None = None
+    ) -> Any:
         """GET some JSON, without the SDK and without waiting behind other calls."""
-        action = "ask Docker about itself"
         with self._deadline(action, timeout_s):
             return await self._get(action, f"/v{await self._api_version(action)}{path}")
 
@@ -129,9 +132,8 @@ class Engine:
         """Find what listens on a Unix socket. Its pid is 0 outside our pid namespace."""
         if not self.endpoint.startswith("unix://"):
             return None
-        action = "ask Docker about itself"
-        with self._deadline(action, self.deadlines.health_s):
-            async with await self._connect(action) as stream:
+        with self._deadline(_ABOUT_ITSELF, self.deadlines.health_s):
+            async with await self._connect(_ABOUT_ITSELF) as stream:
                 assert isinstance(stream, trio.SocketStream)
                 credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         return int(struct.unpack("3i", credentials)[0])
@@ -260,6 +262,7 @@ class Engine:
                 ssl_context=await trio.to_thread.run_sync(_ssl_context, self._tls),
             )
         except (OSError, ValueError) as error:
+            self._version = ""  # As in `_no_answer`.
             fix = (
                 "Run as root, or as a member of the docker group."
                 if isinstance(error, PermissionError)
@@ -313,13 +316,23 @@ async def _read_status(stream: trio.abc.ReceiveStream) -> int | None:
     """Read an answer's head, and not a byte more."""
     head = b""
     while not head.endswith(_END_OF_HEAD):
-        matched = max(size for size in range(4) if head.endswith(_END_OF_HEAD[:size]))
-        data = await stream.receive_some(len(_END_OF_HEAD) - matched)
+        data = await stream.receive_some(await _bytes_still_in_head(stream, head))
         if not data or len(head) > _MAX_HEAD_BYTES:
             return None
         head += data
     status = head[9:12]
     return int(status) if head.startswith(b"HTTP/") and status.isdigit() else None
+
+
+async def _bytes_still_in_head(stream: trio.abc.ReceiveStream, head: bytes) -> int:
+    """How many bytes are sure to belong to the head. Only a plain socket can be peeked at."""
+    if isinstance(stream, trio.SocketStream):
+        with contextlib.suppress(OSError):
+            if ahead := await stream.socket.recv(4096, socket.MSG_PEEK):
+                start, end, _ = (head + ahead).partition(_END_OF_HEAD)
+                return len(start + end) - len(head)
+    matched = max(size for size in range(4) if head.endswith(_END_OF_HEAD[:size]))
+    return len(_END_OF_HEAD) - matched
 
 
 def _drop_locals(error: BaseException | None) -> None:
@@ -338,7 +351,9 @@ def _tls_from_environment() -> EngineTls | None:
     )
 
 
-def _ssl_context(tls: EngineTls | None) -> ssl.SSLContext:
+def _ssl_context(tls: EngineTls | None) -> "ssl.SSLContext":
+    import ssl  # Only an engine behind TLS needs OpenSSL.
+
     if tls is None:
         return ssl.create_default_context()
     try:

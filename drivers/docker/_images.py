@@ -4,6 +4,7 @@ import functools
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import attrs
 import structlog
@@ -156,8 +157,8 @@ class Images:
 
     async def _inspect(self, name: str) -> dict[str, Any] | None:
         with ignoring("gone"):
-            action = f"look for the image {name}"
-            return dict(await self._engine.call(action, methodcaller("inspect_image", name)))
+            path = f"/images/{quote(name, safe='/:')}/json"
+            return dict(await self._engine.describe(path, action=f"look for the image {name}"))
         return None
 
     def _collect_if_unused(self, image: Image, use: _ImageUse) -> None:

@@ -9,9 +9,9 @@ import trio.testing
 
 from corelet.drivers import DriverError
 from corelet.drivers.docker._credentials import ANONYMOUS
-from corelet.drivers.docker._engine import MAX_MESSAGE_BYTES, Messages
+from corelet.drivers.docker._engine import MAX_MESSAGE_BYTES, Messages, _read_status
 from corelet.drivers.docker._events import EngineEvents
-from corelet.drivers.docker._frames import STDOUT, Frames, frame
+from corelet.drivers.docker._frames import STDOUT, Frames, frame, stream_pair
 from corelet.drivers.docker._pulls import Progress, Pulls
 from corelet.drivers.docker._syntax import Image
 
@@ -41,6 +41,24 @@ async def test_what_has_arrived_already_is_read_with_checkpoints(reader, item):
     await anext(items)
     with trio.testing.assert_checkpoints():
         await anext(items)
+
+
+@pytest.mark.parametrize("pair", [stream_pair, trio.testing.memory_stream_pair])
+@pytest.mark.parametrize("cut", range(22, 29))
+async def test_no_byte_of_the_body_is_read_with_the_head(nursery, pair, cut):
+    answer = b"HTTP/1.0 200 OK\r\nA: bcd\r\n\r\nbody\r\n\r\n"
+    ours, engines = pair()
+
+    async def answer_in_two():
+        await engines.send_all(answer[:cut])
+        await trio.testing.wait_all_tasks_blocked()
+        await engines.send_all(answer[cut:])
+        await engines.aclose()
+
+    nursery.start_soon(answer_in_two)
+    async with ours:
+        assert await _read_status(ours) == 200
+        assert b"".join([data async for data in ours]) == b"body\r\n\r\n"
 
 
 async def test_a_frame_over_the_limit_ends_the_stream_unread(autojump_clock):

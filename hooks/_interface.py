@@ -4,6 +4,7 @@ To add a hook, subclass `AllocHook` or `TaskHook`, override the methods that it 
 to the agent's list of hooks. Every method must be safe to call again after a crash.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -51,9 +52,13 @@ class AllocSetup:
         return ""
 
     def task_dirs(self, task: str) -> TaskDirs:
-        root = self.directory / task
-        alloc = self.directory / "alloc"
-        return TaskDirs(root=root, alloc=alloc, local=root / "local", secrets=root / "secrets")
+        return _task_dirs(self.directory, task)
+
+
+@functools.lru_cache(maxsize=32)  # Several hooks ask during one start, and paths are slow to join.
+def _task_dirs(directory: Path, task: str) -> TaskDirs:
+    root, alloc = directory / task, directory / "alloc"
+    return TaskDirs(root=root, alloc=alloc, local=root / "local", secrets=root / "secrets")
 
 
 @attrs.frozen(kw_only=True)

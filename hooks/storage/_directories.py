@@ -85,31 +85,37 @@ class AllocDirectories(AllocHook):
                 log.error(f"cannot close an allocation's directory: {error}", path=str(directory))
 
     def _build(self, setup: AllocSetup) -> None:
-        is_new = not setup.task_dirs(setup.alloc.group.tasks[-1].name).secrets.is_mount()
-        if is_new:  # That mount is the last step, so otherwise an earlier agent has done them all.
-            self._make_folders(setup)
+        is_new = _make_closed(setup.directory)
+        # That mount is the last step, so if it is there an earlier agent has done them all.
+        if is_new or not setup.task_dirs(setup.alloc.group.tasks[-1].name).secrets.is_mount():
+            self._make_folders(setup, is_new=is_new)
         for task in setup.alloc.group.tasks:
             if task.user and task.driver not in _BUILT_IN_DRIVERS:
                 _admit_by_name(setup.task_dirs(task.name).root, task.user)
-        _close(setup.directory)
+        if not is_new:
+            _close(setup.directory)
 
-    def _make_folders(self, setup: AllocSetup) -> None:
-        setup.directory.mkdir(mode=_CLOSED, exist_ok=True)
+    def _make_folders(self, setup: AllocSetup, *, is_new: bool) -> None:
+        def make(path: Path, mode: int) -> None:
+            _make_closed(path)
+            # No task can have planted a link in a new directory, which only we can enter.
+            (os.chmod if is_new else set_folder_mode)(path, mode)
+
         shared = setup.directory / "alloc"
-        _make(shared, _OPEN_STICKY)
+        make(shared, _OPEN_STICKY)
         for name in "data", "logs", "tmp":
-            _make(shared / name, _READ_ONLY if name == "logs" else _OPEN)
+            make(shared / name, _READ_ONLY if name == "logs" else _OPEN)
         for task in setup.alloc.group.tasks:
             dirs = setup.task_dirs(task.name)
-            _make(dirs.root, _OPEN_STICKY)
-            _make(dirs.local, _OPEN)
-            _make(dirs.secrets, _OPEN)
-            _make(dirs.root / "tmp", _OPEN_STICKY)
+            make(dirs.root, _OPEN_STICKY)
+            make(dirs.local, _OPEN)
+            make(dirs.secrets, _OPEN)
+            make(dirs.root / "tmp", _OPEN_STICKY)
             if task.vault:  # For its token, which only the agent's user reads here.
-                _make(private := dirs.root / "private", _CLOSED)
+                make(private := dirs.root / "private", _CLOSED)
                 if self.secrets_in_memory and not private.is_mount():
                     _mount_tmpfs(private, size_mb=1, mode=_CLOSED)
-            if self.secrets_in_memory and not dirs.secrets.is_mount():
+            if self.secrets_in_memory and (is_new or not dirs.secrets.is_mount()):
                 _mount_tmpfs(dirs.secrets, size_mb=task.resources.secrets_mb or 1)
 
     def _reap(self, directory: Path, is_live: bool) -> None:
@@ -183,10 +189,13 @@ def _close(directory: Path) -> None:
             set_folder_mode(directory / "alloc" / "logs", _READ_ONLY)
 
 
-def _make(path: Path, mode: int) -> None:
-    with contextlib.suppress(FileExistsError):
+def _make_closed(path: Path) -> bool:
+    """Make a folder, and say whether it is new."""
+    try:
         path.mkdir(mode=_CLOSED)
-    set_folder_mode(path, mode)
+    except FileExistsError:
+        return False
+    return True
 
 
 def _mount_tmpfs(target: Path, *, size_mb: int, mode: int = _OPEN) -> None:

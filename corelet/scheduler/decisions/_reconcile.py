@@ -94,7 +94,8 @@ def reconcile(
         if alloc.is_live:
             if alloc.version == current.number:
                 return "ignore", 0
-            if can_update(alloc.version, name):
+            # Each version is tried on canaries of its own.
+            if can_update(alloc.version, name) and not (alloc.is_canary and are_extra):
                 return "ignore" if is_held and _has_failed(deployment) else "update", 0
             waits = name in canaries_stopping and groups[name].is_sticky
             return "ignore" if is_held or waits else "replace", 0

@@ -51,7 +51,8 @@ def add_child(txn: Transaction, parent: Job, child: Job) -> str:
             f"cannot start another job from {quote(parent.id)}: {MAX_UNFINISHED_CHILDREN} have not "
             "ended. Wait for them, or stop some."
         )
-    return add_job(txn, attrs.evolve(child, name=child.id, parent_id=parent.id), None)
+    number = txn.state.job(parent.namespace, parent.id).record.version
+    return add_job(txn, attrs.evolve(child, name=child.id, parent_id=parent.id), None, number)
 
 
 def _unfinished_children(txn: Transaction, parent: Job) -> int:

@@ -54,7 +54,7 @@ class Promote(_DeploymentCommand):
             raise ConflictError(
                 f"cannot promote the deployment {deployment.id}: {why} canaries that wait for it"
             )
-        _deployments.promote(txn, deployment, set(self.groups or waiting))
+        _deployments.promote(txn, deployment, set(self.groups or deployment.groups))
 
 
 @attrs.frozen
@@ -191,12 +191,12 @@ class Dispatch:
 
     def write(self, txn: Transaction) -> CommandResult:
         parent = txn.state.job(self.namespace, self.job_id).version.job
+        if problem := self._problem_with(parent):
+            raise ConflictError(f"cannot dispatch the job {quote(parent.id)}: {problem}")
         token = self.idempotency_token
         for child in txn.state.children_of(self.namespace, self.job_id) if token else ():
             if child.idempotency_token == token and not child.is_purged:
                 return result_of(txn, child.uid, Outcome(), None)
-        if problem := self._problem_with(parent):
-            raise ConflictError(f"cannot dispatch the job {quote(parent.id)}: {problem}")
         time_s, suffix = txn.time_ns // 10**9, f"{txn.rng.getrandbits(32):08x}"
         name = "-".join(filter(None, ("dispatch", self.id_prefix, str(time_s), suffix)))
         job = attrs.evolve(

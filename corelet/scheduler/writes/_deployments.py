@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import attrs
 
 from corelet.errors import ConflictError
-from corelet.model import Job, quote
+from corelet.model import Job, TaskGroup, quote
 from corelet.scheduler.decisions._reconcile import has_canary_slots
 from corelet.scheduler.decisions._rescheduling import reschedule_delay_ns
 from corelet.scheduler.decisions._updates import needs_replacing
 from corelet.scheduler.state._records import AllocRecord, Deployment, GroupProgress, JobVersion
 from corelet.scheduler.state._transaction import Transaction
-from corelet.scheduler.writes._versions import add_version
+from corelet.scheduler.writes._versions import derive_version
 
 
 def current_deployment(txn: Transaction, uid: str) -> Deployment | None:
@@ -55,7 +55,8 @@ def _open(txn: Transaction, version: JobVersion) -> Deployment | None:
         for earlier in txn.deployments.of(version.uid)
     )
     for group in () if job.stop else job.task_groups:
-        if (policy := group.update) and policy.max_parallel and group.count:
+        total = group.count - _lost_slots(txn, version, group)
+        if (policy := group.update) and policy.max_parallel and total:
             replaces = any(
                 needs_replacing(txn.version_of(alloc).job, job, group.name)
                 for alloc in serving.values()
@@ -64,7 +65,7 @@ def _open(txn: Transaction, version: JobVersion) -> Deployment | None:
             canaries = policy.canary if replaces and not is_revert else 0
             if not are_extra:  # `canary` is then a percentage of the nodes, rounded up.
                 canaries = min(canaries, 1)
-            groups[group.name] = GroupProgress(policy=policy, total=group.count, canaries=canaries)
+            groups[group.name] = GroupProgress(policy=policy, total=total, canaries=canaries)
     if not groups:
         return None
     return txn.deployments.add(
@@ -78,6 +79,19 @@ def _open(txn: Transaction, version: JobVersion) -> Deployment | None:
             job_create_index=txn.jobs[version.uid].create_index,
             groups=groups,
         )
+    )
+
+
+def _lost_slots(txn: Transaction, version: JobVersion, group: TaskGroup) -> int:
+    """Count the slots that stay empty, since a change of counts revives no failed allocation."""
+    if version.job.type == "system":  # Each request for it does.
+        return 0
+    return sum(
+        alloc.version >= version.generation
+        and reschedule_delay_ns(group.reschedule_policy, alloc) is None
+        for alloc in txn.allocs.of(version.uid)
+        if alloc.group == group.name and alloc.index < group.count
+        if alloc.holds_slot and not (alloc.is_live or alloc.is_canary)
     )
 
 
@@ -127,7 +141,8 @@ def _lacking(progress: GroupProgress, members: Iterable[AllocRecord]) -> int:
     """How many more must be healthy for the group's next stage: promotion, or the end."""
     wanted = progress.canaries if progress.awaits_promotion else progress.total
     healthy = (alloc for alloc in members if alloc.serves and alloc.is_healthy)
-    return wanted - sum(alloc.index < wanted for alloc in healthy)
+    # Canaries beyond the group's count stop after promotion.
+    return wanted - sum(alloc.index < wanted or not progress.canaries for alloc in healthy)
 
 
 def _judge(txn: Transaction, deployment: Deployment, version: JobVersion) -> None:
@@ -144,7 +159,7 @@ def _judge(txn: Transaction, deployment: Deployment, version: JobVersion) -> Non
         txn.deployments.update(deployment.id, status="successful", ending=ending)
         txn.versions.update(version.key, is_stable=True)
     elif all(group.policy.auto_promote for group in waiting.values()):
-        _judge(txn, promote(txn, deployment, waiting), version)
+        _judge(txn, promote(txn, deployment, deployment.groups), version)
 
 
 def _failures(txn: Transaction, deployment: Deployment, job: Job) -> Iterator[tuple[str, str]]:
@@ -173,10 +188,11 @@ def fail(txn: Transaction, deployment: Deployment, why: str, groups: Iterable[st
         if stable is None:
             why += " - no stable job version to auto revert to"
         elif stable.job == txn.current_version(deployment.uid).job:
-            why += f" - not rolling back to stable job version {stable.number}, which is the same"
+            why += f" - not rolling back to stable job version {stable.number}"
+            why += " as current job has same specification"
         else:
             why += f" - rolling back to job version {stable.number}"
-            add_version(txn, deployment.uid, stable.job, stable.submission)
+            derive_version(txn, deployment.uid, stable.job, stable.submission, is_stable=True)
             txn.deployments.update(deployment.id, reverted_to=stable.number)
     txn.deployments.update(deployment.id, status="failed", ending=why)
 
@@ -195,7 +211,7 @@ def promote(txn: Transaction, deployment: Deployment, names: Collection[str]) ->
     members, groups = _members(txn, deployment), dict(deployment.groups)
     for name in names:
         wanted = groups[name].canaries
-        if (lacking := _lacking(groups[name], members[name])) > 0:
+        if groups[name].awaits_promotion and (lacking := _lacking(groups[name], members[name])) > 0:
             raise ConflictError(
                 f"cannot promote the group {quote(name)}: only {wanted - lacking} of its {wanted} "
                 "canaries are healthy. Wait for them, or fail the deployment."

@@ -148,7 +148,7 @@ class _Evaluator:
                 step.alloc.id,
                 version=self.current.number,
                 eval_id=self.request_id or step.alloc.eval_id,
-                deployment_id=self._deployment_of(step.group),
+                deployment_id=self._deployment_of(step.group) or step.alloc.deployment_id,
                 is_canary=step.is_canary,
             )
         elif step.action == "reschedule-later":
@@ -240,6 +240,8 @@ class _Evaluator:
                 history = next_history(group.reschedule_policy, previous, txn.now_ns)
                 record = attrs.evolve(record, reschedules=history)
                 txn.stop_alloc(previous.id, "alloc was rescheduled because it failed")
+            elif previous.holds_slot and job.type == "service":
+                txn.stop_alloc(previous.id, _UPDATED)
         txn.allocs.add(record)
         txn.placed.append(alloc)
 

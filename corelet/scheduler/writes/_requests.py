@@ -15,7 +15,7 @@ from corelet.scheduler.writes._deployments import current_deployment
 from corelet.scheduler.writes._evaluate import Outcome, evaluate
 from corelet.scheduler.writes._node_pools import check_pool
 from corelet.scheduler.writes._parents import check_parent
-from corelet.scheduler.writes._versions import add_job, add_version
+from corelet.scheduler.writes._versions import add_job, add_version, derive_version
 
 _NAMESPACE_NAME = re.compile(r"[A-Za-z0-9-]{1,128}")
 _SCALING_EVENTS_KEPT = 20
@@ -78,9 +78,10 @@ def stop_job(
     txn: Transaction, namespace: str, job_id: str, *, purge: bool, no_delay: bool
 ) -> CommandResult:
     before = txn.state.job(namespace, job_id)
-    uid = before.record.uid
-    stopped = attrs.evolve(before.version.job, stop=True)
-    add_version(txn, uid, stopped, before.version.submission)
+    uid, old = before.record.uid, before.version
+    if not old.job.stop:
+        stopped = attrs.evolve(old.job, stop=True)
+        derive_version(txn, uid, stopped, old.submission, is_stable=old.is_stable)
     for alloc in txn.allocs.of(uid):
         if no_delay and alloc.is_live:
             txn.allocs.update(alloc.id, skip_shutdown_delay=True)
@@ -122,8 +123,6 @@ def scale(
         )
     outcome = Outcome()
     if event.count is not None:
-        if job.stop:
-            raise ConflictError(f"cannot scale the job {quote(job_id)}: it is stopped. Run it.")
         if _is_replacing(txn, uid):
             raise ConflictError(
                 f"cannot scale the job {quote(job_id)}: a deployment is replacing its allocations. "
@@ -131,8 +130,8 @@ def scale(
             )
         scaled = _with_valid_counts(job, {event.group: event.count})
         _check_size(scaled, before, max_count)
-        add_version(txn, uid, scaled, None)
-        outcome = evaluate(txn, uid, "job-scaling")
+        derive_version(txn, uid, scaled, None, is_stable=before.version.is_stable)
+        outcome = evaluate(txn, uid, "job-scaling", force_reschedule=job.type == "system")
     event = attrs.evolve(
         event,
         previous_count=counts[event.group],

@@ -103,6 +103,14 @@ async def test_an_id_may_hold_a_slash(site, api, written):
     assert (await api.get(f"job/{written}/summary"))["Summary"]["g"]["Starting"] == 1
 
 
+async def test_a_summary_keeps_a_group_that_was_removed(site, api):
+    await site.run()
+    await site.run(in_group={"Name": "h"})
+    await site.end()
+    summary = (await api.get("job/j/summary"))["Summary"]
+    assert {name: counts["Complete"] for name, counts in summary.items()} == {"g": 1, "h": 1}
+
+
 async def test_namespaces_keep_jobs_apart(site, api):
     await api.put("namespace", {"Name": "web"})
     await api.put("jobs?namespace=web", J)

@@ -110,6 +110,8 @@ def job_actions(job: Job) -> list[Wire]:
 
 def job_summary(view: JobView, summary: JobCounts) -> Wire:
     counts = summary.allocs
+    # A group that was removed from the job stays while its allocations are on record.
+    groups = [*(group.name for group in view.version.job.task_groups), *(key[0] for key in counts)]
 
     def of(group: str) -> Wire:
         return {
@@ -125,7 +127,7 @@ def job_summary(view: JobView, summary: JobCounts) -> Wire:
     return {
         "JobID": view.record.id,
         "Namespace": view.record.namespace,
-        "Summary": {group.name: of(group.name) for group in view.version.job.task_groups},
+        "Summary": {name: of(name) for name in dict.fromkeys(groups)},
         "Children": {
             status.title(): summary.children.get(status, 0)
             for status in ("pending", "running", "dead")

@@ -102,7 +102,9 @@ def _make_client(insecure: bool) -> httpx.AsyncClient:
 
 @functools.cache
 def _tls_context() -> ssl.SSLContext:
-    return ssl.create_default_context()  # The host's authorities, not those that httpx ships.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default one is stricter than Nomad.
+    context.load_default_certs()  # The host's authorities, not those that httpx ships.
+    return context
 
 
 def _not_connected(error: BaseException) -> FetchError:

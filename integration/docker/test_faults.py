@@ -1,6 +1,5 @@
 """The agent dies, the keeper's connection is lost, or the engine restarts, hangs or is absent."""
 
-import shutil
 import subprocess
 import sys
 from signal import SIGTERM
@@ -15,7 +14,7 @@ from corelet.drivers.docker import _engine, _log_position
 from corelet.drivers.docker._log_position import SEARCH_S
 from integration.docker.bench import cpus_of, eventually, log, read_all
 from integration.support.engine import IMAGE, free_port
-from tests.support import require
+from tests.support import make_certificates
 
 # Prints the next number on both streams for each file that appears, and exits at "end".
 STEPS = """
@@ -442,15 +441,13 @@ async def test_no_engine_is_not_detected_and_an_idle_driver_dials_nothing(
 @pytest.fixture
 def tls_settings(docker_engine, tmp_path):
     """For the engine, which listens on a port too and demands a client's certificate."""
-    require(shutil.which("openssl"), "no openssl: install it")
-    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
-    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=engine -addext"
-    command = [*request.split(), "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
+    files = make_certificates(tmp_path)
     endpoint = f"tcp://127.0.0.1:{free_port()}"
-    tls = {"tlsverify": True, "tlscacert": cert, "tlscert": cert, "tlskey": key}
-    docker_engine.restart(settings={"hosts": [docker_engine.host, endpoint], **tls})
-    yield {"endpoint": endpoint, "tls": {"cert": cert, "key": key, "ca": cert}}
+    tls = {"tlscacert": files["ca"], "tlscert": files["cert"], "tlskey": files["key"]}
+    docker_engine.restart(
+        settings={"hosts": [docker_engine.host, endpoint], "tlsverify": True, **tls}
+    )
+    yield {"endpoint": endpoint, "tls": files}
     docker_engine.restart()
 
 

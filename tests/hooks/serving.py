@@ -3,9 +3,12 @@
 import contextlib
 import http.server
 import io
+import ssl
 import tarfile
 import threading
 import zipfile
+
+from tests.support import make_certificates
 
 
 class Server(http.server.ThreadingHTTPServer):
@@ -79,3 +82,11 @@ def zip_of(entries):
         for name, content in entries.items():
             archive.writestr(name, content)
     return buffer.getvalue()
+
+
+def serving_as_trusted(folder, monkeypatch):
+    """Serves over TLS, with a certificate from an authority that is made one of the host's."""
+    files, context = make_certificates(folder), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(files["cert"], files["key"])
+    monkeypatch.setenv("SSL_CERT_FILE", files["ca"])
+    return serving(context)

@@ -14,9 +14,9 @@ import trio
 
 from corelet.concurrency import Backoff
 from corelet.hooks import Artifacts, ArtifactSettings, ArtifactStore, HookError
-from corelet.hooks.artifacts import _hook
+from corelet.hooks.artifacts import _hook, _http
 from corelet.model import EventType
-from tests.hooks.serving import link, serving, tar, zip_of
+from tests.hooks.serving import link, serving, serving_as_trusted, tar, zip_of
 from tests.model.jobs import with_task
 from tests.placement.placing import place_all
 
@@ -311,6 +311,13 @@ async def test_a_certificate_is_checked_unless_insecure(fetch, tmp_path):
     assert "no connection to the server (" in await fetch.failure(
         f"{server.url}/f", RelativeDest="secrets"
     )
+
+
+async def test_an_authority_that_the_host_trusts_is_enough(fetch, tmp_path, monkeypatch):
+    monkeypatch.setattr(_http, "_tls_context", _http._tls_context.__wrapped__)
+    with serving_as_trusted(tmp_path, monkeypatch) as server:
+        server.routes["/f"] = b"x"
+        assert await fetch(f"{server.url}/f") == {"f": b"x"}
 
 
 @pytest.fixture

@@ -4,10 +4,11 @@ import functools
 import pytest
 import trio
 
+from corelet.hooks.services import _probes
 from corelet.hooks.services._check_requests import first_request, follow_redirect
 from corelet.hooks.services._check_results import CheckResult
 from corelet.hooks.services._probes import Probe, run_probe
-from tests.hooks.serving import serving
+from tests.hooks.serving import serving, serving_as_trusted
 from tests.hooks.site import check
 
 
@@ -128,6 +129,13 @@ async def test_a_redirect_to_nowhere_fails(server, location):
     result = await get(server, "/")
     assert result.status == "failure"
     assert result.output.endswith(": HTTP status 302 leads to no valid http or https address")
+
+
+async def test_an_authority_that_the_host_trusts_is_enough(tmp_path, monkeypatch):
+    monkeypatch.setattr(_probes, "_tls_context", _probes._tls_context.__wrapped__)
+    with serving_as_trusted(tmp_path, monkeypatch) as server:
+        server.routes["/"] = b""
+        assert (await get(server, "/", protocol="https")).status == "success"
 
 
 async def test_a_redirect_to_https_speaks_tls(server):

@@ -175,8 +175,13 @@ def _short(emulator: str) -> str:
 
 
 def _find_emulators() -> set[str]:
-    paths = (path for folder in os.get_exec_path() for path in Path(folder).glob(f"{_PREFIX}*"))
-    return {_short(path.name) for path in paths if os.access(path, os.X_OK)}
+    found = set()
+    # Each check of the driver's health does this, and /bin is often a link to /usr/bin.
+    for folder in {os.path.realpath(folder) for folder in os.get_exec_path()}:
+        with contextlib.suppress(OSError):
+            names = (name for name in os.listdir(folder) if name.startswith(_PREFIX))
+            found |= {_short(name) for name in names if os.access(f"{folder}/{name}", os.X_OK)}
+    return found
 
 
 def _not_allowed(

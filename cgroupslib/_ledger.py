@@ -110,7 +110,8 @@ class Ledger:
 
     @functools.cached_property
     def split(self) -> Split:
-        reserve = CpuSet.union(assignment.all_cpus for assignment in self.assignments.values())
+        owners = [one for one in self.assignments.values() if one.cpus or one.in_transit]
+        reserve = CpuSet.union(owner.all_cpus for owner in owners)
         return Split(share=self.usable - reserve, reserve=reserve, lent=self._lent(reserve))
 
     def _lent(self, reserve: CpuSet) -> CpuSet:

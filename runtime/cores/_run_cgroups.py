@@ -1,6 +1,6 @@
 """The record of where each run is, and rebuilding a lost or outdated ledger from those records."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Callable, Container, Iterable
 
 import attrs
 
@@ -83,14 +83,16 @@ RUN_CGROUPS = Kind("run-cgroup", RunCgroup)
 
 
 async def load_run_cgroups(
-    store: Store, inventory: Store, existing: Collection[TaskCgroup]
+    store: Store,
+    inventory: Store,
+    existing_but: Callable[[Container[str]], Awaitable[list[TaskCgroup]]],
 ) -> tuple[dict[str, RunCgroup], frozenset[str]]:
     """Load every run that the state, the inventory or the kernel has, and the inventory's ids."""
     runs = await store.load(RUN_CGROUPS)
     inventoried = await inventory.load(RUN_CGROUPS)
     for run_id, run in inventoried.items():  # The inventory is the newer, if the two differ.
         runs[run_id] = attrs.evolve(run, limits=run.limits or runs.get(run_id, run).limits)
-    if any(cgroup.name not in runs for cgroup in existing):
+    if existing := await existing_but(runs):
         present = {cgroup.name: cgroup.reserved for cgroup in existing}
         for key, spec in (await store.load(RUNS)).items():
             alloc_id, _, task = key.partition("/")

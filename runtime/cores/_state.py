@@ -111,7 +111,7 @@ class CpuManagerState:
 
     async def restore(self) -> None:
         self.ledger = Ledger(self._partitions.usable, await self._store.load(GRANTS))
-        existing = await self._blocking(self._partitions.existing)
+        existing = functools.partial(self._blocking, self._partitions.existing)
         self.run_cgroups, self.inventoried = await load_run_cgroups(
             self._store, self._inventory, existing
         )
@@ -208,8 +208,9 @@ class CpuManagerState:
                 self._store.stage(GRANTS, alloc_id, self.ledger.assignments.get(alloc_id))
                 raise
         self.ledger = after
-        self._record_moved_runs({alloc_id})  # A rebuilt assignment may have had other cpus.
-        self._reports.changed("reserved", assignment, after.split)
+        if assignment.cpus:
+            self._record_moved_runs({alloc_id})  # A rebuilt assignment may have had other cpus.
+            self._reports.changed("reserved", assignment, after.split)
 
     async def mark_stopping(self, alloc_id: str) -> None:
         if assignment := self.ledger.assignments.get(alloc_id):

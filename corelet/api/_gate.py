@@ -151,18 +151,19 @@ class Gate:
         except _CALLER_LEFT:
             return False
         except HTTPException as error:
-            failure = error
+            reply = _reply(error, scope)  # Kept here, the error would be in a cycle with its frames.
         except Exception as error:
             if why := why_out_of_descriptors(error):
-                failure = ApiError(503, f"cannot answer: {why}")
+                reply = _reply(ApiError(503, f"cannot answer: {why}"), scope)
             else:
                 log.exception("a fault in the API", path=scope["path"][:200])
-                failure = ApiError(500, "internal error: the agent's log has the details")
+                why = "internal error: the agent's log has the details"
+                reply = _reply(ApiError(500, why), scope)
         except BaseExceptionGroup as group:
             # The caller's leaving both cancels a route and fails its read, at times together.
             raise group.split(_CALLER_LEFT)[1] or group from None
         if not has_begun:
-            await _reply(failure, scope)(scope, receive, send)
+            await reply(scope, receive, send)
         return not has_begun
 
 

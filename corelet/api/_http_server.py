@@ -33,6 +33,7 @@ async def serve_http(app: ASGIApp, connection: Connection) -> None:
             await serve_websocket(app, scope, exchange)
             return
         await app(scope, exchange.receive, exchange.send)
+        scope.clear()  # What it holds refers back to it, and would wait for the collector.
         if not (protocol.our_state is protocol.their_state is h11.DONE):
             return
         protocol.start_next_cycle()

@@ -32,7 +32,7 @@ from corelet.concurrency import Backoff
 from corelet.descriptors import ADVICE, descriptors_above, why_out_of_descriptors
 
 _BACKLOG = 1024
-_ACCEPTS_AT_ONCE = 16  # Fewer than the descriptors that are reserved below.
+_ACCEPTS_AT_ONCE = 64
 # What accept(2) says of one connection, and not of the listener.
 _LOST_CALLER = frozenset(
     getattr(errno, name)
@@ -146,11 +146,12 @@ class _Listener:
                     return "the host is out of memory"
                 raise
             stream = trio.SocketStream(trio.socket.from_stdlib_socket(accepted))
-            self._take(stream, peer[0] if isinstance(peer, tuple) else "", nursery)
+            if not self._take(stream, peer[0] if isinstance(peer, tuple) else "", nursery):
+                break  # Those that are turned away hold descriptors too.
         return ""
 
-    def _take(self, stream: trio.SocketStream, address: str, nursery: trio.Nursery) -> None:
-        """Callers are counted here, so that the last places go to those who came first."""
+    def _take(self, stream: trio.SocketStream, address: str, nursery: trio.Nursery) -> bool:
+        """Serve a caller if there is room. The last places go to those who came first."""
         tls = self._handle.tls_context if address else None
         status, why = HTTPStatus.TOO_MANY_REQUESTS, self._why_full(address)
         reserved = _RESERVED_FROM_TCP if address or self._is_task_api else _RESERVED_FROM_UNIX
@@ -166,6 +167,7 @@ class _Listener:
             nursery.start_soon(_reject, stream, status, f"cannot take another connection: {why}")
         else:
             stream.socket.close()
+        return not why
 
     async def _serve_caller(self, connection: Connection, address: str) -> None:
         try:

@@ -39,7 +39,7 @@ class Gate:
         self._router = Router(routes, redirect_slashes=False, default=no_such_route)
         public = (one for one in routes if isinstance(one, ApiRoute) and one.needs is PUBLIC)
         self._public = [route.path_regex for route in public if route.path not in PAGE_PATHS]
-        self._access = access
+        self._access, self._turnstile = access, trio.Lock()
         self._limits = access.settings.limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -144,6 +144,7 @@ class Gate:
             await send(message)
 
         scope["app"] = self._router  # With this set, the router raises its 405 for us to word.
+        scope["turnstile"] = self._turnstile  # See `until_disconnect`.
         try:
             with unwrap_single_error():
                 await self._router(scope, receive, send_and_track)

@@ -84,7 +84,8 @@ def flag(request: HTTPConnection, name: str) -> bool:
 async def until_disconnect(request: Request) -> AsyncIterator[None]:
     """Cancel the block when the caller leaves, and then end the request with an `ApiError`.
 
-    Read the body first: what is left of it is discarded.
+    Read the body first: what is left of it is discarded. Such blocks begin one at each turn of
+    the event loop, so that short requests pass a crowd of them.
     """
 
     async def cancel_on_disconnect() -> None:
@@ -92,6 +93,8 @@ async def until_disconnect(request: Request) -> AsyncIterator[None]:
             pass
         block.cancel()
 
+    async with request.scope["turnstile"]:
+        pass
     with unwrap_single_error():
         async with trio.open_nursery() as nursery:
             with trio.CancelScope() as block:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from integration.peer.differential.comparison import AT_ONCE, open_pair, play_all
+from integration.peer.differential.comparison import AT_ONCE, play_all
 from integration.peer.differential.excuses import EXCUSES, PARTINGS
 from tests.support import REPOSITORY
 
@@ -27,16 +27,14 @@ def test_the_manual_lists_exactly_the_differences_that_are_excused():
 @pytest.mark.timeout(900)
 def test_both_settle_alike():
     seed = os.environ.get("CORELET_TEST_SEED")
-    with open_pair() as pair:
-        reports = list(play_all(pair, [int(seed)] if seed else range(2 * AT_ONCE)))
+    reports = play_all([int(seed)] if seed else range(2 * AT_ONCE))
     if failed := [str(report) for report in reports if report.differences]:
         pytest.fail("\n".join(failed), pytrace=False)
 
 
 @pytest.mark.full
 def test_a_planted_fault_is_found():
-    with open_pair(ENV_IN_PLACE) as pair:
-        [report] = play_all(pair, [106], actions=2)  # A run, and a new release.
+    [report] = play_all([106], actions=2, faults=ENV_IN_PLACE)  # A run, and a new release.
     assert report.differences["alloc", "a[0]#0", "processes"] == ([], ["0"])
     assert "`python -m integration.peer.differential 106`" in str(report)
     assert "2. Run(" in str(report)

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections import Counter
 
-from integration.peer.differential.comparison import ACTIONS, open_pair, play_all
+from integration.peer.differential.comparison import ACTIONS, play_all
 
 parser = argparse.ArgumentParser(prog="python -m integration.peer.differential", usage=__doc__)
 parser.add_argument("seed", type=int, help="the first")
@@ -13,14 +13,12 @@ parser.add_argument("--actions", type=int, default=ACTIONS, help="of each seed")
 options = parser.parse_args()
 
 actions, excused, failed = Counter(), Counter(), []
-with open_pair() as pair:
-    seeds = range(options.seed, options.seed + options.count)
-    for report in play_all(pair, seeds, options.actions):
-        actions += report.actions
-        excused += report.excused
-        failed += [report.seed] if report.differences else []
-        if report.differences or options.count == 1:
-            print(report, flush=True)
+for report in play_all(range(options.seed, options.seed + options.count), options.actions):
+    actions += report.actions
+    excused += report.excused
+    failed += [report.seed] if report.differences else []
+    if report.differences or options.count == 1:
+        print(report, flush=True)
 print(f"{actions.total()} actions: {dict(actions)}")
 for name, count in excused.most_common():
     print(f"excused {count} times: {name}")

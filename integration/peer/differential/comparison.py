@@ -1,6 +1,7 @@
 """Plays seeds on a pair of agents, and compares them after each action."""
 
 import contextlib
+import functools
 import json
 import random
 import tempfile
@@ -22,6 +23,7 @@ from integration.support.running import PATIENCE_S
 
 ACTIONS = 12  # Of one seed.
 AT_ONCE = 12  # Seeds.
+_COLLECTS_AFTER_S = 280  # Nomad drops ended deployments five minutes after it starts.
 # Nomad takes some steps with nothing to show that they are due. So a difference must last.
 _PARTING_LASTS_S, _DIFFERENCE_LASTS_S = 4, PATIENCE_S / 4
 
@@ -44,7 +46,7 @@ class Report:
 
 
 @contextlib.contextmanager
-def open_pair(faults=None):
+def _open_pair(faults):
     """Nomad and corelet, each with a folder for its tasks' rolls. `faults` go to `plant`."""
     with (
         tempfile.TemporaryDirectory(prefix="differential") as home,
@@ -68,16 +70,31 @@ def _collect(nomad, home):
     return not any(home.glob("data/alloc/*"))
 
 
-def play_all(pair, seeds, actions=ACTIONS):
-    """Gives a report for each seed, in order."""
-    pool = ThreadPoolExecutor(AT_ONCE)
-    try:
-        yield from pool.map(lambda seed: play(pair, seed, actions), seeds)
-    finally:
-        pool.shutdown(cancel_futures=True)
+def play_all(seeds, actions=ACTIONS, faults=None):
+    """Gives a report for each seed, on as many pairs of agents as that takes."""
+    left = list(seeds)
+    while left:
+        with _open_pair(faults) as pair, contextlib.ExitStack() as stack:
+            pool = ThreadPoolExecutor(AT_ONCE)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            play = functools.partial(_play_in_time, pair, actions, time.monotonic())
+            for report in filter(None, pool.map(play, tuple(left))):
+                left.remove(report.seed)
+                yield report
 
 
-def play(pair, seed, actions):
+def _play_in_time(pair, actions, opened_at, seed):
+    """Gives None if the seed needs a new pair."""
+    began_s = time.monotonic() - opened_at
+    if began_s > _COLLECTS_AFTER_S / 2:
+        return None
+    report = _play(pair, seed, actions)
+    is_late = time.monotonic() - opened_at > _COLLECTS_AFTER_S
+    is_first = began_s < 1  # It would do no better on a new pair.
+    return None if report.differences and is_late and not is_first else report
+
+
+def _play(pair, seed, actions):
     """Stops at the first difference that has no excuse."""
     rng, report = random.Random(seed), Report(seed)
     while not report.differences and report.actions.total() < actions:

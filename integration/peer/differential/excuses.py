@@ -130,17 +130,17 @@ def _(case, path, theirs, ours):
 
 @_listed(EXCUSES, "A finished allocation whose slot is gone")
 def _(case, path, theirs, ours):
-    if path[0] != "alloc" or (theirs, ours) != ("run", "stop"):
+    if path[0] != "alloc" or (theirs, ours) not in (("run", "stop"), ("stop", "run")):
         return False
     of = case.ours.allocs()[path[1]]
     is_gone = of["index"] >= case.ours.setting(of["group"], "count")
     return is_gone and of["client"] != "running" and case.ours.facts["job", "type"] != "service"
 
 
-@_listed(EXCUSES, "A system job's wait for promotion")
+@_listed(EXCUSES, "The wait for promotion")
 def _(case, path, theirs, ours):
     is_silent = theirs == "Deployment is running" and "promotion" in (ours or "")
-    return case.is_system and is_silent
+    return is_silent and (case.is_system or case.action == actions.Pause(False))
 
 
 @_listed(PARTINGS, "Stopping a stopped job")
@@ -199,6 +199,15 @@ def _(case):
     is_fresh = case.ours.allocs(**slot, reschedules=0).keys()
     is_fresh_there = case.theirs.allocs(**slot, reschedules=0).keys()
     return killed["version"] < case.ours.version and bool(is_fresh - is_fresh_there)
+
+
+@_listed(PARTINGS, "A healthy allocation that fails during a deployment")
+def _(case):
+    if not isinstance(case.action, actions.KillTask):
+        return False
+    is_active = case.before.latest_deployment.get("status") in ("running", "paused")
+    left = case.theirs.allocs(version=case.before.version, healthy=True, desired="run")
+    return is_active and case.action.alloc in left and bool(case.only_ours)
 
 
 @_listed(PARTINGS, "Stopped before its verdict")

@@ -192,6 +192,8 @@ class Engine:
     def _call(self, action: str, request: "Callable[[APIClient], T]", version: str) -> T:
         import docker  # 6 MB that a host without containers never needs.
 
+        from corelet.drivers.docker._sdk_tls import TlsAdapter
+
         try:
             client = self._client
             if client is None or client.api_version != version:
@@ -202,6 +204,7 @@ class Engine:
                     timeout=int(self.deadlines.slow_s) + 1,
                     tls=docker.TLSConfig((tls.cert, tls.key), tls.ca, True) if tls else False,
                 )
+                client.mount("https://", TlsAdapter())
                 client.trust_env = False  # No proxy stands between us and the engine.
                 # The SDK would keep idle connections for each of the last 25 URLs.
                 client.headers["Connection"] = "close"
@@ -354,10 +357,12 @@ def _tls_from_environment() -> EngineTls | None:
 def _ssl_context(tls: EngineTls | None) -> "ssl.SSLContext":
     import ssl  # Only an engine behind TLS needs OpenSSL.
 
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default one is stricter than Docker.
     if tls is None:
-        return ssl.create_default_context()
+        context.load_default_certs()
+        return context
     try:
-        context = ssl.create_default_context(cafile=tls.ca)
+        context.load_verify_locations(tls.ca)
         context.load_cert_chain(tls.cert, tls.key)
     except OSError as error:
         raise ValueError(f"{tls.ca}, {tls.cert} or {tls.key} is unusable ({error})") from error

@@ -4,7 +4,6 @@ A change takes effect at once, and its caller is answered once it is durable. So
 deleted stops working even while the disk is full.
 """
 
-import hashlib
 import json
 import re
 import time
@@ -30,6 +29,7 @@ from corelet.acl._records import (
 )
 from corelet.concurrency import Changes
 from corelet.errors import ConflictError, NotFoundError
+from corelet.hashing import sha256
 from corelet.model import quote
 from corelet.store import Kind, Store
 
@@ -284,7 +284,7 @@ class HostAcl:
 
 def _hash(secret: str) -> str:
     # A secret is 122 random bits, so neither a salt nor a slow hash would add anything.
-    return hashlib.sha256(secret.encode()).hexdigest()
+    return sha256(secret.encode()).hex()
 
 
 def _check_name(what: str, name: str) -> None:

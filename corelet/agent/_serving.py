@@ -3,7 +3,6 @@
 import functools
 import ipaddress
 import os
-import secrets
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -105,7 +104,7 @@ def operator_token(path: Path) -> str:
         temporary = path.with_suffix(".new")
         temporary.unlink(missing_ok=True)
         with open(temporary, "x", opener=functools.partial(os.open, mode=0o600)) as file:
-            print(secrets.token_hex(32), file=file, flush=True)
+            print(os.urandom(32).hex(), file=file, flush=True)
             os.fsync(file.fileno())
         temporary.rename(path)
     return path.read_text(encoding="utf-8-sig", errors="replace").strip()

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hmac
 import ipaddress
 import os
 import re
@@ -143,7 +142,11 @@ def given_token(headers: Headers) -> str:
 
 
 def is_same_token(given: str, token: str) -> bool:
-    return bool(given) and hmac.compare_digest(given.encode("latin-1"), token.strip().encode())
+    if not given:
+        return False
+    import hmac  # Late, since it loads OpenSSL.
+
+    return hmac.compare_digest(given.encode("latin-1"), token.strip().encode())
 
 
 def _is_trusted(uid: int) -> bool:

@@ -4,12 +4,15 @@ import contextlib
 import math
 import os
 import socket
-import ssl
 from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING
 
 import trio
 
 from corelet.api._settings import ApiLimits
+
+if TYPE_CHECKING:
+    import ssl
 
 _LINGER_S = 1
 _READ_BYTES = 1 << 16
@@ -23,7 +26,7 @@ class Connection:
         self,
         stream: trio.SocketStream,
         limits: ApiLimits,
-        tls: ssl.SSLContext | None,
+        tls: "ssl.SSLContext | None",
         *,
         is_task_api: bool = False,
     ) -> None:

@@ -152,7 +152,7 @@ class Gate:
         except _CALLER_LEFT:
             return False
         except HTTPException as error:
-            reply = _reply(error, scope)  # Kept here, the error would be in a cycle with its frames.
+            reply = _reply(error, scope)  # A kept error would be in a cycle with its frames.
         except Exception as error:
             if why := why_out_of_descriptors(error):
                 reply = _reply(ApiError(503, f"cannot answer: {why}"), scope)

@@ -6,10 +6,10 @@ import functools
 import itertools
 import os
 import socket
-import ssl
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import attrs
 import structlog
@@ -30,6 +30,9 @@ from corelet.api._settings import (
 )
 from corelet.concurrency import Backoff
 from corelet.descriptors import ADVICE, descriptors_above, why_out_of_descriptors
+
+if TYPE_CHECKING:
+    import ssl
 
 _BACKLOG = 1024
 _ACCEPTS_AT_ONCE = 64
@@ -56,7 +59,7 @@ class ApiHandle:
     port: int
     _settings: ApiSettings
     gate: Gate
-    tls_context: ssl.SSLContext | None = None
+    tls_context: "ssl.SSLContext | None" = None
 
     @property
     def address(self) -> str:

@@ -2,15 +2,18 @@
 
 import grp
 import ipaddress
-import ssl
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import attrs
 
 from corelet.api._http import MAX_BODY_BYTES
 from corelet.api._tokens import NoTokens, Tokens
 from corelet.model import quote
+
+if TYPE_CHECKING:
+    import ssl
 
 
 class ApiStartError(Exception):
@@ -103,7 +106,9 @@ def find_group(group: str | None) -> int | None:
         ) from None
 
 
-def load_certificates(tls: TlsSettings) -> ssl.SSLContext:
+def load_certificates(tls: TlsSettings) -> "ssl.SSLContext":
+    import ssl  # Late, since it loads OpenSSL.
+
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # No authority is trusted but the one named.
     context.minimum_version = ssl.TLSVersion.TLSv1_3 if tls.only_tls13 else ssl.TLSVersion.TLSv1_2
     context.set_alpn_protocols(["http/1.1"])

@@ -1,6 +1,5 @@
 """The data sources that templates read, their answers, and the errors that end a rendering."""
 
-import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
@@ -40,6 +39,8 @@ class Answer(NamedTuple):
     @classmethod
     def of(cls, value: object, *, identity: object = None, mark: str = "") -> Self:
         """Only a change in `identity`, if it is given, makes the answer a different one."""
+        import hashlib  # Late, since it loads OpenSSL.
+
         text = json.dumps(value if identity is None else identity, sort_keys=True)
         return cls(json.dumps(value), hashlib.sha256(text.encode()).hexdigest(), mark)
 

@@ -1,9 +1,10 @@
 """What tasks look up while they run: each other's services, and variables."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
 
 import attrs
+
+from corelet.hashing import sha256
 
 
 @attrs.frozen(kw_only=True)
@@ -68,7 +69,7 @@ def choose_instances(instances: Iterable[Registration], count: int, key: str) ->
     """Picks instances by rendezvous hashing, so a key keeps its choice as others come and go."""
 
     def rank(instance: Registration) -> bytes:
-        return hashlib.sha256(f"{key} {instance.id}".encode()).digest()
+        return sha256(f"{key} {instance.id}".encode())
 
     return sorted(instances, key=rank)[:count]
 

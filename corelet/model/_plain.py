@@ -3,12 +3,12 @@
 import contextlib
 import enum
 import functools
-import hashlib
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from corelet.cgroupslib import CpuSet
+from corelet.hashing import sha256
 from corelet.model._job import Job
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def _shared(read: Callable[[Any, type], Job]) -> Callable[[Any, type], Job]:
     """Wraps a reader of jobs, so that equal jobs share one copy in memory."""
 
     def read_once(data: object, cls: type) -> Job:
-        digest = hashlib.sha256(ascii(data).encode()).digest()
+        digest = sha256(ascii(data).encode())
         return _jobs_in_use.get(digest) or _jobs_in_use.setdefault(digest, read(data, cls))
 
     return read_once

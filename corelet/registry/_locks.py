@@ -4,8 +4,6 @@ A lock that is not renewed within its TTL is lost. The variable then stays locke
 that the holder has time to notice before another takes over.
 """
 
-import hmac
-
 import attrs
 
 from corelet.durations import format_duration
@@ -26,6 +24,8 @@ class Lock:
     delay_ns: int = DEFAULT_NS
 
     def is_held_by(self, lock_id: str) -> bool:
+        import hmac  # Late, since it loads OpenSSL.
+
         return hmac.compare_digest(self.id.encode(), lock_id.encode(errors="replace"))
 
     def problem(self) -> str | None:

@@ -1,9 +1,7 @@
 """The key that encrypts and authenticates saved values. It has a file of its own."""
 
-import hashlib
 import json
 import os
-import secrets
 from pathlib import Path
 
 import attrs
@@ -32,7 +30,7 @@ class Key:
     @classmethod
     def create(cls, path: Path) -> "Key":
         """Make a new key, which is durable before anything is encrypted with it."""
-        secret = secrets.token_bytes(_KEY_BYTES)
+        secret = os.urandom(_KEY_BYTES)
         draft = new_private_file(path)
         draft.write_text(secret.hex() + "\n")
         if path.exists():  # It might yet be mended, and be the key of a copy.
@@ -42,7 +40,7 @@ class Key:
 
     def encrypt(self, text: bytes, *place: object) -> bytes:
         """Encrypt a value. It decrypts only for the same `place`, so none can pass for another."""
-        nonce = secrets.token_bytes(_NONCE_BYTES)
+        nonce = os.urandom(_NONCE_BYTES)
         return nonce + bindings.crypto_aead_xchacha20poly1305_ietf_encrypt(
             text, json.dumps(place).encode(), nonce, self._secret
         )
@@ -61,7 +59,9 @@ class Key:
 
     def digest(self, text: bytes) -> str:
         """Hash a text with the key, so that nobody can test a guess at a password in it."""
-        return hashlib.blake2b(text, key=self._secret, person=b"job id", digest_size=16).hexdigest()
+        return bindings.crypto_generichash_blake2b_salt_personal(
+            text, key=self._secret, person=b"job id", digest_size=16
+        ).hex()
 
 
 def new_private_file(target: Path) -> Path:

@@ -1,7 +1,6 @@
 """Describes what a saved class looks like as JSON, whatever Python calls its parts."""
 
 import enum
-import hashlib
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,7 @@ from typing import Any, Literal
 import attrs
 
 from corelet.cgroupslib import CpuSet
+from corelet.hashing import sha256
 from corelet.model import Job
 
 _ids: dict[type, str] = {}
@@ -26,7 +26,7 @@ def schema_id(cls: type) -> str:
         lines = schema_of(cls)
         if any(line.endswith(": Job") for line in lines):
             lines.append(schema_id(Job))
-        _ids[cls] = hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+        _ids[cls] = sha256("\n".join(lines).encode()).hex()[:16]
     return _ids[cls]
 
 

@@ -7,7 +7,7 @@ documented file format.
 """
 
 import contextlib
-import secrets
+import random
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +23,7 @@ def log_of(path: Path) -> Path:
 
 def start_numbering(connection: sqlite3.Connection) -> None:
     """Number a new file at random, so that no other file's log fits it."""
-    connection.execute(f"PRAGMA application_id = {secrets.randbelow(_NUMBERS)}")
+    connection.execute(f"PRAGMA application_id = {random.SystemRandom().randrange(_NUMBERS)}")
 
 
 @contextlib.contextmanager

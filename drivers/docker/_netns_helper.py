@@ -9,7 +9,6 @@ import contextlib
 import io
 import os
 import shutil
-import tarfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from operator import methodcaller
 from signal import Signals
@@ -71,6 +70,8 @@ class NetnsHelpers:
             await self._containers.remove(run.id + NETNS_HELPER_SUFFIX)
 
     async def _make_image(self) -> None:
+        import tarfile  # Few jobs need it.
+
         action = f"make the image {IMAGE}"
         async with self._importing:
             with ignoring("gone"):

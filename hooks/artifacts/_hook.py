@@ -25,7 +25,6 @@ from corelet.hooks.artifacts._install import (
     only_file,
 )
 from corelet.hooks.artifacts._settings import ArtifactSettings, FetchError, over_limit
-from corelet.hooks.artifacts._unpack import unpack
 from corelet.hooks.environment._hook import Environment
 from corelet.hooks.environment._interpolation import Interpolator
 from corelet.hooks.storage._beneath import Beneath, why_refused
@@ -184,6 +183,8 @@ class Artifacts(TaskHook):
             root.mkdir()
             name = "file" if download.is_file else source.name
             if source.archive:
+                from corelet.hooks.artifacts._unpack import unpack  # Late, and here in a thread.
+
                 name = name.removesuffix(f".{source.archive}")
                 unpack(fetched, source.archive, root, name=name, settings=self._settings)
             else:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import secrets
 import socket
 import stat
 from collections.abc import Awaitable, Callable
@@ -81,7 +80,7 @@ def _may_hold_a_token(task: Task) -> bool:
 
 def _listen(task_dir: Path) -> socket.socket:
     """Put a new socket in the place of any other. The task may be changing the folder. Blocks."""
-    draft = f".corelet-{secrets.token_hex(8)}"
+    draft = f".corelet-{os.urandom(8).hex()}"
     with Beneath(task_dir).parent_of(SOCKET) as (folder, name), contextlib.ExitStack() as undo:
         listener = undo.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(f"/proc/self/fd/{folder}/{draft}")  # The real path may be too long to bind.

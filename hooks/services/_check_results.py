@@ -1,7 +1,6 @@
 """The latest result of each check, for whoever must know that an allocation is healthy."""
 
 import collections
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
@@ -9,6 +8,7 @@ import attrs
 import trio
 
 from corelet.concurrency import Changes
+from corelet.hashing import sha256
 from corelet.hooks.environment._variables import filler_for
 from corelet.model import REGISTER_KEY, Allocation, Check, Node, Service, Task
 from corelet.store import Kind, Store
@@ -103,7 +103,7 @@ def is_held_back(alloc: Allocation, owner: Task | None, service: Service) -> boo
 def declare(alloc: Allocation, owner: Task | None, service: Service, check: Check) -> DeclaredCheck:
     place = (owner and owner.name, service.name, service.port_label, service.address)
     text = repr((alloc.id, place, attrs.evolve(check, header={}), sorted(check.header.items())))
-    id_ = hashlib.sha256(text.encode()).hexdigest()[:32]
+    id_ = sha256(text.encode()).hex()[:32]
     return DeclaredCheck(id=id_, owner=owner, service=service, check=check)
 
 

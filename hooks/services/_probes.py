@@ -5,8 +5,8 @@ import functools
 import ipaddress
 import math
 import socket
-import ssl
 import time
+from typing import TYPE_CHECKING
 
 import attrs
 import h11
@@ -23,6 +23,9 @@ from corelet.hooks.services._check_requests import (
 )
 from corelet.hooks.services._check_results import CheckResult
 from corelet.model import Check, format_duration
+
+if TYPE_CHECKING:
+    import ssl
 
 MAX_HEAD_BYTES = 64 << 10  # Of an answer, with any interim answers before it.
 
@@ -140,7 +143,7 @@ async def _addresses_of(host: str) -> list[str]:
     return [str(address[0]) for *_, address in found]
 
 
-async def _load_tls(check: Check, timeout: trio.CancelScope) -> ssl.SSLContext:
+async def _load_tls(check: Check, timeout: trio.CancelScope) -> "ssl.SSLContext":
     """Load the certificates. That is slow and not the task's fault, so the timeout is paused."""
     left_s, timeout.deadline = timeout.deadline - trio.current_time(), math.inf
     context = await trio.to_thread.run_sync(_tls_context, check.tls_skip_verify, check.type)
@@ -149,8 +152,11 @@ async def _load_tls(check: Check, timeout: trio.CancelScope) -> ssl.SSLContext:
 
 
 @functools.cache
-def _tls_context(skips_verifying: bool, check_type: str) -> ssl.SSLContext:
-    context = ssl.create_default_context()
+def _tls_context(skips_verifying: bool, check_type: str) -> "ssl.SSLContext":
+    import ssl  # Late, since it loads OpenSSL.
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default one is stricter than Nomad.
+    context.load_default_certs()
     if check_type == "grpc":
         context.set_alpn_protocols(["h2"])
     if skips_verifying:

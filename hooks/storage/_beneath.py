@@ -8,7 +8,6 @@ under the root is followed. Every refusal is an `OSError` whose `strerror` says 
 import contextlib
 import errno
 import os
-import secrets
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -71,7 +70,7 @@ class Beneath:
         A link of that name, hard or soft, is replaced and not written through.
         """
         with self.parent_of(path) as (folder, name):
-            draft = f".corelet-{secrets.token_hex(8)}"
+            draft = f".corelet-{os.urandom(8).hex()}"
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             try:
                 with open(os.open(draft, flags, 0o600, dir_fd=folder), "wb") as file:

@@ -1,7 +1,6 @@
 """Answers the queries of one task's templates, and tells when an answer has changed."""
 
 import contextlib
-import hashlib
 from collections.abc import AsyncIterator, Iterable, Mapping
 
 import attrs
@@ -129,4 +128,6 @@ def is_unanswered(answer_digest: str) -> bool:
 
 
 def digest(data: bytes) -> str:
+    import hashlib  # Late, since it loads OpenSSL.
+
     return hashlib.sha256(data).hexdigest()

@@ -9,8 +9,8 @@ from integration.support.running import IDLE, job, task
 UNUSED = {
     *("cryptography", "docker", "google.protobuf", "gotpl", "httpx", "jwt", "msgpack"),
     *("prometheus_client", "pygments", "pyroute2", "re2", "requests", "rich", "yaml"),
-    *("anyio", "asyncio", "bz2", "cronsim", "difflib", "gzip", "http.client", "idna", "lzma"),
-    *("tarfile", "trio._dtls", "zipfile", "zoneinfo"),
+    *("asyncio", "cronsim", "gzip", "http.client", "idna", "tarfile", "wsproto", "zoneinfo"),
+    *("_hashlib", "_ssl"),  # Each brings OpenSSL.
     *("corelet.agent.doctor", "corelet.agent.run", "corelet.jobspec.reader"),
     *("corelet.cluster", "corelet.consul", "corelet.vault"),
 }

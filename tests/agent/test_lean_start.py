@@ -1,86 +1,57 @@
 """The tuning of the interpreter. `integration/agent/test_loaded.py` has what a real agent loads."""
 
-import inspect
-import pkgutil
+import hashlib
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from corelet.cli._lean_start import LATE
+from corelet.hashing import sha256
 
-LIBRARY = """
-    import heavy.part
-    from heavy import other, EAGER
-    from heavy.part import double
-    from replaced import answer
-    try:
-        import hidden
-    except ImportError:
-        hidden = None
-"""
-POSTPONE = """
-    import sys
-    from corelet.cli._late_imports import postpone
-    postpone(
-        {"library": {"heavy.part", "heavy.other", "heavy.part.double"}},
-        {"library": {"replaced.answer": 42, "hidden": None}},
-    )
+PREPARE = """
+    import builtins, sys
+    usual = builtins.__import__
+    from corelet.cli._lean_imports import import_lean
+    from corelet.cli._lean_start import prepare_interpreter
+    prepare_interpreter()
+    import_lean("starlette.routing")
+    import shutil, starlette.exceptions, starlette.routing, structlog, trio
 """
 
 
-def run(*scripts, cwd=None):
-    code = "\n".join(map(textwrap.dedent, scripts))
-    subprocess.run([sys.executable, "-c", code], cwd=cwd, check=True)
+def run(*scripts):
+    subprocess.run([sys.executable, "-c", "\n".join(map(textwrap.dedent, scripts))], check=True)
 
 
-@pytest.fixture
-def packages(tmp_path):
-    (tmp_path / "heavy").mkdir()
-    for path, text in {
-        "library.py": textwrap.dedent(LIBRARY),
-        "heavy/__init__.py": "EAGER = 1",
-        "heavy/part.py": "SIZE = 3\ndef double(number): return 2 * number",
-        "heavy/other.py": "SIZE = 4",
-        "hidden.py": "",
-    }.items():
-        (tmp_path / path).write_text(text)
-    return tmp_path
-
-
-@pytest.mark.parametrize(
-    ("use", "module"),
-    [
-        ("library.heavy.part.SIZE == 3", "heavy.part"),
-        ("library.double(number=2) == 4", "heavy.part"),
-        ("library.other.SIZE == 4", "heavy.other"),
-    ],
-)
-def test_a_late_import_happens_at_the_first_use(packages, use, module):
-    script = f"""
-        import library
-        loaded = lambda: {{name for name in sys.modules if name.startswith("heavy.")}}
-        assert library.EAGER == 1 and not loaded()
-        assert {use}
-        assert loaded() == {{"{module}"}}
-    """
-    run(POSTPONE, script, cwd=packages)
-
-
-def test_only_the_listed_package_is_given_something_else(packages):
+def test_what_a_library_was_spared_is_loaded_when_it_is_needed():
     script = """
-        import library, hidden, heavy.part
-        assert (library.answer, library.hidden) == (42, None)
-        assert hidden is sys.modules["hidden"] and heavy is sys.modules["heavy"]
+        assert not {"asyncio", "hashlib", "http.client", "pickle", "ssl"} & sys.modules.keys()
+        assert starlette.exceptions.HTTPException(405).detail == "Method Not Allowed"
+        assert len(starlette.responses.token_hex(4)) == 8
+        import ssl
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        trio.SSLStream(trio.StapledStream(None, None), context, server_side=True)
+        async def endpoint(request): ...
+        assert starlette._utils.is_async_callable(endpoint)
+        import asyncio
+        asyncio.run(structlog.get_logger().ainfo("a driver may use this"))
     """
-    run(POSTPONE, script, cwd=packages)
+    run(PREPARE, script)
 
 
-@pytest.mark.parametrize("name", sorted(LATE["corelet"]))
-def test_what_our_own_code_gets_late_is_a_module_or_a_function(name):
-    found = pkgutil.resolve_name(name)
-    assert inspect.ismodule(found) or inspect.isfunction(found)
+def test_a_driver_imports_as_usual():
+    script = """
+        assert builtins.__import__ is usual
+        assert "rich" not in sys.modules
+        import rich
+    """
+    run(PREPARE, script)
+
+
+@pytest.mark.parametrize("text", [b"", b"abc", bytes(range(256)) * 9])
+def test_the_lighter_sha256_is_the_usual_one(text):
+    assert sha256(text) == hashlib.sha256(text).digest()
 
 
 def test_a_traceback_has_its_source_though_generated_code_keeps_none():

@@ -1,7 +1,6 @@
 """Routes that save and restore a snapshot."""
 
 import base64
-import hashlib
 import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -33,6 +32,8 @@ def snapshot_routes(scheduler: Scheduler, store: Store, parts: Sequence["Part"])
         return backup
 
     async def save(call: ApiCall) -> Response:
+        import hashlib  # Late, since it loads OpenSSL.
+
         async with one_at_a_time:
             data = await (await load()).save()
         digest = (await trio.to_thread.run_sync(hashlib.sha256, data)).digest()

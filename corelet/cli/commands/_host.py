@@ -42,6 +42,9 @@ def agent(configs: Sequence[Path], data_dir: Path | None, dev: bool, **flags: ob
 
     Tasks keep running when the agent ends, and the next agent adopts them.
     """
+    from corelet.cli._lean_imports import import_lean
+
+    import_lean("starlette.routing")
     from corelet.agent import load_config, run_agent
 
     flags["data_dir"] = data_dir and str(data_dir.absolute())

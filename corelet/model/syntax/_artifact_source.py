@@ -5,7 +5,6 @@ No message here quotes a source or an option's value, since either may hold a se
 
 import base64
 import binascii
-import hashlib
 import posixpath
 import re
 from collections.abc import Mapping
@@ -109,7 +108,7 @@ def parse_checksum(text: str) -> Checksum:
     algorithm = named or _ALGORITHMS.get(len(digits), "")
     if algorithm not in _ALGORITHMS.values():
         raise SourceError("its checksum must begin with md5:, sha1:, sha256:, sha512: or file:")
-    length = hashlib.new(algorithm, usedforsecurity=False).digest_size * 2
+    length = next(length for length, name in _ALGORITHMS.items() if name == algorithm)
     if not re.fullmatch(rf"[0-9a-f]{{{length}}}", digits):
         raise SourceError(f"a checksum of type {algorithm} must have {length} hex digits")
     return Checksum(algorithm, digits)

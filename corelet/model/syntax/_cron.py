@@ -2,6 +2,7 @@
 
 cronsim finds the minute, and knows what to do when clocks change. Seconds, years, `?` and the
 `@` names are added here. So is the rule that either of two day fields is enough.
+It and zoneinfo are imported late, since few jobs are periodic.
 """
 
 import bisect
@@ -9,11 +10,9 @@ import contextlib
 import datetime
 import functools
 import re
-import zoneinfo
 from collections.abc import Iterator
 
 import attrs
-import cronsim
 
 from corelet.model._policies import SECOND, Periodic
 
@@ -52,12 +51,12 @@ class Cron:
                 yield found
 
     def _minutes_from(self, expression: str, from_s: int, zone: datetime.tzinfo) -> Iterator[int]:
+        from cronsim import CronSim
+
         first = datetime.datetime.fromtimestamp(from_s, zone).year
         for year in self.years[bisect.bisect_left(self.years, first) :]:
             start_s = max(from_s, datetime.datetime(year, 1, 1, tzinfo=zone).timestamp())
-            for minute in cronsim.CronSim(
-                expression, datetime.datetime.fromtimestamp(start_s - 1, zone)
-            ):
+            for minute in CronSim(expression, datetime.datetime.fromtimestamp(start_s - 1, zone)):
                 if minute.year > year:
                     break
                 yield int(minute.timestamp())
@@ -68,6 +67,8 @@ class Cron:
 @functools.lru_cache(maxsize=256)
 def read_cron(text: str) -> Cron:
     """Parses a cron expression, or raises ValueError with the fix."""
+    from cronsim import CronSim, CronSimError
+
     if len(text) > MAX_CRON_CHARACTERS:
         raise ValueError(f"shorten it to {MAX_CRON_CHARACTERS} characters")
     fields = ["*" if word == "?" else word for word in _NAMED.get(text.strip(), text).split()]
@@ -79,19 +80,17 @@ def read_cron(text: str) -> Cron:
     if re.search("[0-9]W", day.upper()):
         raise ValueError("corelet does not support W, the nearest weekday; name days or use LW")
     try:
-        cronsim.CronSim(f"0 0 * {month} *", _ANY_TIME)
-        seconds = cronsim.CronSim(f"{second} {minute} {hour} {day} * {weekday}", _ANY_TIME).seconds
-    except (cronsim.CronSimError, ValueError, AssertionError) as error:
-        field = (
-            str(error).removeprefix("Bad ") if isinstance(error, cronsim.CronSimError) else "syntax"
-        )
+        CronSim(f"0 0 * {month} *", _ANY_TIME)
+        seconds = CronSim(f"{second} {minute} {hour} {day} * {weekday}", _ANY_TIME).seconds
+    except (CronSimError, ValueError, AssertionError) as error:
+        field = str(error).removeprefix("Bad ") if isinstance(error, CronSimError) else "syntax"
         raise ValueError(f"its {field} is wrong; {_FIELDS}") from None
     minutes = []
     days = [(day, weekday)] if "*" in (day, weekday) else [(day, "*"), ("*", weekday)]
     for day_field, weekday_field in days:
         expression = f"{minute} {hour} {day_field} {month} {weekday_field}"
-        with contextlib.suppress(cronsim.CronSimError):  # February 30 is how people write "never".
-            cronsim.CronSim(expression, _ANY_TIME)
+        with contextlib.suppress(CronSimError):  # February 30 is how people write "never".
+            CronSim(expression, _ANY_TIME)
             minutes.append(expression)
     return Cron(tuple(sorted(seconds)), tuple(minutes), _read_years(year))
 
@@ -112,6 +111,8 @@ def _read_years(text: str) -> tuple[int, ...]:
 
 def read_zone(name: str) -> datetime.tzinfo:
     """Finds a time zone, or raises ValueError with the fix."""
+    import zoneinfo
+
     try:
         return zoneinfo.ZoneInfo(name)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):

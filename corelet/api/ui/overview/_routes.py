@@ -1,6 +1,5 @@
 """Two routes that answer at once, so that no page holds one of a browser's six connections."""
 
-import hashlib
 import time
 from collections.abc import Callable
 
@@ -57,6 +56,8 @@ def overview_routes(
         of_host = host() if Guard.of(request).allows(NODE_READ, "") else None
 
         def build() -> Response:
+            import hashlib  # Late, since it loads OpenSSL.
+
             encoded = msgspec.json.encode(overview_to_wire(facts) | {"Host": of_host})
             digest = hashlib.sha256(encoded).hexdigest()[:32]
             changed = None if digest == known else msgspec.Raw(encoded)

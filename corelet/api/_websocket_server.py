@@ -11,7 +11,7 @@ from wsproto.connection import ConnectionState
 from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import generate_accept_token
 
-from corelet.api._http_server import Exchange
+from corelet.api._exchange import Exchange
 
 _PING_EVERY_S = 10  # Finds a caller that left while its input was waiting to be read.
 _MESSAGES_AHEAD = 10

@@ -2,8 +2,6 @@
 
 import base64
 import datetime
-import hashlib
-import hmac
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -28,6 +26,18 @@ _BOOLEANS |= dict.fromkeys(("", "0", "f", "F", "false", "FALSE", "False"), False
 _BLANKS = "".join(char for char in map(chr, range(0x3001)) if char.isspace()).replace(
     "\x1c\x1d\x1e\x1f", ""
 )
+
+
+def _hex_digest(algorithm: str, text: str) -> str:
+    import hashlib  # Late, since it loads OpenSSL.
+
+    return hashlib.new(algorithm, as_bytes(text), usedforsecurity=False).hexdigest()
+
+
+def _hmac_sha256_hex(text: str, key: str) -> str:
+    import hmac  # Likewise.
+
+    return hmac.digest(as_bytes(key), as_bytes(text), "sha256").hex()
 
 
 def _from_base64(text: str, alphabet: bytes | None = None) -> str:
@@ -148,9 +158,9 @@ PURE_FUNCTIONS: Mapping[str, Callable[..., object]] = {
     "base64URLEncode": lambda text: base64.urlsafe_b64encode(as_bytes(text)).decode(),
     "base64Decode": lambda text: _from_base64(text),
     "base64URLDecode": lambda text: _from_base64(text, b"-_"),
-    "md5sum": lambda text: hashlib.md5(as_bytes(text), usedforsecurity=False).hexdigest(),
-    "sha256Hex": lambda text: hashlib.sha256(as_bytes(text)).hexdigest(),
-    "hmacSHA256Hex": lambda text, key: hmac.digest(as_bytes(key), as_bytes(text), "sha256").hex(),
+    "md5sum": lambda text: _hex_digest("md5", text),
+    "sha256Hex": lambda text: _hex_digest("sha256", text),
+    "hmacSHA256Hex": _hmac_sha256_hex,
     "index": index,
     "in": _is_in,
     "contains": lambda value, among: _is_in(among, value),

@@ -48,7 +48,7 @@ class Api:
             reply.text += message.get("body", b"").decode()
 
         scope = {"type": "http", "method": method, "headers": [], "query_string": query.encode()}
-        scope["credentials"] = self._credentials
+        scope["credentials"], scope["turnstile"] = self._credentials, trio.Lock()
         scope["raw_path"] = f"/v1/{path}".encode()
         await self._app(scope | {"path": urllib.parse.unquote(f"/v1/{path}")}, receive, send)
         return reply

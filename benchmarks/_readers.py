@@ -179,6 +179,7 @@ def _check_unanswered(sockets: Sequence[socket.socket]) -> None:
 def _following(agent: Agent, follow: str, window_s: float) -> tuple[float, float]:
     """The cpu in percent, and how long the median line took to reach every follower, in ms."""
     pids = agent_processes(subject_of(agent).pids)
+    time.sleep(_SETTLE_S)  # The last burst's connections count until the agent sees them close.
     with _open_requests(agent, [follow] * _READERS) as sockets:
         followers = [_Follower(one) for one in sockets]
         for follower in followers:

@@ -8,3 +8,4 @@ from corelet.placement.cpus._layout import topology_of
 from corelet.placement.cpus._picking import PickError, pick_cpus
 from corelet.placement.feasibility._devices import split_quantity
 from corelet.placement.feasibility._fit import mhz_per_core
+from corelet.placement.preemption._resources import MIN_PRIORITY_DELTA

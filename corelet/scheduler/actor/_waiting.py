@@ -4,12 +4,14 @@ An evaluation also renews the job's explanation of who holds the room, so all ar
 are few. Of many, those are passed over that are sure not to fit.
 """
 
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import attrs
 
 from corelet.model import TaskGroup, TaskResources, usage_of
+from corelet.placement import MIN_PRIORITY_DELTA
 from corelet.scheduler.state._state import State
 
 ALL_TRIED_UP_TO = 20
@@ -22,14 +24,18 @@ class _Amounts(NamedTuple):
     disk_mb: int
 
 
-_NOTHING = _Amounts(0, 0, 0, 0)
+class _Needs(NamedTuple):
+    groups: tuple[_Amounts, ...]  # The least for each that waits, unless a constraint rules it out.
+    evicts_up_to: int | None = None  # The highest priority whose room it may take.
+
+
+_UNKNOWN = _Needs((_Amounts(0, 0, 0, 0),))
 
 
 @attrs.define(eq=False)
 class WaitingJobs:
     _state: State
-    # By job, the least that each of its waiting groups needs. None that a constraint rules out.
-    _needs: dict[str, tuple[_Amounts, ...]] = attrs.Factory(dict)
+    _needs: dict[str, _Needs] = attrs.Factory(dict)  # By job.
 
     def forget(self, uids: Iterable[str]) -> None:
         """Call it for each job whose record or evaluations have changed."""
@@ -42,16 +48,17 @@ class WaitingJobs:
             return state.waiting
         for uid in state.waiting - self._needs.keys():
             self._needs[uid] = _needs_of(state, uid)
-        free = _free(state)
-        fitting = {
-            needs
-            for needs in set(self._needs.values())
-            if any(all(map(int.__le__, need, free)) for need in needs)
+        priorities = {needs.evicts_up_to for needs in self._needs.values()}
+        room = {priority: _room(state, priority) for priority in priorities}
+        return {
+            uid
+            for uid, (groups, priority) in self._needs.items()
+            for least in groups
+            if all(map(operator.le, least, room[priority]))
         }
-        return {uid for uid, needs in self._needs.items() if needs in fitting} if fitting else set()
 
 
-def _needs_of(state: State, uid: str) -> tuple[_Amounts, ...]:
+def _needs_of(state: State, uid: str) -> _Needs:
     job = state.view_job(state.jobs[uid]).version.job
     unplaced = {
         group: failed.refusal.kind
@@ -59,13 +66,12 @@ def _needs_of(state: State, uid: str) -> tuple[_Amounts, ...]:
         if evaluation.status == "blocked"
         for group, failed in evaluation.unplaced.items()
     }
-    # An update may count on the job's own room, and a job that evicts on anybody's.
-    is_simple = not (state.allocs.of(uid) or job.type in state.preemption.types)
-    if not is_simple or unplaced.keys() != state.jobs[uid].queued.keys():
-        return (_NOTHING,)
-    return tuple(
-        _least(group) for group in job.task_groups if unplaced.get(group.name) == "exhausted"
-    )
+    # An update may count on the job's own room.
+    if state.allocs.of(uid) or unplaced.keys() != state.jobs[uid].queued.keys():
+        return _UNKNOWN
+    groups = (group for group in job.task_groups if unplaced.get(group.name) == "exhausted")
+    evicts = job.type in state.preemption.types
+    return _Needs(tuple(map(_least, groups)), job.priority - MIN_PRIORITY_DELTA if evicts else None)
 
 
 def _least(group: TaskGroup) -> _Amounts:
@@ -81,8 +87,15 @@ def _least(group: TaskGroup) -> _Amounts:
     return _Amounts(usage.cores, usage.cpu_mhz, usage.memory_mb, usage.disk_mb)
 
 
-def _free(state: State) -> _Amounts:
-    node, usages = state.node.node, [alloc.usage for alloc in state.live.values()]
+def _room(state: State, evicts_up_to: int | None) -> _Amounts:
+    """What is free. A job that evicts also counts on those that are stopping."""
+    node = state.node.node
+    usages = [
+        alloc.usage
+        for alloc in state.live.values()
+        if evicts_up_to is None
+        or (alloc.job.priority > evicts_up_to and state.allocs[alloc.id].desired_status == "run")
+    ]
     keeps_a_cpu = node.must_leave_a_cpu or any(usage.has_shared_task for usage in usages)
     left = (
         len(node.cpus) - keeps_a_cpu - sum(usage.cores for usage in usages),

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
+from corelet.hashing import sha256
+
 if TYPE_CHECKING:  # Importing the model would double the rendering process's start-up time.
     from corelet.model import Registration, Variable
 
@@ -39,10 +41,8 @@ class Answer(NamedTuple):
     @classmethod
     def of(cls, value: object, *, identity: object = None, mark: str = "") -> Self:
         """Only a change in `identity`, if it is given, makes the answer a different one."""
-        import hashlib  # Late, since it loads OpenSSL.
-
         text = json.dumps(value if identity is None else identity, sort_keys=True)
-        return cls(json.dumps(value), hashlib.sha256(text.encode()).hexdigest(), mark)
+        return cls(json.dumps(value), sha256(text.encode()).hex(), mark)
 
     def __repr__(self) -> str:
         return "Answer(...)"  # It may be a secret.

@@ -26,6 +26,6 @@ def test_an_agent_loads_only_what_its_jobs_use():
         agent.wait_driver("docker", healthy=False)
         agent.call("PUT", "/v1/jobs", {"Job": parse_job(text, filename="plain.hcl").runnable})
         agent.wait_alloc("plain")
-        assert not loaded_by(agent) & UNUSED
+        assert loaded_by(agent) & UNUSED == set()
         agent.submit(text)
         assert "corelet.jobspec.reader" in loaded_by(agent)

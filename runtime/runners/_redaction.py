@@ -1,9 +1,11 @@
-"""Keeps a run's secrets out of its events, since a driver's error may quote the task's config."""
+"""Keeps a run's secrets out of events and logs, since a driver's error may quote its config."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
 import attrs
 
+from corelet.drivers import DriverError
 from corelet.hooks import redact
 from corelet.model import EventType
 from corelet.runtime.runners._task_state import Cleaned, Ended, Input, NewEvent
@@ -14,6 +16,16 @@ _MAY_QUOTE = frozenset(
     | {EventType.HOOK_FAILED, EventType.HOOK_MESSAGE, EventType.DRIVER, EventType.DRIVER_FAILURE}
     | {EventType.DOWNLOADING_ARTIFACTS, EventType.ARTIFACT_FAILED}
 )
+
+
+@contextlib.contextmanager
+def redacting_errors(hidden: Mapping[str, str]) -> Iterator[None]:
+    """Take the secrets out of a `DriverError`, which keeps its class."""
+    try:
+        yield
+    except DriverError as error:
+        error.args = (redact(str(error), hidden),)
+        raise error from None
 
 
 def without_secrets(input_: Input, hidden: Mapping[str, str]) -> Input:

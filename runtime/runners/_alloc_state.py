@@ -268,9 +268,14 @@ def _next_stage(state: AllocState) -> Stage | None:
 
 
 def _task_orders(state: AllocState, views: list[TaskView]) -> list[SendToTask]:
-    orders = plan(views, state.progress.ending, state.progress.restarting)
-    skips = state.setup.alloc.skip_shutdown_delay
-    stop = StopRequest("stop", "kill" if state.is_killed else "no-delay" if skips else "graceful")
+    alloc, ending = state.setup.alloc, state.progress.ending
+    orders = plan(views, ending, state.progress.restarting)
+    is_wanted = alloc.desired_status == "run" and not state.is_killed
+    stop = StopRequest(
+        "stop",
+        "kill" if state.is_killed else "no-delay" if alloc.skip_shutdown_delay else "graceful",
+        is_by_sibling=bool(is_wanted and ending and ending.event),
+    )
     return [
         *(SendToTask(name, Start()) for name in orders.start),
         *(SendToTask(name, StopRequest("restart")) for name in orders.restart),

@@ -80,10 +80,11 @@ def plan(
 ) -> TaskOrders:
     if ending is not None:
         return _plan_the_end(tasks, ending)
+    to_run_again = {task.hook for task in tasks if task.name in restarting}
     may_start = {
         "prestart": True,
-        "main": _is_prestart_done(tasks),
-        "poststart": _has_main_started(tasks),
+        "main": _is_prestart_done(tasks) and "prestart" not in to_run_again,
+        "poststart": _has_main_started(tasks) and "main" not in to_run_again,
         "poststop": False,
     }
     waiting = [task for task in tasks if task.phase == "waiting" and task.name not in restarting]

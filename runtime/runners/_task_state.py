@@ -63,6 +63,7 @@ class StopRequest:
     kill_mode: KillMode = "graceful"
     reason: str = "User requested restart"
     is_failure: bool = False  # Such a restart goes by the restart policy.
+    is_by_sibling: bool = False  # A crash may forget such a stop, since nobody would ask again.
 
 
 @attrs.frozen
@@ -178,8 +179,8 @@ class TaskMachine:
 
     def has_completed(self, record: TaskRecord) -> bool:
         """Whether the run has finished the task, so that losing the record would repeat it."""
-        succeeded = record.verdict == "success" and not record.stop_request
-        return succeeded and self._is_meant_to_finish()
+        is_unwanted = record.stop_request and not record.stop_request.is_by_sibling
+        return record.verdict == "success" and not is_unwanted and self._is_meant_to_finish()
 
     def _request_stop(self, record: TaskRecord, request: StopRequest, now: Now) -> Step:
         if record.phase in ("waiting", "backoff", "dead"):
@@ -187,7 +188,10 @@ class TaskMachine:
         earlier = record.stop_request
         if earlier and (earlier.purpose, request.purpose) != ("restart", "stop"):
             if earlier.kill_mode == "kill" or request.kill_mode != "kill":
-                return record, None  # A second request must not push the deadline back.
+                if request.purpose == "stop" and not request.is_by_sibling:
+                    earlier = attrs.evolve(earlier, is_by_sibling=False)
+                # A second request must not push the deadline back.
+                return attrs.evolve(record, stop_request=earlier), None
         elif record.phase != "cleaning":
             record = _add_event(record, self._describe_request(request), now)
         record = attrs.evolve(record, stop_request=request)

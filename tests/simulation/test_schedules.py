@@ -25,6 +25,14 @@ def test_a_schedule_that_changes_the_state_or_the_parent_at_an_awkward_moment(na
     simulate(name)
 
 
+def test_a_sibling_that_fails_on_a_full_disk_lets_no_finished_task_run_again():
+    simulate("2449:storm")
+
+
+def test_main_tasks_wait_for_a_prestart_task_that_ended_before_its_restart():
+    simulate("148:crash@121")
+
+
 @pytest.mark.full
 @pytest.mark.timeout(3600)
 def test_ten_thousand_schedules():

@@ -9,7 +9,7 @@ import pytest
 
 from integration.support.agent import CORELET, has_ended, open_agent, wait_until
 from integration.support.engine import remove_tree
-from integration.support.podman import open_podman, podman_task
+from integration.support.podman import IMAGE, open_podman, podman_task
 from integration.support.running import IDLE, MY_CPUS, cgroup_of, job, mask_of, parse_cpus, task
 from integration.support.running import pids_of as _pids_of
 from tests.support import require
@@ -17,6 +17,7 @@ from tests.support import require
 ALL = set(os.sched_getaffinity(0))
 CORE = "resources {\ncores = 1\nmemory = 64\n}"
 ONCE = "reschedule {\nattempts = 0\nunlimited = false\n}"
+PRESTART = 'lifecycle { hook = "prestart" }'
 UNTIL_GATE = "until [ -e /local/gate ]; do sleep 0.05; done"
 
 
@@ -144,6 +145,17 @@ def test_a_new_plugin_takes_a_running_task_over(agent, podman):
     wait_until(lambda: "hup" in agent.logs(alloc["ID"], "t"), "the signal")
     open_gate(agent, alloc)
     assert the_end(agent, alloc)["Details"]["exit_code"] == "7"
+
+
+@pytest.mark.full
+def test_a_container_that_an_earlier_run_left_costs_no_attempt(agent, podman):
+    before = task("before", "until [ -e local/gate ]; do sleep 0.05; done", body=PRESTART)
+    name = agent.submit(job(named("left"), before + "\n" + podman_task("t", IDLE), group=ONCE))
+    alloc = agent.wait_alloc(name)
+    podman.run("create", "--network=host", f"--name=t-{alloc['ID']}", IMAGE, "true")
+    (agent.data_dir / "alloc" / alloc["ID"] / "before/local/gate").touch()
+    wait_until(lambda: len(events(agent, alloc)) > 2, "a try at its start")
+    assert [one["Type"] for one in events(agent, alloc)] == ["Received", "Task Setup", "Started"]
 
 
 @pytest.mark.full

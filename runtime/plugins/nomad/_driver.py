@@ -134,6 +134,14 @@ class NomadDriver(Driver[SchemaConfig, SchemaConfig]):
             )
         task = await self._task(run)
         try:
+            return await self._start(task, connection)
+        except DriverError as error:
+            if not (self.quirks.cleared_the_way and self.quirks.cleared_the_way in str(error)):
+                raise
+        return await self._start(task, connection)
+
+    async def _start(self, task: PluginTask, connection: Connection) -> Started:
+        try:
             request = await self._prepare_start(task, connection)
             await task.note_start(connection)
         except OSError as error:

@@ -11,6 +11,8 @@ class Quirks:
     cgroup: Literal["own", "unknown"] = "unknown"  # As in `Capabilities`.
     logs_in_cri_format: bool = False  # Both streams come through the FIFO for stdout.
     devices_option: str = ""  # It ignores a task's devices, but takes them in this option.
+    # In the error of a start that only removed an earlier run's container, so the next will work.
+    cleared_the_way: str = ""
     # Settings that are off unless they are given, and are refused if on, each with the reason.
     unsafe_settings: Mapping[str, str] = attrs.field(factory=dict)
 
@@ -20,6 +22,7 @@ _KNOWN = {
         cgroup="own",
         logs_in_cri_format=True,
         devices_option="devices",
+        cleared_the_way="cannot delete container, status code: 200",
         unsafe_settings={
             "recover_stopped": "it would start an ended container again, on cpus that may have "
             "an owner by then"

@@ -119,6 +119,18 @@ async def test_promoting_all_marks_groups_with_no_canaries_too(site, is_automati
     assert [one.is_promoted for one in deployments(site)[-1].groups.values()] == [True, True]
 
 
+async def test_promoting_a_group_with_no_canaries_promotes_no_other(site):
+    for name in "ab":
+        one = task(Env={"RELEASE": name})
+        groups = group(one, Update={"Canary": 1}), group(one, Name="h", Update={"Canary": 0})
+        await site.scheduler.register(job_from_wire(job(*groups, ID="j")))
+        await finish(site)
+    with pytest.raises(ConflictError, match=r"only .* have canaries"):
+        await site.command(Promote(deployments(site)[-1].id, ["misspelt"]))
+    await site.command(Promote(deployments(site)[-1].id, ["h"]))
+    assert [one.is_promoted for one in deployments(site)[-1].groups.values()] == [False, True]
+
+
 async def test_a_child_has_the_version_of_its_parent(site):
     await site.run(**PARAMETERIZED)
     await site.run(count=2, **PARAMETERIZED)

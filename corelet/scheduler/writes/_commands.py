@@ -49,12 +49,14 @@ class Promote(_DeploymentCommand):
 
     def _change(self, txn: Transaction, deployment: Deployment) -> None:
         waiting = [name for name, group in deployment.groups.items() if group.awaits_promotion]
-        if not waiting or set(self.groups) - set(waiting):
+        known = {group.name for group in txn.current_version(deployment.uid).job.task_groups}
+        if not waiting or set(self.groups) - known:
             why = f"only {quote(waiting)} have" if waiting else "it has no"
             raise ConflictError(
                 f"cannot promote the deployment {deployment.id}: {why} canaries that wait for it"
             )
-        _deployments.promote(txn, deployment, set(self.groups or deployment.groups))
+        names = deployment.groups.keys() & (self.groups or deployment.groups)
+        _deployments.promote(txn, deployment, names)
 
 
 @attrs.frozen

@@ -96,7 +96,7 @@ def blockers(entry: TrackedAlloc, others: Iterable[TrackedAlloc]) -> dict[str, s
         if other is entry or other.alloc is None or not other.is_live:
             continue
         name = f"{other.alloc.name} ({other.id[:8]})"
-        is_older = (other.saved.create_index, other.id) < (entry.saved.create_index, entry.id)
+        is_older = _seniority(other, other.alloc) < _seniority(entry, alloc)
         held = [port for port in other.alloc.ports if _endpoints(other.alloc, port) & endpoints]
         is_namesake = _full_name(other.alloc) == _full_name(alloc)
         if held and (is_older or other.is_stopping):
@@ -104,6 +104,11 @@ def blockers(entry: TrackedAlloc, others: Iterable[TrackedAlloc]) -> dict[str, s
         elif other.is_stopping and (is_namesake or other.id == alloc.previous_id):
             found[other.id] = f"Waiting for the previous allocation, {name}, to stop"
     return found
+
+
+def _seniority(entry: TrackedAlloc, alloc: Allocation) -> tuple[int, str, str]:
+    """Of those that were placed together, the first by name has the host's first address."""
+    return entry.saved.create_index, alloc.name, entry.id
 
 
 def _full_name(alloc: Allocation) -> tuple[str, str]:

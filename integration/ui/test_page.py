@@ -178,6 +178,21 @@ def test_the_log_is_one_key_away(agent, browser):
     assert view_of(browser) == {"alloc": agent.db, "task": "postgres", "log": "stderr"}
 
 
+def test_the_focused_log_stays_where_it_is_when_a_part_above_it_grows(agent, browser):
+    browser.resize(360, 740)
+    show(browser, agent)
+    browser.press("l")
+    browser.wait_text("#log", "no database")
+    # Not every browser anchors its scrolling, and none does so on the focused element.
+    browser.evaluate('document.documentElement.style.overflowAnchor = "none"')
+    top = 'document.querySelector("#log").getBoundingClientRect().top'
+    before = browser.evaluate(top)
+    new = started(agent, service("above"))
+    read_now(browser)
+    browser.wait_text(row(new), "running")
+    assert browser.evaluate(top) == pytest.approx(before, abs=2)
+
+
 @pytest.mark.full
 def test_enter_opens_the_focused_row_after_a_new_job_has_moved_it(agent, browser):
     show(browser, agent)

@@ -38,13 +38,23 @@ function draw() {
   const alloc = jobs.flatMap(({ allocs }) => allocs).find(({ ID }) => ID === view.alloc);
   if (alloc) view = withTaskAndLog(view, alloc);
   shown = { view, jobs, items, alloc };
+  const restoreLog = holdLog();
   drawHeader(overview, items);
   drawAttention(items, jobs, view);
   drawMap(host, view);
   drawJobs(jobs, view, now);
   drawDetail(alloc, view, host);
   showLog(alloc && view);
+  restoreLog();
   if (isFirst) reveal(view.alloc ? "detail" : view.job ? "job" : "");
+}
+
+// A log that is being read stays where it is when the parts above it grow, as they do while loading.
+function holdLog() {
+  const log = byId("log");
+  const before = document.activeElement === log && log.getBoundingClientRect();
+  if (!before || before.bottom < 0 || before.top > innerHeight) return () => {};
+  return () => log.offsetParent && scrollBy(0, log.getBoundingClientRect().top - before.top);
 }
 
 // What the address leaves open is written into it, so that the log never changes under its reader.

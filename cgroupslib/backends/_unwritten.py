@@ -30,6 +30,8 @@ class UnwrittenLimits:
         """Unsettle each task whose cgroup has been written to, or removed."""
         self._sides.clear()
         written = set()
+        with contextlib.suppress(OSError):  # Opened now, before tasks can use the descriptors up.
+            self._inotify = self._inotify or self._open()
         for event in self._inotify.read(timeout=0) if self._inotify else ():
             # On v2, a side that passes a controller on afresh gives its tasks fresh files.
             if event.name == "cgroup.subtree_control" or event.mask & _FLAGS.Q_OVERFLOW:

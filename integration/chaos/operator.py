@@ -22,7 +22,7 @@ from integration.chaos.services import (
     find_processes,
     slots_of,
 )
-from integration.support.agent import ApiError
+from integration.support.agent import ApiError, wait_until
 from integration.support.running import PATIENCE_S, mask_of
 from tests.simulation.jobs import edit_in_place, reorder, resize
 
@@ -164,6 +164,7 @@ class Operator:
         owner, cpu = self._wanted[self._owner_id], self._rng.choice(sorted(os.sched_getaffinity(0)))
         self._stop(self._owner_id)
         self._settle()
+        wait_until(self._has_owner_ended, "the owner to give its cpus back")
         with self._agent_down():
             self._agent.config += f'\nclient {{\nreserved {{ cores = "{cpu}" }}\n}}'
         self._strike()
@@ -173,6 +174,10 @@ class Operator:
         with self._agent_down():
             self._agent.config = self._config
         self._submit(owner)
+
+    def _has_owner_ended(self):
+        allocs = self._agent.allocs(self._owner_id)
+        return all(one["ClientStatus"] not in ("pending", "running") for one in allocs)
 
     def _put_back_state_and_inventory(self):
         """Only the kernel, the keeper and the engine then know of the newer runs."""

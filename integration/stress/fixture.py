@@ -72,7 +72,8 @@ class Scene:
         yield
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not count_descriptors(self.agent) - before)
-        assert not count_descriptors(self.agent) - before
+        leaked = count_descriptors(self.agent) - before
+        assert not leaked, f"descriptors were left open: {leaked}"
 
     def remove(self, job_id):
         folder = self.folder(job_id)

@@ -94,6 +94,14 @@ def test_a_crowd_of_tasks_leaves_the_keeper_enough_to_work_with(scene):
         scene.agent.wait_alloc(name)  # In the writer's place.
 
 
+def count_refusals(caller, logs):
+    paths = logs, "/v1/client/stats", "/v1/corelet/cores/verify"
+    replies = [caller.ask("GET", path) for path in paths]
+    for status, text in replies:
+        assert status == 200 or (status, "open files" in text) == (503, True), text
+    return sum(status == 503 for status, _ in replies)
+
+
 @pytest.mark.full
 def test_an_agent_with_none_left_loses_no_task_and_says_why_it_starts_none(scene):
     """With one more left each time, another step of a start or an end is the one that fails."""
@@ -111,20 +119,18 @@ def test_an_agent_with_none_left_loses_no_task_and_says_why_it_starts_none(scene
             hcl = scene.describe("true", driver="exec", body=RETRYING)
             job = agent.call("POST", "/v1/jobs/parse", {"JobHCL": hcl})
             assert caller.ask("GET", "/v1/regions")[0] == 200
+            logs = f"/v1/client/fs/logs/{alloc['ID']}?task=main&type=stdout&plain=true"
             with (
                 leaving(agent.process.pid, count),
                 socket.create_connection(("127.0.0.1", agent.port)),
             ):
+                refusals += count_refusals(caller, logs)  # Before a task's end frees any.
                 share.write_text(share.read_text())  # Brings on an audit.
                 go.touch()
                 assert caller.ask("PUT", "/v1/jobs", {"Job": job})[0] == 200
                 wait_until(lambda job=job: len(caller.events(job["ID"])) > 1, "a try at its start")
                 assert caller.ask("GET", "/v1/nodes")[0] == 200
-                logs = f"/v1/client/fs/logs/{alloc['ID']}?task=main&type=stdout&plain=true"
-                for path in logs, "/v1/client/stats", "/v1/corelet/cores/verify":
-                    status, text = caller.ask("GET", path)
-                    assert status == 200 or (status, "open files" in text) == (503, True), text
-                    refusals += status == 503
+                refusals += count_refusals(caller, logs)
             check_end(scene, ending)
             wait_until(lambda job=job: scene.state(job["ID"])["State"] == "dead", "the newcomer")
             state = scene.state(job["ID"])

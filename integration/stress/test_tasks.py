@@ -101,6 +101,7 @@ def test_by_default_a_task_has_a_small_part_of_the_hosts_pids(agent):
 @full
 def test_the_cap_holds_a_fork_loop_that_corelet_does_not():
     with open_scene(config="corelet { pids_limit = 10000 }") as scene:
+        scene.check_bystanders()  # So that the observer has seen them side by side.
         for counter in scene.bystanders:  # They would be refused their forks too.
             counter.end()
             counter.check_end()

@@ -51,7 +51,9 @@ class Counter:
         return self.agent.get(f"/v1/allocation/{self.alloc_id}")["TaskStates"]["main"]
 
     def events(self):
-        return [event["Type"] for event in self.state()["Events"] if event["Type"] != "Driver"]
+        """Tests that run beside this one can make its core noisy."""
+        events = (one for one in self.state()["Events"] if "noisy" not in one["DisplayMessage"])
+        return [event["Type"] for event in events if event["Type"] != "Driver"]
 
     def check_undisturbed(self):
         # A signal goes through the driver, so its success proves that the task was adopted.

@@ -48,7 +48,13 @@ class Churn:
             allocs = self.agent.allocs(plan.name)
             return allocs and (self._read(allocs[0], "witness") or _is_over(allocs[0]))
 
-        self._persist(has_begun, "it to begin")
+        try:
+            self._persist(has_begun, "it to begin")
+        except TimeoutError as error:
+            evaluations = self.agent.get(f"/v1/job/{plan.name}/evaluations")
+            tasks = [alloc["TaskStates"] for alloc in self.agent.allocs(plan.name)]
+            error.add_note(f"{plan.name} has {tasks or evaluations}")
+            raise
 
     def finish(self, plan):
         path = f"/v1/job/{plan.name}"

@@ -52,6 +52,7 @@ _CONSENT_TO_HOST_PIDS = """
       }
     }
 """
+_ROOMY_DISK = "client { disk_total_mb = 100000 }\n"  # The guest's has room for four allocations.
 _SHARED_LANES = 2
 _TICK_S = 0.05
 _LONGEST_CALM_S = 2.0
@@ -203,7 +204,7 @@ def run_storm(kills, seed, *, operations=None, slowness=1.0, engine_under="/tmp"
         engine = stack.enter_context(open_engine(under=engine_under, live_restore=True))
         stack.callback(engine.remove_forgotten_containers)
         podman = stack.enter_context(open_podman(under=engine_under))
-        config = _CONSENT_TO_HOST_PIDS + podman.config()
+        config = _ROOMY_DISK + _CONSENT_TO_HOST_PIDS + podman.config()
         agent = stack.enter_context(
             open_agent(docker_host=engine.host, config=config, env=agent_env)
         )

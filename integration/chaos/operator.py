@@ -301,6 +301,8 @@ class Operator:
         counts = collections.Counter(one.slot for one in found)
         if stray := [one for one in found if one.slot not in wanted or one in without]:
             return f"stray task: {stray[0]} still runs"
+        if children := [one for one in found if not one.is_a_shell()]:
+            return f"stray task: {children[0]} outlives its shell"
         if doubled := [slot for slot, count in counts.items() if count > 1]:
             return f"doubled task: {doubled[0]}"
         if missing := wanted - counts.keys():

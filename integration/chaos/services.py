@@ -108,6 +108,12 @@ class Process(NamedTuple):
     pid: int
     born_s: float  # Since the boot.
 
+    def is_a_shell(self):
+        """Or else it is a child, which outlived its shell for a moment."""
+        with contextlib.suppress(OSError):
+            return "say begin" in Path(f"/proc/{self.pid}/cmdline").read_text()
+        return False
+
     def witness(self, agent):
         return agent.data_dir / "alloc" / self.alloc_id / "alloc" / self.slot.task
 

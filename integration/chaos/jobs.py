@@ -153,7 +153,7 @@ class _Excuse(str):
 def _judge_runs(plan, outcome, kills):
     begun, ends = len(outcome.moments("begin")), outcome.moments("end")
     cut_starts = _cut_starts(plan, outcome, kills)
-    yield from [_Excuse("start that failed as the engine or the plugin died")] * len(cut_starts)
+    yield from [_Excuse("start that the engine or the plugin cut short")] * len(cut_starts)
     due = plan.runs - len(cut_starts)
     exits = [event for event in outcome.events if event.type == "Terminated"]
     if outcome.allocations > 1 or begun > plan.runs:
@@ -202,6 +202,7 @@ def _cut_starts(plan, outcome, kills):
         and (
             any(is_cut_by(one, before, event) for one in deaths)
             or plugin_losses.is_start_cut(before, event, kills)
+            or (plan.ticks == 0 and plugin_losses.is_lost_by_podman(event))
         )
     ]
 

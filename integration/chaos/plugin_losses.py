@@ -28,6 +28,13 @@ def is_start_cut(before, event, kills):
     )
 
 
+def is_lost_by_podman(event):
+    """Whether a `Driver Failure` is that of a container that ended as podman was inspecting it."""
+    return (
+        "could not inspect container : cannot inspect container, status code: 500" in event.message
+    )
+
+
 def was_unwatched(end_s, event, outcome, kills):
     """Whether the plugin that watched a task died before it could say how the task had ended."""
     began_s = max((at_s for at_s in outcome.moments("begin") if at_s <= end_s), default=end_s)

@@ -29,3 +29,12 @@ CUT = {"events": [Event("Task Setup", 5), FAILURE], "log": [], "witness": []}
 def test_what_is_excused(changes, kills, found):
     plan, outcome = attrs.evolve(PLAN, driver="podman"), attrs.evolve(SOUND, **changes)
     assert [one.partition(":")[0] for one in judge(plan, outcome, kills)[0]] == found
+
+
+@pytest.mark.parametrize(("ticks", "found"), [(0, []), (2, ["lost task"])])
+def test_only_a_container_that_exits_at_once_may_be_lost_by_podman(ticks, found):
+    message = "could not inspect container : cannot inspect container, status code: 500"
+    events = [Event("Task Setup", 5), Event("Driver Failure", 9, message)]
+    plan = attrs.evolve(PLAN, driver="podman", ticks=ticks)
+    outcome = attrs.evolve(SOUND, **CUT | {"events": events})
+    assert [one.partition(":")[0] for one in judge(plan, outcome, [])[0]] == found

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from integration.plugins.podman_proxy import failing_the_first_inspection
 from integration.support.agent import CORELET, has_ended, open_agent, wait_until
 from integration.support.engine import remove_tree
 from integration.support.podman import IMAGE, open_podman, podman_task
@@ -156,6 +157,20 @@ def test_a_container_that_an_earlier_run_left_costs_no_attempt(agent, podman):
     (agent.data_dir / "alloc" / alloc["ID"] / "before/local/gate").touch()
     wait_until(lambda: len(events(agent, alloc)) > 2, "a try at its start")
     assert [one["Type"] for one in events(agent, alloc)] == ["Received", "Task Setup", "Started"]
+
+
+@pytest.mark.full
+def test_a_container_that_podman_cannot_inspect_is_restarted_by_the_policy():
+    restart = 'restart {\nattempts = 1\ndelay = "200ms"\n}'
+    with open_podman() as podman, failing_the_first_inspection(podman) as path:
+        config = podman.config().replace(str(podman.socket), str(path))
+        with open_agent(config=config) as agent:
+            agent.wait_driver("podman")
+            alloc = run(agent, "unseen", IDLE, body=restart)
+            failure, *later = events(agent, alloc)[2:]
+            assert "The task may have run" in failure["DisplayMessage"]
+            assert [one["Type"] for one in later] == ["Restarting", "Started"]
+            assert len(podman.containers()) == 1
 
 
 @pytest.mark.full

@@ -146,7 +146,12 @@ class NomadDriver(Driver[SchemaConfig, SchemaConfig]):
             await task.note_start(connection)
         except OSError as error:
             raise DriverError(f"cannot start the task: {error}", recoverable=True) from None
-        return _started(task, _handle_of(await task.start(connection, request)))
+        try:
+            return _started(task, _handle_of(await task.start(connection, request)))
+        except DriverError as error:
+            if self.quirks.lost_the_task and self.quirks.lost_the_task in str(error):
+                raise StartInDoubtError(f"{error}. The task may have run") from None
+            raise
 
     async def _prepare_start(self, task: PluginTask, connection: Connection) -> Message:
         """Make what the task needs, and the request for it."""

@@ -125,7 +125,7 @@ async def test_promoting_a_group_with_no_canaries_promotes_no_other(site):
         groups = group(one, Update={"Canary": 1}), group(one, Name="h", Update={"Canary": 0})
         await site.scheduler.register(job_from_wire(job(*groups, ID="j")))
         await finish(site)
-    with pytest.raises(ConflictError, match=r"only .* have canaries"):
+    with pytest.raises(ConflictError, match="its job has no group 'misspelt'"):
         await site.command(Promote(deployments(site)[-1].id, ["misspelt"]))
     await site.command(Promote(deployments(site)[-1].id, ["h"]))
     assert [one.is_promoted for one in deployments(site)[-1].groups.values()] == [False, True]

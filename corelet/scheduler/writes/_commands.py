@@ -48,13 +48,14 @@ class Promote(_DeploymentCommand):
     groups: Sequence[str] = ()  # Empty for all.
 
     def _change(self, txn: Transaction, deployment: Deployment) -> None:
-        waiting = [name for name, group in deployment.groups.items() if group.awaits_promotion]
+        action = f"cannot promote the deployment {deployment.id}"
         known = {group.name for group in txn.current_version(deployment.uid).job.task_groups}
-        if not waiting or set(self.groups) - known:
-            why = f"only {quote(waiting)} have" if waiting else "it has no"
+        if unknown := sorted(set(self.groups) - known):
             raise ConflictError(
-                f"cannot promote the deployment {deployment.id}: {why} canaries that wait for it"
+                f"{action}: its job has no group {quote(unknown[0])}, only {quote(sorted(known))}"
             )
+        if not any(group.awaits_promotion for group in deployment.groups.values()):
+            raise ConflictError(f"{action}: it has no canaries that wait for it")
         names = deployment.groups.keys() & (self.groups or deployment.groups)
         _deployments.promote(txn, deployment, names)
 

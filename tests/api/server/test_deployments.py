@@ -17,7 +17,7 @@ async def canary(site, api):
     [
         ("deployment/promote/ID", {"All": True}, 400, "only 0 of its 1 canaries"),
         ("deployment/promote/ID", {}, 400, "set All"),
-        ("deployment/promote/ID", {"Groups": ["x"]}, 400, "only ['g'] have canaries"),
+        ("deployment/promote/ID", {"Groups": ["x"]}, 400, "no group 'x', only ['g']"),
         ("deployment/fail/ID", {"DeploymentID": "x"}, 400, "the path names"),
         ("deployment/fail/x", {}, 404, "deployment not found"),
         ("deployment/allocation-health/ID", {}, 400, "name each allocation"),

@@ -30,8 +30,10 @@ class UnwrittenLimits:
         """Unsettle each task whose cgroup has been written to, or removed."""
         self._sides.clear()
         written = set()
-        with contextlib.suppress(OSError):  # Opened now, before tasks can use the descriptors up.
-            self._inotify = self._inotify or self._open()
+        if not self._inotify:  # Opened now, before tasks can use the descriptors up.
+            with contextlib.suppress(OSError):
+                self._inotify = inotify_simple.INotify()
+                weakref.finalize(self, self._inotify.close)
         for event in self._inotify.read(timeout=0) if self._inotify else ():
             # On v2, a side that passes a controller on afresh gives its tasks fresh files.
             if event.name == "cgroup.subtree_control" or event.mask & _FLAGS.Q_OVERFLOW:
@@ -52,8 +54,9 @@ class UnwrittenLimits:
         name = _name(task)
         self._settled.pop(name, None)
         watches = set(self._watches.get(name, ()))
+        if not (inotify := self._inotify):
+            return False
         try:
-            inotify = self._inotify or self._open()
             for cgroup in {path.rpartition("/")[0] for path in paths}:
                 if (side := cgroup.rpartition("/")[0]) not in self._sides:
                     inotify.add_watch(side, _FLAGS.MODIFY | _FLAGS.DELETE)
@@ -78,11 +81,6 @@ class UnwrittenLimits:
             assert self._inotify
             with contextlib.suppress(OSError):  # The kernel has dropped it with its cgroup.
                 self._inotify.rm_watch(watch)
-
-    def _open(self) -> inotify_simple.INotify:
-        self._inotify = inotify = inotify_simple.INotify()
-        weakref.finalize(self, inotify.close)
-        return inotify
 
 
 def _name(task: TaskCgroup) -> str:

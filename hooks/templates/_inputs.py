@@ -16,6 +16,7 @@ from corelet.gotemplate import (
     RenderError,
     TemplateDataSource,
 )
+from corelet.hashing import sha256
 from corelet.model import Allocation
 
 MAX_QUERY_CHARS = 1024
@@ -128,6 +129,4 @@ def is_unanswered(answer_digest: str) -> bool:
 
 
 def digest(data: bytes) -> str:
-    import hashlib  # Late, since it loads OpenSSL.
-
-    return hashlib.sha256(data).hexdigest()
+    return sha256(data).hex()

@@ -11,6 +11,7 @@ from integration.support.running import job, mask_of, pids_of, task
 
 CLEAN_START = ["Received", "Task Setup", "Started"]
 ONE_CORE = "resources { cores = 1 }"
+NOISE = "has been noisy for a minute"
 NO_RESCHEDULING = "reschedule {\n attempts = 0\n unlimited = false\n}"
 NOTE = "echo $NOMAD_TASK_NAME >> $NOMAD_ALLOC_DIR/trace"
 # Counts until it is told to end, and then says how far it got.
@@ -52,7 +53,7 @@ class Counter:
 
     def events(self):
         """Tests that run beside this one can make its core noisy."""
-        events = (one for one in self.state()["Events"] if "noisy" not in one["DisplayMessage"])
+        events = (one for one in self.state()["Events"] if NOISE not in one["DisplayMessage"])
         return [event["Type"] for event in events if event["Type"] != "Driver"]
 
     def check_undisturbed(self):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Mapping
 from urllib.parse import quote
 
@@ -24,6 +25,9 @@ def redact(message: str, hidden: Mapping[str, str]) -> str:
             for at in range(len(message) - size + 1):
                 if message[at : at + size] in spelling:
                     names[at : at + size] = [name] * size
+    for name in hidden:  # What an earlier call put in stays, even if it is like a value.
+        for found in re.finditer(re.escape(f"${{{name}}}"), message):
+            names[found.start() : found.end()] = [""] * len(found[0])
     runs = itertools.groupby(zip(names, message, strict=True), key=lambda pair: pair[0])
     return "".join(f"${{{name}}}" if name else "".join(c for _, c in run) for name, run in runs)
 

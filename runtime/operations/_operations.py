@@ -31,7 +31,6 @@ from corelet.runtime.plugins._loaded import LoadedDriver
 from corelet.runtime.runners._alloc_runner import AllocRunner
 from corelet.runtime.runners._client import Client
 from corelet.runtime.runners._context import Context
-from corelet.runtime.runners._redaction import redacting_errors
 from corelet.runtime.runners._task_runner import TaskRunner
 from corelet.runtime.runners._task_state import ALIVE, NewEvent
 from corelet.store import StoreError
@@ -177,8 +176,7 @@ class Operations:
         with trio.CancelScope(shield=True), _driver_errors():
             for target, driver, run in targets:
                 target.send(NewEvent(EventType.SIGNALING, message, details))
-                with redacting_errors(target.run.hidden if target.run else {}):
-                    await driver.signal(run, signal, SIGNAL_DEADLINE_S)
+                await driver.signal(run, signal, SIGNAL_DEADLINE_S)
 
     async def restart(self, alloc_id: str, task: str, *, all_tasks: bool) -> None:
         """Restart one task, or the running ones, or with `all_tasks` the finished ones too."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from signal import Signals
 from types import UnionType
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from corelet.drivers import (
     Started,
     TaskRun,
 )
+from corelet.hooks import redact
 from corelet.model import Problem
 from corelet.runtime.plugins._calls import call_driver, call_own
 from corelet.runtime.plugins._levels import DriverLevels
@@ -43,7 +44,8 @@ class LoadedDriver:
 
     spec: DriverSpec
     _instance: AnyDriver
-    levels: DriverLevels = attrs.field(init=False)
+    levels: DriverLevels = attrs.field()
+    _hidden: Mapping[str, str] = attrs.field(factory=dict, repr=False)
 
     @levels.default
     def _no_start_yet(self) -> DriverLevels:
@@ -53,6 +55,10 @@ class LoadedDriver:
     def of(cls, name: str, instance: AnyDriver) -> "LoadedDriver":
         """Wrap an instance that does not come from an entry point."""
         return cls(DriverSpec.of(name, type(instance)), instance)
+
+    def hiding(self, hidden: Mapping[str, str]) -> "LoadedDriver":
+        """Give the same driver, with these secrets taken out of the errors of its calls."""
+        return attrs.evolve(self, hidden=hidden) if hidden else self
 
     @property
     def capabilities(self) -> Capabilities:
@@ -92,7 +98,8 @@ class LoadedDriver:
         wait = self._instance.wait
         if getattr(wait, "__func__", None) is KeeperDriver.wait:  # Saves 5 kB a running task.
             return await call_own(wait, run)
-        return await self._call(math.inf, wait, run, returns=ExitResult)
+        result = await self._call(math.inf, wait, run, returns=ExitResult)
+        return attrs.evolve(result, message=redact(result.message, self._hidden))
 
     async def stop(self, run: TaskRun[Any], signal: Signals) -> None:
         await self._call(_CALL_S, self._instance.stop, run, signal)
@@ -103,11 +110,17 @@ class LoadedDriver:
     async def signal(self, run: TaskRun[Any], signal: Signals, deadline_s: float = _CALL_S) -> None:
         await self._call(deadline_s, self._instance.signal, run, signal)
 
-    def exec(
+    @contextlib.asynccontextmanager
+    async def exec(
         self, run: TaskRun[Any], argv: Sequence[str], *, tty: bool
-    ) -> contextlib.AbstractAsyncContextManager[ExecSession]:
+    ) -> AsyncIterator[ExecSession]:
         """Open a command's session. It runs in the caller's task, which handles its faults."""
-        return self._instance.exec(run, argv, tty=tty)
+        try:
+            async with self._instance.exec(run, argv, tty=tty) as session:
+                yield session
+        except (DriverError, BaseExceptionGroup) as error:
+            self._redact(error)
+            raise
 
     async def statistics(self, run: TaskRun[Any]) -> Usage:
         return await self._call(_STATISTICS_S, self._instance.statistics, run, returns=Usage)
@@ -129,4 +142,17 @@ class LoadedDriver:
         returns: type | UnionType = object,
     ) -> T:
         name = self.spec.name
-        return await call_driver(deadline_s, method, *arguments, returns=returns, driver=name)
+        try:
+            return await call_driver(deadline_s, method, *arguments, returns=returns, driver=name)
+        except DriverError as error:
+            self._redact(error)
+            raise
+
+    def _redact(self, error: BaseException) -> None:
+        """Change a `DriverError` in place, so that it keeps its class."""
+        if isinstance(error, BaseExceptionGroup):
+            for inner in error.exceptions:
+                self._redact(inner)
+        elif isinstance(error, DriverError) and self._hidden:
+            error.args = (redact(str(error), self._hidden),)
+            error.__cause__, error.__suppress_context__ = None, True  # They may quote it too.

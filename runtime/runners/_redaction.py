@@ -1,14 +1,12 @@
-"""Keeps a run's secrets out of events and logs, since a driver's error may quote its config."""
+"""Keeps a run's secrets out of its events, in which a hook or a driver may quote its config."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import attrs
 
-from corelet.drivers import DriverError
 from corelet.hooks import redact
 from corelet.model import EventType
-from corelet.runtime.runners._task_state import Cleaned, Ended, Input, NewEvent
+from corelet.runtime.runners._task_state import Ended, Input, NewEvent
 
 # The others hold nothing of the run's config, and a short secret would only garble them.
 _MAY_QUOTE = frozenset(
@@ -18,24 +16,12 @@ _MAY_QUOTE = frozenset(
 )
 
 
-@contextlib.contextmanager
-def redacting_errors(hidden: Mapping[str, str]) -> Iterator[None]:
-    """Take the secrets out of a `DriverError`, which keeps its class."""
-    try:
-        yield
-    except DriverError as error:
-        error.args = (redact(str(error), hidden),)
-        raise error from None
-
-
 def without_secrets(input_: Input, hidden: Mapping[str, str]) -> Input:
     match input_:
         case NewEvent():
             return _of_event(input_, hidden)
         case Ended(event=NewEvent() as event):
             return attrs.evolve(input_, event=_of_event(event, hidden))
-        case Cleaned(error=str(error)):
-            return attrs.evolve(input_, error=redact(error, hidden))
     return input_
 
 

@@ -14,7 +14,7 @@ from corelet.cgroupslib import NO_CPUS, CgroupError, CpuSet, Limits, kill_escape
 from corelet.concurrency import Backoff
 from corelet.descriptors import why_out_of_descriptors
 from corelet.drivers import DriverError, ExecSession, ExitResult, Started, TaskRun
-from corelet.hooks import AllocSetup, HookError, TaskSetup, redact
+from corelet.hooks import AllocSetup, HookError, TaskSetup
 from corelet.model import (
     Allocation,
     EventType,
@@ -33,7 +33,6 @@ from corelet.runtime.runners import _run_records as records
 from corelet.runtime.runners._context import Context
 from corelet.runtime.runners._fallback_driver import FallbackDriver
 from corelet.runtime.runners._foreign_run import locate_run
-from corelet.runtime.runners._redaction import redacting_errors
 from corelet.runtime.runners._run_records import RUNS, STARTED_RUNS, RunOwner, RunSpec, StartedRun
 from corelet.runtime.runners._task_state import Ended, Input, NewEvent, StopRequest, unknown_exit
 from corelet.store import wait_durable
@@ -205,8 +204,7 @@ class Run:
         self._context.cores.assume_limits(self.id, task_run.limits)
         async with self._context.cores.starting(task_run.cgroup, None, self._pin):
             try:
-                with redacting_errors(self.hidden):
-                    found = await driver.recover(task_run)
+                found = await driver.recover(task_run)
             except DriverTimeoutError as error:  # Until it is adopted, it cannot be stopped.
                 raise DriverError(str(error)) from None
             if found:
@@ -235,13 +233,13 @@ class Run:
         try:
             result = await driver.wait(task_run)
         except DriverError as error:
-            return unknown_exit(redact(str(error), self.hidden))
+            return unknown_exit(str(error))
         cores = self._context.cores
         # Also after exit code 0: a script seldom notices that the kernel killed one of its steps.
         with contextlib.suppress(CgroupError):  # The exit status matters more than its cause.
             if await cores.blocking(cores.partitions.oom_kills, task_run.cgroup):
                 result = attrs.evolve(result, oom_killed=True)
-        return _describe_exit(attrs.evolve(result, message=redact(result.message, self.hidden)))
+        return _describe_exit(result)
 
     async def interrupt(self) -> None:
         driver, _ = self.attached()
@@ -263,8 +261,7 @@ class Run:
     async def destroy(self) -> None:
         if self.driver is not None and self.task_run is not None:
             try:
-                with redacting_errors(self.hidden):
-                    await self.driver.destroy(self.task_run)
+                await self.driver.destroy(self.task_run)
             except DriverError:
                 await self._context.cores.kill(self.task_run.cgroup)
                 raise
@@ -298,7 +295,7 @@ class Run:
 
     def _attach(self, driver: LoadedDriver, config: object, spec: RunSpec) -> None:
         node = self._context.node()
-        self.driver, self._spec = driver, spec
+        self.driver, self._spec = driver.hiding(self.hidden), spec
         self.task_run = records.assemble(
             TaskRun,
             self.owner,

@@ -55,10 +55,11 @@ class ExecDriver(ScriptedDriver):
 
 
 @contextlib.asynccontextmanager
-async def open_node(directory):
+async def open_node(directory, hooks=()):
     """Allocation "a": `init` has finished, `web` and `side` run, and `after` has not started."""
     host = FakeHost()
     host.allocs_dir, host.driver = directory, ExecDriver(host.world)
+    host.task_hooks += hooks
     host.root = directory / "a"
     host.logs = host.root / "alloc/logs"
     for folder in "alloc/logs", "web/local", "web/secrets", "web/private":
@@ -67,6 +68,6 @@ async def open_node(directory):
     host.kernel.usage = lambda cgroup: attrs.evolve(host.usage)
     async with host.agent(), open_watcher() as watcher:
         host.operations = Operations(host.client, host.context, watcher, CheckResults(host.store))
-        hooks = task("init", "prestart", run_for=0), task("after", "poststop", run_for=0)
-        await host.run(alloc(task("web", cores=1), task("side"), *hooks))
+        others = task("init", "prestart", run_for=0), task("after", "poststop", run_for=0)
+        await host.run(alloc(task("web", cores=1), task("side"), *others))
         yield host

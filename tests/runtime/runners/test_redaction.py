@@ -1,12 +1,16 @@
 """A driver that quotes a task's secret gets it into no event and no log."""
 
+import contextlib
+
 import attrs
 import pytest
 from structlog.testing import capture_logs
 
 from corelet.drivers import DriverError, ExitResult
-from corelet.hooks import TaskHook
+from corelet.hooks import TaskHook, redact
+from corelet.runtime.operations import OperationError
 from tests.runtime.harness import alloc, task
+from tests.runtime.operations.node import open_node
 
 SECRET, NAME = "correct-horse", "secret.db.password"
 
@@ -59,3 +63,30 @@ async def test_after_a_restart_of_the_agent(autojump_clock, machine):
         async with machine.agent():
             await machine.pass_time(10)
     check(machine, logs)
+
+
+async def signal(host):
+    await host.operations.signal("a", "web", "SIGHUP")
+
+
+async def run_command(host):
+    async with host.operations.exec("a", "web", ["true"], tty=False):
+        pass
+
+
+@pytest.mark.parametrize("operation", [signal, run_command])
+async def test_in_an_answer_to_the_operator(autojump_clock, tmp_path, operation):
+    @contextlib.asynccontextmanager
+    async def refuses_to_open(*_, tty):
+        yield await refuses()
+
+    async with open_node(tmp_path, hooks=[Hides()]) as host:
+        host.driver.signal, host.driver.exec = refuses, refuses_to_open
+        with pytest.raises(OperationError) as refusal:
+            await operation(host)
+    assert str(refusal.value) == f"no such user ${{{NAME}}}"
+
+
+def test_a_name_that_is_like_its_value_is_put_in_once():
+    hidden = {NAME: "password1"}
+    assert redact(redact("not password1", hidden), hidden) == f"not ${{{NAME}}}"

@@ -119,7 +119,7 @@ class AllocDirectories(AllocHook):
                 _mount_tmpfs(dirs.secrets, size_mb=task.resources.secrets_mb or 1)
 
     def _reap(self, directory: Path, is_live: bool) -> None:
-        if not (directory / "alloc").is_dir():
+        if (is_live and not _is_open(directory)) or not (directory / "alloc").is_dir():
             return
         is_unfinished = is_live and bool(_secrets_folders(directory))
         if not is_unfinished:  # Else that is left to `prerun`, which knows whom to let in.
@@ -179,9 +179,13 @@ def _admit_by_name(task_dir: Path, user: str) -> None:
         admit(str(task_dir), entry.pw_uid)
 
 
+def _is_open(directory: Path) -> bool:
+    return bool(directory.lstat().st_mode & stat.S_IRWXO)
+
+
 def _close(directory: Path) -> None:
     """Restrict the directory and its logs, which an earlier release left open to every user."""
-    if directory.lstat().st_mode & stat.S_IRWXO:
+    if _is_open(directory):
         set_folder_mode(directory, _CLOSED)
     # A task that has put something else in their place does not start again.
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):

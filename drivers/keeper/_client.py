@@ -107,7 +107,8 @@ class KeeperClient:
             message = "the task ended while no keeper was watching it"
             return ExitResult(exit_code=None, message=message)
         code = os.waitstatus_to_exitcode(reply["status"])
-        return ExitResult(exit_code=128 - code if code < 0 else code, signal=max(0, -code))
+        exit_code = 128 - code if code < 0 else code
+        return ExitResult(exit_code=exit_code, signal=max(0, -code), message=reply["setup_error"])
 
     async def wait_logged(self, run: TaskRun[Any]) -> None:
         await self._connection.call({"op": "wait_logged", "run": run.id})

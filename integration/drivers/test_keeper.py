@@ -1,12 +1,13 @@
 """The keeper in real cgroups, and what survives `kill -9` of it and of the agent."""
 
+import contextlib
 import os
 import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
-from signal import SIGSTOP
+from signal import SIGCONT, SIGSTOP
 
 import attrs
 import pytest
@@ -14,9 +15,10 @@ import trio
 import trio.testing
 
 from corelet.cgroupslib import Limits, Split
-from corelet.drivers import DriverError, Sandbox, Started
+from corelet.drivers import DriverError, ExitResult, Sandbox, Started
 from corelet.drivers.exec import DEFAULT_CHROOT
 from corelet.drivers.keeper import open_keeper
+from corelet.drivers.keeper._process import init_program, journal
 from integration.support.keeper_bench import open_bench
 from integration.vm import run_in_vm
 from tests.drivers.keeper.support import (
@@ -226,6 +228,66 @@ async def test_a_launch_that_the_keeper_dies_in_makes_one_copy(bench, directory,
                 await trio.sleep(attempt * 0.001)  # Any moment must do; these are spread over it.
                 await kill_keeper(keeper)
             assert ((await keeper.wait(run)).exit_code, logged(run)) == (7, "once\n")
+
+
+async def test_a_sandbox_that_is_half_built_outlasts_its_keeper(bench, directory):
+    sandbox = Sandbox(binds={path: path for path in DEFAULT_CHROOT})
+    async with open_keeper(directory, outlive=False) as keeper:
+        for attempt in range(6):
+            run = bench.run(f"task{attempt}")
+            program = shell(run, "exit 7", sandbox=sandbox, cwd="/local", user="nobody")
+            os.mkfifo(gate := directory.with_name(f"gate{attempt}"))
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(keeper.launch, held_at(gate, run), program)
+                await until(lambda run=run: len(bench.pids(run)) == 2)
+                holder = journal.load(run.id, str(directory)).holder.pid
+                reader = os.open(gate, os.O_RDWR)
+                stop_once_it_leaves(holder, directory)
+                await kill_keeper(keeper)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(holder, SIGCONT)
+            assert await keeper.wait(run) == ExitResult(exit_code=7)
+            os.close(reader)
+
+
+def held_at(gate, run):
+    """The run, whose children wait in their cgroup until the FIFO has a reader."""
+    files = (*run.cgroup.join_files, str(gate))
+    return attrs.evolve(run, cgroup=attrs.evolve(run.cgroup, join_files=files))
+
+
+def stop_once_it_leaves(holder, directory):
+    """A holder leaves the keeper's directory with the init program in hand, but not mounted."""
+    with contextlib.suppress(OSError):
+        while os.readlink(f"/proc/{holder}/cwd") == str(directory):
+            pass
+        os.kill(holder, SIGSTOP)
+
+
+async def test_a_start_that_fails_after_its_keeper_died_says_why(bench, directory, script):
+    run = bench.run()
+    os.mkfifo(gate := directory.with_name("gate"))
+    program = attrs.evolve(script(run, "true"), argv=("no-such-program",))
+    async with open_keeper(directory, outlive=False) as keeper:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(keeper.launch, held_at(gate, run), program)
+            await until(lambda: bench.pids(run))
+            await kill_keeper(keeper)
+        with open(os.open(gate, os.O_RDWR), "rb"):
+            result = await keeper.wait(run)
+    assert result.exit_code == 127
+    assert result.message.startswith("cannot run 'no-such-program': no such program")
+
+
+async def test_a_damaged_init_program_is_replaced(bench, directory):
+    directory.mkdir(mode=0o700)
+    (directory / init_program.FILE).touch()
+    run = bench.run()
+    sandbox = Sandbox(binds={path: path for path in DEFAULT_CHROOT})
+    async with open_keeper(directory, outlive=False) as keeper:
+        text = f"test -s {init_program.PATH}"
+        await keeper.launch(run, shell(run, text, sandbox=sandbox, cwd="/local", user="nobody"))
+        assert (await keeper.wait(run)).exit_code == 0
 
 
 async def test_a_keeper_that_is_not_to_outlive_takes_everything_with_it(bench, directory, script):

@@ -82,10 +82,10 @@ def fork(spec: LaunchSpec, *, inside: int | None = None) -> Forked:
         if has_own_pids and inside is None:
             to_holder, to_task = (end.detach() for end in socket.socketpair())
             stack.callback(protocol.close_all, (to_holder, to_task))
-            holder = _fork(lambda: _run_init(spec, status, to_task), status, to_task)
+            holder = _fork(lambda: _run_init(spec, to_task), spec, status, to_task)
             inside = linux.pidfd_open(holder)
             stack.callback(os.close, inside)
-        task = _fork(lambda: _run(spec, status, inside, to_holder), status, inside, to_holder)
+        task = _fork(lambda: _run(spec, status, inside, to_holder), spec, status, inside, to_holder)
     return Forked(task, holder, ours)
 
 
@@ -104,17 +104,26 @@ def _pid_namespace(inside: int | None) -> Iterator[None]:
             linux.call("setns", own, linux.CLONE_NEWPID)
 
 
-def _fork(body: Callable[[], NoReturn], status: socket.socket, *keep: int | None) -> int:
+def _fork(
+    body: Callable[[], NoReturn], spec: LaunchSpec, status: socket.socket, *keep: int | None
+) -> int:
     if pid := os.fork():
         return pid
+    saved = None
     try:
         signal.set_wakeup_fd(-1)
         _close_all_but(status.fileno(), *(fd for fd in keep if fd is not None))
         os.setsid()
+        _wait_journaled(spec, status)
+        if not spec.is_session:
+            saved = journal.open_setup_error(spec.run_id)
         body()
     except BaseException as error:
         text = str(error) if isinstance(error, KeeperError) else f"cannot start: {error!r}"
-        protocol.send(status, {"error": text[:2000]})
+        with contextlib.suppress(OSError):
+            protocol.send(status, {"error": text[:2000]})
+        if saved is not None:  # For the next keeper, if this one is dead.
+            os.write(saved, f"{text[:2000]}\n".encode(errors="replace"))
     finally:
         os._exit(_SETUP_FAILED)
 
@@ -126,8 +135,7 @@ def _close_all_but(*keep: int) -> None:
         first = fd + 1
 
 
-def _enter_task(spec: LaunchSpec, status: socket.socket) -> None:
-    """Wait until the run is in the journal, then move to the task's cgroup and cpus."""
+def _wait_journaled(spec: LaunchSpec, status: socket.socket) -> None:
     poll = select.poll()  # A blocked `recv` would wake only one of the holder and the task.
     poll.register(status, select.POLLIN)
     poll.poll()
@@ -135,6 +143,10 @@ def _enter_task(spec: LaunchSpec, status: socket.socket) -> None:
         record = journal.load(spec.run_id)
         if record is None or record.token != spec.token:
             os._exit(_SETUP_FAILED)
+
+
+def _enter_task(spec: LaunchSpec) -> None:
+    """Move to the task's cgroup and cpus."""
     for path in spec.program["join_files"]:
         with attempting(f"join the task's cgroup through {path}"):
             _write(path, "0")
@@ -151,9 +163,9 @@ def _write(path: str, text: str) -> None:
         os.write(fd, text.encode())
 
 
-def _run_init(spec: LaunchSpec, status: socket.socket, to_task: int) -> NoReturn:
+def _run_init(spec: LaunchSpec, to_task: int) -> NoReturn:
     """Be pid 1 of the sandbox, so that the task is not: it gets signals, and orphans are reaped."""
-    _enter_task(spec, status)
+    _enter_task(spec)
     network.join(spec.program)
     sandbox.build(spec.program["sandbox"], journal.path(spec.run_id))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -178,7 +190,7 @@ def _run(
     spec: LaunchSpec, status: socket.socket, inside: int | None, to_holder: int | None
 ) -> NoReturn:
     program, box = spec.program, spec.program["sandbox"]
-    _enter_task(spec, status)
+    _enter_task(spec)
     user = identity.look_up(program)  # First, as a user database may be on the network.
     network.join(program)
     _set_oom_score_adj(program["oom_score_adj"])

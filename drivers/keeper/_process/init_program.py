@@ -68,6 +68,11 @@ def install() -> None:
         os.rename(f"{FILE}.new", FILE)
 
 
-def remove() -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(FILE)
+def remove_if_stale() -> None:
+    """Remove another release's file, or one that never reached the disk whole.
+
+    A good one stays. A sandbox that a dead keeper began may be about to mount it.
+    """
+    with contextlib.suppress(OSError), open(FILE, "rb") as file:
+        if file.read() != _OWN:
+            os.unlink(FILE)

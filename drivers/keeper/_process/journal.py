@@ -17,6 +17,7 @@ from .protocol import KeeperError, Message
 _PREFIX = "run."
 _DAMAGED = "damaged"
 _STATUS_BYTES = 16
+_ERROR_BYTES = 2000
 
 
 class ProcessId(NamedTuple):
@@ -156,6 +157,19 @@ def load_status(run_id: str) -> int | None:
         if status == ~inverse:
             return status
     return None
+
+
+def open_setup_error(run_id: str) -> int:
+    """Open the place, after the status, where a child writes a line on why it cannot start."""
+    return os.open(path(run_id, "status"), os.O_WRONLY | os.O_APPEND)
+
+
+def load_setup_error(run_id: str) -> str:
+    """Give the first line, since the failure of one child makes the other fail too."""
+    with contextlib.suppress(OSError), open(path(run_id, "status"), "rb") as file:
+        file.seek(_STATUS_BYTES)
+        return file.readline(_ERROR_BYTES).decode(errors="replace").strip()
+    return ""
 
 
 def set_aside(run_id: str) -> None:

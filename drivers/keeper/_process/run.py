@@ -63,6 +63,10 @@ class KeptRun:
         is_needed = totals["lost_bytes"] or self.fault
         return {"run": self.id, "fault": self.fault, **totals} if is_needed else None
 
+    def setup_error(self) -> str:
+        """Why the run never began, if its keeper died before it could be told."""
+        return journal.load_setup_error(self.id) if self.status else ""
+
     def guarded(self, step: Callable[[], object], fd: int | None = None) -> None:
         """Call `step`. A fault ends this run and no other, and `fd` is then not watched."""
         try:

@@ -58,7 +58,7 @@ class KeeperServer:
         self._loop.watch(woken, lambda: self._reap(woken))
         self._loop.watch(self._listener.fileno(), self._accept)
         self._loop.later(_FIRST_AGENT_TIMEOUT_S, self._stop_expecting)
-        init_program.remove()  # It may be another release's, or not have reached the disk.
+        init_program.remove_if_stale()
         self._restore()
         while self._runs or self._agents or self._expects_agent:
             self._loop.turn()
@@ -251,9 +251,11 @@ class KeeperServer:
 
     def _on_wait(self, request: AgentRequest) -> None:
         run = self._run_of(request)
-        run.when(
-            lambda: not run.is_running, lambda: request.reply(status=run.status, fault=run.fault)
-        )
+
+        def answer() -> None:
+            request.reply(status=run.status, fault=run.fault, setup_error=run.setup_error())
+
+        run.when(lambda: not run.is_running, answer)
 
     def _on_wait_logged(self, request: AgentRequest) -> None:
         run = self._run_of(request)

@@ -23,7 +23,8 @@ from corelet.drivers.docker._request import AGENT_LABEL, RUN_LABEL
 
 EXIT_CODE_ATTRIBUTE = "exitCode"
 
-_RECONNECT = Backoff(first_s=0.1, most_s=5)
+# Soon, as an exit that we miss can be proven only until the engine next restarts.
+_RECONNECT = Backoff(first_s=0.1, most_s=1)
 
 _log = structlog.get_logger(__name__)
 

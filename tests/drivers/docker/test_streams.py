@@ -81,6 +81,14 @@ async def test_events_are_followed_again_after_a_fault(autojump_clock):
     assert watch.exit_code == 3
 
 
+async def test_an_engine_that_is_back_is_followed_within_a_second(autojump_clock):
+    died = {"Action": "die", "Actor": {"Attributes": {"corelet.run_id": "r", "exitCode": "0"}}}
+    events = EngineEvents(engine_that(*[DriverError("away")] * 20, [died]), "agent")
+    with events.watch("r") as watch, trio.move_on_after(20):
+        await events.follow()
+    assert watch.exit_code == 0
+
+
 async def test_a_fault_in_a_pull_goes_to_its_task_and_the_next_pull_works(autojump_clock):
     engine = engine_that(RuntimeError("planted"), [{"errorDetail": {"message": "x" * 10_000}}])
     async with trio.open_nursery() as nursery:

@@ -31,6 +31,15 @@ def podman_driver(podman):
     return describe_binary([str(podman.binary)]).driver
 
 
+def test_a_plugin_that_is_killed_as_it_is_described_is_asked_again(podman, tmp_path):
+    (program := tmp_path / "nomad-driver-podman").write_text(
+        f'#!/bin/sh\nmkdir "$0.killed" && kill -9 $$\nexec {podman.binary}\n'
+    )
+    program.chmod(0o755)
+    assert describe_binary([str(program)]).name == "podman"
+    assert program.with_suffix(".killed").exists()
+
+
 @pytest.mark.full
 class TestPodman(DriverConformance):
     @pytest.fixture(autouse=True)

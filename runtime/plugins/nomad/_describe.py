@@ -3,6 +3,7 @@
 The plugin gets no settings here, so it reaches for no engine.
 """
 
+import contextlib
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,12 +17,18 @@ from corelet.errors import first_error
 from corelet.runtime.plugins.grpc import Channel, Code, GrpcError, Message
 from corelet.runtime.plugins.nomad import _protocol as protocol
 from corelet.runtime.plugins.nomad._driver import NomadDriver
-from corelet.runtime.plugins.nomad._launch import PluginError, read_handshake, spawn
+from corelet.runtime.plugins.nomad._launch import (
+    PluginEndedError,
+    PluginError,
+    read_handshake,
+    spawn,
+)
 from corelet.runtime.plugins.nomad._quirks import Quirks, quirks_of
 from corelet.runtime.plugins.nomad._schema import SchemaError, config_class
 from corelet.terminal import one_line
 
 ANSWER_S = 20.0
+_TRIES = 3
 
 
 @attrs.frozen(kw_only=True)
@@ -35,9 +42,20 @@ def describe_binary(command: Sequence[str]) -> Description:
     """Describe the driver that `command` starts. This blocks, and raises `DriverError`."""
     try:
         with tempfile.TemporaryDirectory(prefix="corelet_plugin_") as folder:
-            return _description(command, *trio.run(_ask, command, Path(folder)))
+            return _description(command, *trio.run(_keep_asking, command, Path(folder)))
     except (PluginError, OSError, ExceptionGroup) as error:
         raise DriverError(str(first_error(error))) from None
+
+
+async def _keep_asking(command: Sequence[str], folder: Path) -> list[Message]:
+    """One death must not cost the plugin's running tasks their driver, and so their exit codes."""
+    for _ in range(_TRIES - 1):
+        with contextlib.suppress(PluginEndedError, ConnectionError):
+            try:
+                return await _ask(command, folder)
+            except ExceptionGroup as errors:
+                raise first_error(errors) from None
+    return await _ask(command, folder)
 
 
 async def _ask(command: Sequence[str], folder: Path) -> list[Message]:
@@ -62,8 +80,11 @@ async def _ask_over(channel: Channel) -> list[Message]:
         questions = protocol.CONFIG_SCHEMA, protocol.TASK_CONFIG_SCHEMA, protocol.CAPABILITIES
         return [info, *[await channel.call(question) for question in questions]]
     except GrpcError as error:
-        what = "is not a Nomad driver" if error.code == Code.UNIMPLEMENTED else "did not answer"
-        raise PluginError(f"it {what}: {one_line(str(error)[:300])}") from None
+        why = one_line(str(error)[:300])
+        if error.code == Code.UNIMPLEMENTED:
+            raise PluginError(f"it is not a Nomad driver: {why}") from None
+        kind = PluginEndedError if error.code == Code.UNAVAILABLE else PluginError
+        raise kind(f"it did not answer: {why}") from None
 
 
 def _check_is_driver(info: Message) -> None:

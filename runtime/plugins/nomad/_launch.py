@@ -38,6 +38,10 @@ class PluginError(Exception):
     """A plugin cannot be used now. The message goes on from "cannot use the plugin: "."""
 
 
+class PluginEndedError(PluginError):
+    """A plugin's process ended, or dropped its connection, before it had answered."""
+
+
 def trusted_path(path: Path) -> Path:
     """Give the binary's real path, unless anyone but root and this user could change it."""
     try:
@@ -128,7 +132,7 @@ async def read_handshake(process: PluginProcess, folder: Path) -> PluginProcess:
                 return attrs.evolve(process, socket=parse_handshake(line))
             if not is_alive:
                 words = await trio.to_thread.run_sync(last_words, folder)
-                raise PluginError(f"it ended as it started{words}")
+                raise PluginEndedError(f"it ended as it started{words}")
     raise PluginError(f"it printed no handshake in {HANDSHAKE_S:g}s, as a Nomad plugin would")
 
 

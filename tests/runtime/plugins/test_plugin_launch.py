@@ -44,7 +44,7 @@ def test_another_users_program_is_refused(program):
 def test_a_program_that_fails_is_quoted_and_run_again_only_after_a_pause(program, monkeypatch):
     binary, now = DriverBinary(program), [0]
     monkeypatch.setattr(_binaries, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    for now[0], runs in (0, 1), (0.5, 1), (1, 2), (2.5, 2), (3, 3):
+    for now[0], runs in (0, 3), (0.5, 3), (1, 6), (2.5, 6), (3, 9):  # Three tries each time.
         with pytest.raises(DriverError, match=r'driver "odd" .* printed \'no such flag\''):
             binary.load_spec()
         assert len(program.with_suffix(".runs").read_text().split()) == runs

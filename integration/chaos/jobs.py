@@ -18,6 +18,7 @@ from integration.support.running import job, parse_cpus, task
 DRIVERS = ("raw_exec", "exec", "docker")
 CHURNED_DRIVERS = (*DRIVERS, "podman")
 _FOR_EVER = 10**9
+_NEW_AGENT_S = 6  # From its spawn until it has adopted a task, in units of a kill's reach.
 _WAIT_FOR_ENGINE_S = 25  # The driver gives up a pause short of its 30 s.
 
 _SCRIPT = """
@@ -131,6 +132,10 @@ class Kill:
     # What a process had read and not yet written dies with it. This is how far back that reaches.
     reach_s: float = 1.0
 
+    @property
+    def adopts_by_s(self):
+        return self.back_at_s + _NEW_AGENT_S * self.reach_s
+
     def covers(self, moment_s):
         return self.at_s - self.reach_s <= moment_s <= self.back_at_s
 
@@ -166,12 +171,7 @@ def _judge_runs(plan, outcome, kills):
         if event.is_unknown or event.exit_code != plan.exit_code:
             end_s = max((end_s for end_s in ends if end_s <= event.at_s), default=0)
             is_in_doubt = event.is_unknown and "lost in a crash" in event.message
-            victims = _victims(kills, end_s)
-            # An exit that no agent saw can be proven only until the engine next dies.
-            was_forgotten = "agent" in victims and any(
-                kill.victim == "engine" and end_s < kill.at_s < event.at_s for kill in kills
-            )
-            if is_in_doubt and ("engine" in victims or was_forgotten):
+            if is_in_doubt and _was_forgotten(end_s, event, kills):
                 yield _Excuse("exit status that is unknown since the engine died")
             elif (
                 plan.driver == "podman"
@@ -181,6 +181,19 @@ def _judge_runs(plan, outcome, kills):
                 yield _Excuse("exit status that is unknown since the plugin died")
             else:
                 yield f"lost exit code: {event.exit_code} for {plan.exit_code}"
+
+
+def _was_forgotten(end_s, event, kills):
+    """Whether the engine died at an exit, or after one that no agent can have seen."""
+    victims = _victims(kills, end_s)
+    deaths = [one.at_s for one in kills if one.victim == "engine" and end_s < one.at_s < event.at_s]
+    if "engine" in victims or (deaths and "agent" in victims):
+        return True
+    return any(  # A new agent had been spawned, and had not yet adopted the task.
+        kill.victim == "agent" and kill.at_s < end_s and death_s <= kill.adopts_by_s
+        for kill in kills
+        for death_s in deaths
+    )
 
 
 def _cut_starts(plan, outcome, kills):

@@ -9,7 +9,6 @@ _CUT_BY = {
     "cannot start the task: the plugin ended before it answered": "plugin",
     "the agent or the plugin ended while the task was starting": "agent",
 }
-_NEW_AGENT_S = 6  # From its spawn until it has adopted a task, in units of a kill's reach.
 
 
 def restarts_by_the_agent(log):
@@ -64,7 +63,7 @@ def _outage(kill, kills):
     """The kills of the agent that kept it from replacing the victim, one after another."""
     found, until_s = [], kill.back_at_s + kill.reach_s
     for other in sorted(kills, key=lambda one: one.at_s):
-        back_s = other.back_at_s + _NEW_AGENT_S * other.reach_s
+        back_s = other.adopts_by_s
         if other.victim == "agent" and other.at_s <= until_s and kill.at_s <= back_s:
             found.append(back_s)
             until_s = max(until_s, back_s)

@@ -149,6 +149,9 @@ def killed(at_s, *victims):
         ({"witness": ["1.0 begin", *LINES], "log": ["1.0 begin", *LINES]}, [], ["doubled task"]),
         ({"witness": LINES[:2], "log": LINES[:2]}, [], ["lost task"]),
         ({"events": [STARTED]}, [], ["lost exit code"]),
+        (UNKNOWN, killed(18, "agent") + killed(22, "engine"), []),
+        (UNKNOWN, killed(18, "agent") + killed(26, "engine"), ["lost exit code"]),
+        (UNKNOWN, killed(18, "agent"), ["lost exit code"]),
         (
             {"events": [Event("Terminated", 30, exit_code=-1)]},
             killed(20, "engine"),

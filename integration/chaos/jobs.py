@@ -18,7 +18,6 @@ from integration.support.running import job, parse_cpus, task
 DRIVERS = ("raw_exec", "exec", "docker")
 CHURNED_DRIVERS = (*DRIVERS, "podman")
 _FOR_EVER = 10**9
-_NEW_AGENT_S = 6  # From its spawn until it has adopted a task, in units of a kill's reach.
 _WAIT_FOR_ENGINE_S = 25  # The driver gives up a pause short of its 30 s.
 
 _SCRIPT = """
@@ -132,10 +131,6 @@ class Kill:
     # What a process had read and not yet written dies with it. This is how far back that reaches.
     reach_s: float = 1.0
 
-    @property
-    def adopts_by_s(self):
-        return self.back_at_s + _NEW_AGENT_S * self.reach_s
-
     def covers(self, moment_s):
         return self.at_s - self.reach_s <= moment_s <= self.back_at_s
 
@@ -190,8 +185,9 @@ def _was_forgotten(end_s, event, kills):
     if "engine" in victims or (deaths and "agent" in victims):
         return True
     return any(  # A new agent had been spawned, and had not yet adopted the task.
-        kill.victim == "agent" and kill.at_s < end_s and death_s <= kill.adopts_by_s
+        death_s <= plugin_losses.when_adopted(kill, kills)
         for kill in kills
+        if kill.victim == "agent" and kill.at_s < end_s
         for death_s in deaths
     )
 

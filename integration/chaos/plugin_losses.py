@@ -9,6 +9,7 @@ _CUT_BY = {
     "cannot start the task: the plugin ended before it answered": "plugin",
     "the agent or the plugin ended while the task was starting": "agent",
 }
+_NEW_AGENT_S = 6  # From its spawn until it has adopted a task, in units of a kill's reach.
 
 
 def restarts_by_the_agent(log):
@@ -44,7 +45,7 @@ def was_unwatched(end_s, event, outcome, kills):
     return any(
         kill.victim == "plugin"
         and kill.at_s <= event.at_s
-        and (began_s if has_no_handle else end_s) <= _when_adopted(kill, kills)
+        and (began_s if has_no_handle else end_s) <= when_adopted(kill, kills)
         for kill in kills
     )
 
@@ -54,7 +55,7 @@ def had_no_reader(written_s, kills):
     return any(
         kill.victim == "keeper"
         and _outage(kill, kills)
-        and kill.at_s - kill.reach_s <= written_s <= _when_adopted(kill, kills)
+        and kill.at_s - kill.reach_s <= written_s <= when_adopted(kill, kills)
         for kill in kills
     )
 
@@ -63,12 +64,12 @@ def _outage(kill, kills):
     """The kills of the agent that kept it from replacing the victim, one after another."""
     found, until_s = [], kill.back_at_s + kill.reach_s
     for other in sorted(kills, key=lambda one: one.at_s):
-        back_s = other.adopts_by_s
+        back_s = other.back_at_s + _NEW_AGENT_S * other.reach_s
         if other.victim == "agent" and other.at_s <= until_s and kill.at_s <= back_s:
             found.append(back_s)
             until_s = max(until_s, back_s)
     return found
 
 
-def _when_adopted(kill, kills):
+def when_adopted(kill, kills):
     return max([kill.back_at_s + kill.reach_s, *_outage(kill, kills)])

@@ -151,6 +151,7 @@ def killed(at_s, *victims):
         ({"events": [STARTED]}, [], ["lost exit code"]),
         (UNKNOWN, killed(18, "agent") + killed(22, "engine"), []),
         (UNKNOWN, killed(18, "agent") + killed(26, "engine"), ["lost exit code"]),
+        (UNKNOWN, killed(18, "agent") + killed(24, "agent") + killed(28, "engine"), []),
         (UNKNOWN, killed(18, "agent"), ["lost exit code"]),
         (
             {"events": [Event("Terminated", 30, exit_code=-1)]},

@@ -1,9 +1,13 @@
-"""What a start takes with no agent: the keeper's sandbox, and a durable commit."""
+"""What the parts of a figure take with no agent: a sandbox, a commit, or writes to sockets."""
 
+import contextlib
+import multiprocessing
 import random
+import socket
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
@@ -17,6 +21,7 @@ from corelet.store import Kind, open_store
 from integration.support.keeper_bench import Bench, open_bench
 
 _RECORD_BYTES = 4000  # About as much as the record of a run.
+_FRAME_BYTES = 100  # About as much as the frame of one short line of a log.
 _QUIET_S = 0.1  # Nothing looks for the stamp while the task starts.
 
 
@@ -73,6 +78,31 @@ def commit_ms(runs: int) -> float:
 
     with _folder() as folder:
         return statistics.median(trio.run(measure, Path(folder, "state.db")))
+
+
+@contextlib.contextmanager
+def plain_writer(readers: int, per_s: float) -> Iterator[tuple[int, list[socket.socket]]]:
+    """Give a process that only writes to TCP connections in turn, and their other ends."""
+
+    def keep_writing() -> None:
+        frame = bytes(_FRAME_BYTES)
+        while True:
+            for connection in theirs:
+                connection.sendall(frame)
+            time.sleep(1 / per_s)
+
+    with contextlib.ExitStack() as stack, socket.create_server(("127.0.0.1", 0)) as listener:
+        ours, theirs = [], []
+        for _ in range(readers):
+            ours.append(stack.enter_context(socket.create_connection(listener.getsockname())))
+            theirs.append(stack.enter_context(listener.accept()[0]))
+            theirs[-1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        process = multiprocessing.get_context("fork").Process(target=keep_writing)
+        process.start()
+        stack.callback(process.join)
+        stack.callback(process.kill)
+        assert process.pid
+        yield process.pid, ours
 
 
 def _folder() -> tempfile.TemporaryDirectory[str]:

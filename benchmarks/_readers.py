@@ -15,6 +15,7 @@ import msgspec
 
 from benchmarks._agents import open_corelet, subject_of
 from benchmarks._figures import Figure
+from benchmarks._floor import plain_writer
 from benchmarks._jobs import Job, fetch, running, shell_task, submit
 from benchmarks._processes import agent_processes, cpu_seconds
 from benchmarks._sizes import Sizes
@@ -101,6 +102,8 @@ def readers(sizes: Sizes) -> Iterator[Figure]:
         percent, delay_ms = _following(agent, follow, sizes.window_s)
         name = f"{_READERS} followers, {_LINES_PER_S} lines a second, % of a cpu"
         yield Figure(name, percent).under(_MOST_CPU_PERCENT)
+        floor = _plain_writes_percent(sizes.window_s)
+        yield Figure("  its floor: the writes to the sockets alone", floor, percent, "all")
         yield Figure("  from a line's writing to its last follower, ms", delay_ms)
 
         alone_ms = _short_job_cpu_ms(agent)
@@ -197,6 +200,13 @@ def _following(agent: Agent, follow: str, window_s: float) -> tuple[float, float
     if len(slowest) < 0.9 * _LINES_PER_S * window_s:
         raise RuntimeError(f"only {len(slowest)} lines came in {window_s} s")
     return 100 * used_s / (ended - began), 1000 * statistics.median(slowest)
+
+
+def _plain_writes_percent(window_s: float) -> float:
+    with plain_writer(_READERS, _LINES_PER_S) as (pid, sockets):
+        before_s = cpu_seconds([pid])[pid]
+        _receive([_Follower(one) for one in sockets], window_s)
+        return 100 * (cpu_seconds([pid])[pid] - before_s) / window_s
 
 
 def _receive(followers: Sequence[_Follower], duration_s: float) -> None:

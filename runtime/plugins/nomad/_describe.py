@@ -3,7 +3,6 @@
 The plugin gets no settings here, so it reaches for no engine.
 """
 
-import contextlib
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,11 +49,10 @@ def describe_binary(command: Sequence[str]) -> Description:
 async def _keep_asking(command: Sequence[str], folder: Path) -> list[Message]:
     """One death must not cost the plugin's running tasks their driver, and so their exit codes."""
     for _ in range(_TRIES - 1):
-        with contextlib.suppress(PluginEndedError, ConnectionError):
-            try:
-                return await _ask(command, folder)
-            except ExceptionGroup as errors:
-                raise first_error(errors) from None
+        try:
+            return await _ask(command, folder)
+        except* (PluginEndedError, ConnectionError):
+            pass
     return await _ask(command, folder)
 
 

@@ -55,10 +55,12 @@ def directory(tmp_path):
 
 @pytest.fixture(params=["plain", "sandboxed"])
 def script(request):
-    if request.param == "plain":
-        return shell
+    return shell if request.param == "plain" else sandboxed
+
+
+def sandboxed(run, text):
     sandbox = Sandbox(binds={path: path for path in DEFAULT_CHROOT})
-    return lambda run, text: shell(run, text, sandbox=sandbox, cwd="/local", user="nobody")
+    return shell(run, text, sandbox=sandbox, cwd="/local", user="nobody")
 
 
 async def kill_keeper(keeper):
@@ -231,12 +233,11 @@ async def test_a_launch_that_the_keeper_dies_in_makes_one_copy(bench, directory,
 
 
 async def test_a_sandbox_that_is_half_built_outlasts_its_keeper(bench, directory):
-    sandbox = Sandbox(binds={path: path for path in DEFAULT_CHROOT})
     async with open_keeper(directory, outlive=False) as keeper:
         for attempt in range(6):
             run = bench.run(f"task{attempt}")
-            program = shell(run, "exit 7", sandbox=sandbox, cwd="/local", user="nobody")
-            os.mkfifo(gate := directory.with_name(f"gate{attempt}"))
+            program = sandboxed(run, "exit 7")
+            gate = Gate(run).path
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(keeper.launch, held_at(gate, run), program)
                 await until(lambda run=run: len(bench.pids(run)) == 2)
@@ -266,7 +267,7 @@ def stop_once_it_leaves(holder, directory):
 
 async def test_a_start_that_fails_after_its_keeper_died_says_why(bench, directory, script):
     run = bench.run()
-    os.mkfifo(gate := directory.with_name("gate"))
+    gate = Gate(run).path
     program = attrs.evolve(script(run, "true"), argv=("no-such-program",))
     async with open_keeper(directory, outlive=False) as keeper:
         async with trio.open_nursery() as nursery:
@@ -283,10 +284,8 @@ async def test_a_damaged_init_program_is_replaced(bench, directory):
     directory.mkdir(mode=0o700)
     (directory / init_program.FILE).touch()
     run = bench.run()
-    sandbox = Sandbox(binds={path: path for path in DEFAULT_CHROOT})
     async with open_keeper(directory, outlive=False) as keeper:
-        text = f"test -s {init_program.PATH}"
-        await keeper.launch(run, shell(run, text, sandbox=sandbox, cwd="/local", user="nobody"))
+        await keeper.launch(run, sandboxed(run, f"test -s {init_program.PATH}"))
         assert (await keeper.wait(run)).exit_code == 0
 
 

@@ -21,7 +21,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-VERSION = 3
+VERSION = 4
 SOCKET_NAME = "socket"
 BACKUP = "spare"  # The name that every version has used.
 MAX_MESSAGE_BYTES = 32 * 1024

@@ -97,7 +97,7 @@ def test_an_agent_of_another_version_learns_ours_and_can_do_nothing(tmp_path):
 async def test_a_keeper_of_a_later_version_is_named(tmp_path, monkeypatch):
     with other_agent(tmp_path, outlive=False):
         monkeypatch.setattr(protocol, "VERSION", 1)
-        with pytest.raises(DriverError, match="speaks version 3 and this agent version 1"):
+        with pytest.raises(DriverError, match="speaks version 4 and this agent version 1"):
             async with open_keeper(tmp_path, outlive=False):
                 pass
 

@@ -8,6 +8,7 @@ import contextlib
 import io
 import json
 import os
+import select
 import shutil
 import signal
 import socket
@@ -20,6 +21,7 @@ from pathlib import Path
 import docker
 import requests
 
+from corelet.cgroupslib import pidfd_open
 from integration.support.running import PATIENCE_S
 from tests.support import require
 
@@ -165,6 +167,8 @@ def open_engine(*, under="/tmp", live_restore=False):
         # Not named after the bridge, whose name is unique only in one network namespace.
         cgroup = f"test{directory.name}.slice"
         stack.callback(remove_cgroup, cgroup)
+        # A dockerd that is killed during a start can leave a shim with no container.
+        stack.callback(end_programs_in, directory, "containerd-shim")
         containerd = _spawn(directory, "containerd", "--config", _containerd_config(directory))
         stack.callback(_end, containerd)
         wait_until_ready(
@@ -239,6 +243,17 @@ def _end(process):
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
+
+
+def end_programs_in(directory, name):
+    """End the processes of that name whose arguments name a file in our own `directory`."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            is_ours = f"{directory}/".encode() in (process / "cmdline").read_bytes()
+            if is_ours and (process / "comm").read_text() == f"{name}\n":
+                with open(pidfd_open(int(process.name)), "rb") as pidfd:
+                    os.kill(int(process.name), signal.SIGKILL)
+                    assert select.select([pidfd], [], [], PATIENCE_S)[0], f"{name} did not end"
 
 
 def _containerd_config(directory):

@@ -13,8 +13,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from integration.support.agent import has_ended, wait_until
-from integration.support.engine import import_busybox, remove_tree
+from integration.support.agent import wait_until
+from integration.support.engine import end_programs_in, import_busybox, remove_tree
 from integration.support.running import PATIENCE_S, task
 from tests.support import require
 
@@ -126,12 +126,7 @@ class Podman:
 
     def end_monitors(self):
         """End our own `conmon` processes, which linger for five minutes after an exec."""
-        for process in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                is_ours = f"{self.directory}/".encode() in (process / "cmdline").read_bytes()
-                if is_ours and (process / "comm").read_text() == "conmon\n":
-                    os.kill(int(process.name), signal.SIGKILL)
-                    wait_until(lambda pid=int(process.name): has_ended(pid), "conmon to end")
+        end_programs_in(self.directory, "conmon")
 
     def import_image_from_data(self, archive, *_names, **_changes):
         """What `import_busybox` calls on Docker's client."""

@@ -92,4 +92,6 @@ def test_a_disk_on_a_node_that_is_down_is_given_up_with_an_event():
         node.close()
         cluster.add_node()
         wait_trail(cluster, "corelet2 ")
+        # The file is read from the node, but the events come by its next report to the servers.
+        wait_until(lambda: "Task started" in events(cluster), "the node's report")
         assert "on the node 'corelet1', which cannot be reached" in events(cluster)

@@ -130,6 +130,7 @@ class Kill:
     back_at_s: float
     # What a process had read and not yet written dies with it. This is how far back that reaches.
     reach_s: float = 1.0
+    ready_at_s: float = 0.0  # When an agent next said that it was ready.
 
     def covers(self, moment_s):
         return self.at_s - self.reach_s <= moment_s <= self.back_at_s

@@ -4,6 +4,8 @@ import re
 import time
 from datetime import datetime
 
+import attrs
+
 CALLED_OFF = "restarting a plugin, to call off a start that an earlier agent asked for"
 _CUT_BY = {
     "cannot start the task: the plugin ended before it answered": "plugin",
@@ -14,8 +16,21 @@ _NEW_AGENT_S = 6  # From its spawn until it has adopted a task, in units of a ki
 
 def restarts_by_the_agent(log):
     """The moments, since the boot, at which the agent itself killed the plugin."""
+    return _moments(CALLED_OFF, log)
+
+
+def with_ready_times(kills, log):
+    """A loaded or emulated machine may take longer to start an agent than any guess."""
+    ready = _moments("agent is ready", log)
+    return [
+        attrs.evolve(kill, ready_at_s=next((one for one in ready if one >= kill.back_at_s), 0))
+        for kill in kills
+    ]
+
+
+def _moments(text, log):
     booted_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    stamps = re.findall(rf"^(\S+) .*{CALLED_OFF}", log, re.M)
+    stamps = re.findall(rf"^(\S+) .*{text}", log, re.M)
     return [datetime.fromisoformat(stamp).timestamp() - booted_s for stamp in stamps]
 
 
@@ -64,7 +79,9 @@ def _outage(kill, kills):
     """The kills of the agent that kept it from replacing the victim, one after another."""
     found, until_s = [], kill.back_at_s + kill.reach_s
     for other in sorted(kills, key=lambda one: one.at_s):
-        back_s = other.back_at_s + _NEW_AGENT_S * other.reach_s
+        back_s = max(
+            other.back_at_s + _NEW_AGENT_S * other.reach_s, other.ready_at_s + other.reach_s
+        )
         if other.victim == "agent" and other.at_s <= until_s and kill.at_s <= back_s:
             found.append(back_s)
             until_s = max(until_s, back_s)

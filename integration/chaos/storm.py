@@ -27,7 +27,7 @@ from integration.chaos.jobs import CHURNED_DRIVERS, DRIVERS, Kill, Plan
 from integration.chaos.leftovers import count_descriptors, find_leftovers, remove_leftovers
 from integration.chaos.observer import observing
 from integration.chaos.operator import OPERATIONS, Operator
-from integration.chaos.plugin_losses import restarts_by_the_agent
+from integration.chaos.plugin_losses import restarts_by_the_agent, with_ready_times
 from integration.support.agent import has_ended, open_agent, wait_until
 from integration.support.counter import shells_of
 from integration.support.engine import open_engine
@@ -228,7 +228,7 @@ def run_storm(kills, seed, *, operations=None, slowness=1.0, engine_under="/tmp"
                 )
         for at_s in restarts_by_the_agent(agent.log):
             killer.kills.append(Kill("plugin", at_s, at_s + 3 * slowness, slowness))
-        verdicts, excused = churn.verdicts(killer.kills)
+        verdicts, excused = churn.verdicts(with_ready_times(killer.kills, agent.log))
         churned = {plan.name for plan, _ in churn.finished}
         findings += verdicts + seen["findings"] + _doubles(seen["tasks"], churned) + _crashes(agent)
         report = {

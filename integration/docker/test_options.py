@@ -62,7 +62,9 @@ async def test_process_options(bench):
         "pwd": "/tmp",
         "cat /proc/1/comm": "docker-init",
         "readlink /proc/1/fd/0 | cut -c1-4": "pipe",
-        "ulimit -Sn; ulimit -Hn; ulimit -u": "200 300 4242",
+        # The task's own: runc 1.1.5 now and then gives an exec the wrong soft limit on files.
+        "grep 'open files' /proc/1/limits": "Max open files 200 300 files",
+        "grep processes /proc/1/limits": "Max processes 4242 4242 processes",
         "cat /proc/1/oom_score_adj": "500",
         "grep NoNewPrivs /proc/1/status": "NoNewPrivs: 1",
         "mkdir /tmp/a 2>/dev/null || echo denied": "denied",

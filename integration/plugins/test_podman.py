@@ -2,14 +2,15 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from integration.plugins.podman_proxy import failing_the_first_inspection
 from integration.support.agent import CORELET, has_ended, open_agent, wait_until
-from integration.support.engine import remove_tree
 from integration.support.podman import IMAGE, open_podman, podman_task
 from integration.support.running import IDLE, MY_CPUS, cgroup_of, job, mask_of, parse_cpus, task
 from integration.support.running import pids_of as _pids_of
@@ -260,8 +261,9 @@ def test_a_container_whose_record_is_lost_is_stopped_through_its_plugin(agent, p
         path.unlink()
     agent.start()
     wait_until(lambda: has_ended(pid) and not podman.containers(), "the orphan to be removed")
-    for folder in agent.data_dir.glob("alloc/*"):  # An orphan's files are kept.
-        remove_tree(folder)
+    (folder,) = agent.data_dir.glob("alloc/*")  # An orphan's files are kept.
+    wait_until(lambda: str(folder) not in Path("/proc/mounts").read_text(), "its mounts to go")
+    shutil.rmtree(folder)
 
 
 @pytest.mark.full
